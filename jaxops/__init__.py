@@ -1,0 +1,1 @@
+"""From raw bytes to model output inside one `jax.jit`."""

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels: arrays in, arrays out. Not public API."""
