@@ -1,0 +1,178 @@
+"""Compile JAX programs, Mosaic GPU kernels included, for a GPU that is not there.
+
+This takes JAX 0.11.2 or later and the wheels of the `cross-compile` dependency group. It takes no
+driver and no CUDA toolkit.
+
+A process compiles for one architecture only, because Mosaic keeps its first target. That one is
+the H100 unless a caller asks for another first; `in_fresh_process` serves the rest.
+"""
+
+import contextlib
+import functools
+import importlib.metadata
+import multiprocessing
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the compiler asks about a GPU."""
+
+    name: str
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes_per_block: int
+    threads_per_multiprocessor: int
+    bytes_per_second: int
+
+
+CARDS = {
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 166912, 2048, 2039 * 10**9),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 101376, 1536, 300 * 10**9),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 232448, 2048, 3352 * 10**9),
+    "b200": Card("NVIDIA B200", (10, 0), 148, 232448, 2048, 7672 * 10**9),
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the compiler made of a function. XLA's own choices are not autotuned here."""
+
+    launches: list[str]  # "fusion" or a custom call's target, for each top-level launch in order.
+    temp_bytes: int
+    registers: list[int]  # A thread, for each Mosaic kernel that this process had not yet compiled.
+    spill_bytes: int  # The most that any of those kernels spills.
+    hlo: str
+
+    @property
+    def mosaic_launches(self) -> int:
+        return sum(launch.startswith("mosaic_gpu") for launch in self.launches)
+
+
+def why_no_interpreter() -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the kernels need JAX 0.11.2 or later, and this is {jax.__version__}"
+    return None
+
+
+def why_no_cross_compiler() -> str | None:
+    if reason := why_no_interpreter():
+        return reason
+    for wheel in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "nvidia-nvvm"):
+        try:
+            importlib.metadata.version(wheel)
+        except importlib.metadata.PackageNotFoundError:
+            return f"compiling for an absent GPU needs {wheel}, from the cross-compile group"
+    return None
+
+
+def _skip_because(reason: str | None) -> pytest.MarkDecorator:
+    if reason and os.environ.get("JAXOPS_REQUIRE_KERNEL_TESTS") == "1":
+        raise RuntimeError(f"JAXOPS_REQUIRE_KERNEL_TESTS=1 forbids skipping, but {reason}")
+    return pytest.mark.skipif(reason is not None, reason=reason or "")
+
+
+# Marks: use them as decorators, as `pytestmark`, or in `pytest.param(..., marks=...)`.
+needs_interpreter = _skip_because(why_no_interpreter())
+needs_cross_compiler = _skip_because(why_no_cross_compiler())
+
+_architectures: set[str] = set()  # The cards that this process has compiled for.
+
+
+@functools.cache
+def devices(gpu: str = "h100", count: int = 1) -> list[Any]:
+    """Compile-only devices, usable in a `Mesh` and in `jax.default_device`."""
+    if _architectures - {gpu}:
+        raise RuntimeError(
+            f"This process compiles for {_architectures}, and Mosaic keeps its first target. "
+            f"Compile for {gpu!r} through `in_fresh_process`."
+        )
+    _architectures.add(gpu)
+    card = CARDS[gpu]
+    major, minor = card.compute_capability
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    config = f"""
+        platform_name: "CUDA"
+        device_description_str: "{card.name}"
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+          core_count: {card.multiprocessors} fpus_per_core: 128 clock_rate_ghz: 1.98
+          threads_per_warp: 32 threads_per_block_limit: 1024
+          threads_per_core_limit: {card.threads_per_multiprocessor}
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {card.shared_bytes_per_block}
+          shared_memory_per_core: {card.shared_bytes_per_block + 1024}
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          memory_bandwidth: {card.bytes_per_second}
+          l2_cache_size: 52428800 device_memory_size: 80000000000
+        }}"""
+    topology = topologies.get_topology_desc(
+        "", "cuda", target_config=config, topology=f"1x1x{count}"
+    )
+    return topology.devices
+
+
+def compile_for(
+    gpu: str, function: Callable[..., Any], *args: Any, **compiler_options: Any
+) -> jax.stages.Compiled:
+    """Compile `function` for one such GPU. `args` are pytrees of arrays or `ShapeDtypeStruct`s."""
+    (device,) = devices(gpu)
+    sharding = NamedSharding(Mesh(np.array([device]), ("_",)), PartitionSpec())
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    with jax.default_device(device):  # Mosaic reads the architecture from the default device.
+        return jax.jit(function).lower(*shapes).compile(compiler_options or None)
+
+
+@contextlib.contextmanager
+def mosaic_dumps() -> Iterator[Path]:
+    """A folder that receives the PTX, the ptxas log and the SASS of each new Mosaic kernel."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        yield Path(folder)
+
+
+def report(gpu: str, function: Callable[..., Any], *args: Any) -> Report:
+    """Compile `function` to SASS and summarise the result."""
+    with mosaic_dumps() as folder:
+        compiled = compile_for(gpu, function, *args)
+        ptxas_log = "\n".join(path.read_text() for path in sorted(folder.glob("*.ptxas")))
+    hlo = compiled.as_text()
+    return Report(
+        launches=_launches(hlo),
+        temp_bytes=compiled.memory_analysis().temp_size_in_bytes,
+        registers=[int(count) for count in re.findall(r"Used (\d+) registers", ptxas_log)],
+        spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", ptxas_log)), default=0),
+        hlo=hlo,
+    )
+
+
+def _launches(hlo: str) -> list[str]:
+    launches = []
+    for line in hlo.split("\nENTRY")[1].splitlines():
+        if re.search(r" (fusion|custom-call)\(", line):
+            target = re.search(r'custom_call_target="([^"]+)"', line)
+            launches.append(target[1] if target else "fusion")
+    return launches
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` in a process with no target yet. `function` must be importable."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
