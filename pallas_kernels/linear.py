@@ -1,0 +1,54 @@
+"""`activation(x @ weight + bias) + residual` in one launch, on Hopper's tensor cores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.plan import MatmulConfig, schedules, why_no_schedule
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.support import Gpu, Shaped
+
+
+def describe(
+    x: Shaped,
+    weight: Shaped,
+    bias: Shaped | None = None,
+    residual: Shaped | None = None,
+    captured: Sequence[Shaped] = (),
+    *,
+    activation: Activation | None = None,
+    transpose_weight: bool = False,
+    precision: Any = None,
+    out_dtype: Any = None,
+) -> Problem:
+    """The operands and options of this module's other functions.
+
+    Args:
+        x: `[..., k]`.
+        weight: `[k, n]`, or `[n, k]` with `transpose_weight`, in the dtype of `x`.
+        bias: `[n]`. Like `residual` and each of `captured`, it may be anything that broadcasts to
+            the output, `[..., n]`.
+        activation: elementwise. It gets a float32 tile, then that tile of each of `captured`.
+        precision: as in `jax.lax.dot`. Float32 is multiplied as tf32, if this allows it.
+        out_dtype: by default that of `x`.
+    """
+    return Problem(
+        x, weight, bias, residual, captured, activation, transpose_weight, precision, out_dtype
+    )
+
+
+def why_unsupported(*operands: Any, gpu: Gpu, **options: Any) -> str | None:
+    return why_no_schedule(describe(*operands, **options), gpu)
+
+
+def candidates(*operands: Any, gpu: Gpu, **options: Any) -> tuple[MatmulConfig, ...]:
+    return schedules(describe(*operands, **options), gpu)
+
+
+def run(*operands: Any, config: MatmulConfig, interpret: bool = False, **options: Any) -> jax.Array:
+    """The `[..., n]` output."""
+    from pallas_kernels.matmul.kernel import matmul
+
+    return matmul(describe(*operands, **options), config, interpret)["output"]

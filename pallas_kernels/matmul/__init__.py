@@ -1,0 +1,1 @@
+"""The Hopper pipeline that `linear` and `norm_linear` share."""

@@ -1,0 +1,144 @@
+"""What the warpgroups of a block have in common: memory, barriers and the order of their work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.matmul.plan import Buffer, MatmulConfig, run_grid, shared_buffers
+from pallas_kernels.matmul.problem import SWIZZLE_BYTES, Extent, Problem
+from pallas_kernels.mosaic import Frame, Ref, divide, row_layout
+from pallas_kernels.support import ceil_div, itemsize
+
+
+@dataclass(frozen=True)
+class Run:
+    """Tiles side by side: they start at `row`, and are numbered across from `first` to `stop`."""
+
+    row: jax.Array
+    first: jax.Array
+    stop: jax.Array
+
+
+@dataclass(frozen=True)
+class Block:
+    problem: Problem
+    config: MatmulConfig
+    arrays: dict[str, Ref]  # Operands and results, in global memory.
+    shared: dict[str, Ref]  # `shared_buffers`, as copies and loads address them.
+    tiled: dict[str, Ref]  # The same memory for `x` and the weight, as `wgmma` addresses it.
+    barriers: dict[str, Ref]
+
+    @property
+    def steps(self) -> int:
+        """The stages that one pass over K takes."""
+        return ceil_div(self.problem.k, self.problem.panel * self.config.panels)
+
+    def k_start(self, step: jax.Array, panel: int) -> jax.Array:
+        return (step * self.config.panels + panel) * self.problem.panel
+
+    def slot(self, position: jax.Array) -> jax.Array:
+        """Stages are numbered from the start of the kernel, and go round the buffers."""
+        return divide(position, self.config.stages)[1]
+
+    def frame(self, columns: int) -> Frame:
+        """A consumer's rows, in registers."""
+        layout = row_layout(8, 16, 2) if self.config.is_skinny else plgpu.Layout.WGMMA
+        return Frame((self.config.rows, columns), layout)
+
+    def for_each_run(self, take: Callable[[Run, jax.Array], jax.Array]) -> jax.Array:
+        """Thread the pipeline's position through `take`, over this block's share of the runs."""
+        config, block = self.config, lax.axis_index("block")
+        down, across = run_grid(self.problem, config)
+        column_tiles = ceil_div(self.problem.n, config.columns)
+
+        def take_next(turn: jax.Array, position: jax.Array) -> jax.Array:
+            row, column = banded_order(block + turn * config.blocks, down, across, config.band)
+            first = column * config.run
+            stop = jnp.minimum(first + config.run, column_tiles)
+            return take(Run(row * config.tile_rows, first, stop), position)
+
+        turns, _ = divide(down * across + config.blocks - 1 - block, config.blocks)
+        return lax.fori_loop(0, turns, take_next, jnp.int32(0))
+
+
+def banded_order(index: jax.Array, down: int, across: int, band: int) -> tuple[jax.Array, ...]:
+    """Cell `index` of a grid, going down each column of a band of rows before moving across.
+
+    The blocks that run together then share a few rows of `x` and a few columns of the weight, and
+    find both in L2.
+    """
+    band_index, within = divide(index, band * across)
+    top = band_index * band
+    column, row = divide(within, jnp.minimum(band, down - top))
+    return top + row, column
+
+
+def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, Any]:
+    buffers = shared_buffers(problem, config)
+    fetched = [name for name in problem.epilogue_operands if name in buffers]
+    tiles = [
+        "output",
+        *(n for n in fetched if Extent.of(problem.epilogue_operands[n]) is Extent.BOTH),
+    ]
+
+    def allocate(name: str, buffer: Buffer) -> Any:
+        if name in ("x", "weight"):
+            return _wgmma_operand(buffer, interpret)
+        swizzle = [plgpu.SwizzleTransform(problem.slab * itemsize(buffer))] if name in tiles else []
+        return plgpu.SMEM(buffer.shape, buffer.dtype, transforms=tuple(swizzle))
+
+    # Each copy arrives once. The statistics pass moves only `x`, which so has a barrier of its own.
+    strips = buffers["weight"].shape[2]
+    arrivals = {
+        "x_loaded": config.panels,
+        "weight_loaded": config.panels * (strips + len(problem.norm_operands)),
+        "released": config.consumers,
+    }
+    barriers = {
+        name: plgpu.Barrier(num_arrivals=count, num_barriers=config.stages)
+        for name, count in arrivals.items()
+    }
+    if fetched:
+        barriers["slab_loaded"] = plgpu.Barrier(
+            num_arrivals=len(fetched), num_barriers=2 * config.consumers
+        )
+    return {
+        "shared": {n: allocate(n, buffer) for n, buffer in buffers.items()},
+        "barriers": barriers,
+    }
+
+
+def _wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
+    """Shared memory that TMA fills and `wgmma` reads.
+
+    `wgmma` wants tiles of 8 swizzled rows, but a tiled copy needs the whole array to divide into
+    them. A buffer one swizzled row wide has the same bytes tiled or not, so it gets both views,
+    and the untiled copy fills a ragged edge with zeros.
+    """
+    panel = SWIZZLE_BYTES // itemsize(buffer)
+    swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)
+    transforms = (plgpu.TilingTransform((8, panel)), swizzle)
+    tiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=transforms)
+    # The interpreter ignores tiling, and would give each view a memory of its own.
+    if buffer.shape[-1] > panel or interpret:
+        return [tiled]
+    return plgpu.RefUnion(plgpu.SMEM(buffer.shape, buffer.dtype, transforms=(swizzle,)), tiled)
+
+
+def assemble(
+    problem: Problem,
+    config: MatmulConfig,
+    arrays: dict[str, Ref],
+    shared: dict[str, Any],
+    barriers: dict[str, Ref],
+) -> Block:
+    """A `Block` from the references that `scratch_types` asked for."""
+    views = {name: list(shared[name]) for name in ("x", "weight")}
+    untiled = {name: both[0] for name, both in views.items()}
+    tiled = {name: both[-1] for name, both in views.items()}
+    return Block(problem, config, arrays, shared | untiled, tiled, barriers)

@@ -1,0 +1,93 @@
+"""A warpgroup that multiplies: the main loop of both matmul kernels."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.matmul.block import Block, Run
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.normalize import Statistics, normalize_stage, row_statistics
+from pallas_kernels.matmul.plan import weight_strip
+from pallas_kernels.mosaic import Ref, store
+
+
+def consume(block: Block, consumer: jax.Array) -> None:
+    config, norm = block.config, block.problem.norm
+
+    def take_run(run: Run, position: jax.Array) -> jax.Array:
+        row = run.row + consumer * config.rows
+        statistics = {}
+        if norm:
+            statistics = row_statistics(block, norm, consumer, position)
+            position += block.steps
+        if norm and norm.return_statistics:
+
+            @pl.when(run.first == 0)  # Every run along these rows has the same ones.
+            def _() -> None:
+                for name, values in statistics.items():
+                    store(block.arrays[name].at[pl.ds(row, config.rows)], values)
+
+        def take_tile(tile: jax.Array, position: jax.Array) -> jax.Array:
+            epilogue = Epilogue(block, consumer, row, tile * config.columns)
+            epilogue.prefetch()
+            epilogue.write(_product(block, statistics, consumer, position))
+            return position + block.steps
+
+        return lax.fori_loop(run.first, run.stop, take_tile, position)
+
+    block.for_each_run(take_run)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _product(
+    block: Block, statistics: Statistics, consumer: jax.Array, position: jax.Array
+) -> jax.Array:
+    """Consume one pass over K, and return this consumer's float32 `[rows, columns]`."""
+    config = block.config
+    width = weight_strip(block.problem, config)
+    strips = config.columns // width
+
+    def release(step: int | jax.Array) -> None:
+        plgpu.barrier_arrive(block.barriers["released"].at[block.slot(position + step)])
+
+    def accumulate(*accumulators: Ref) -> list[jax.Array]:
+        @pl.loop(0, block.steps)
+        def _(step: jax.Array) -> None:
+            slot = block.slot(position + step)
+            plgpu.barrier_wait(block.barriers["x_loaded"].at[slot])
+            plgpu.barrier_wait(block.barriers["weight_loaded"].at[slot])
+            if statistics:  # The tensor cores are meanwhile busy with the step before.
+                normalize_stage(block, statistics, consumer, slot, step)
+            for panel in range(config.panels):
+                for strip, accumulator in enumerate(accumulators):
+                    plgpu.wgmma(accumulator, *_factors(block, consumer, slot, panel, strip))
+            # With only this step's products in flight, the step before is done with its stage.
+            plgpu.wgmma_wait(config.panels * strips)
+            pl.when(step > 0)(lambda: release(step - 1))
+
+        plgpu.wgmma_wait(0)
+        release(block.steps - 1)
+        return [accumulator[...] for accumulator in accumulators]
+
+    shape = (width, config.rows) if config.is_skinny else (config.rows, width)
+    parts = pl.run_scoped(accumulate, *[plgpu.ACC(shape, jnp.float32)] * strips)
+    if not config.is_skinny:
+        return lax.concatenate(parts, dimension=1)
+    # Registers cannot be transposed in place; shared memory can be written down and read across.
+    buffer = block.shared["transposed"]
+    store(buffer.transpose((1, 0)), plgpu.layout_cast(parts[0], plgpu.Layout.WGMMA_TRANSPOSED))
+    return block.frame(config.columns).load(buffer)
+
+
+def _factors(
+    block: Block, consumer: jax.Array, slot: jax.Array, panel: int, strip: int
+) -> tuple[Ref, Ref]:
+    """`x` and the weight, or for a skinny tile the weight and `x`, both transposed."""
+    rows, is_skinny = block.config.rows, block.config.is_skinny
+    x = block.tiled["x"].at[slot, panel, pl.ds(consumer * rows, rows)]
+    weight = block.tiled["weight"].at[slot, panel, strip]
+    if block.problem.weight_is_k_major != is_skinny:
+        weight = weight.transpose((1, 0))
+    return (weight, x.transpose((1, 0))) if is_skinny else (x, weight)

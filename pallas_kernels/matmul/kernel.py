@@ -1,0 +1,89 @@
+"""Launch the matmul pipeline: persistent blocks, each a producer and one or two consumers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.matmul.block import assemble, scratch_types
+from pallas_kernels.matmul.consumer import consume
+from pallas_kernels.matmul.plan import MatmulConfig
+from pallas_kernels.matmul.problem import Extent, Problem
+from pallas_kernels.matmul.producer import produce
+from pallas_kernels.mosaic import Ref, launch
+from pallas_kernels.support import ceil_div
+
+# Three warpgroups start with 168 registers a thread. The producer hands over what it can spare.
+PRODUCER_REGISTERS = 40
+CONSUMER_REGISTERS = 232
+
+
+def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
+    """The "output", and if the norm returns its statistics then "rstd" and perhaps "mean"."""
+    leading = problem.x.shape[:-1]
+    # Vectors with one value a row do not go through TMA, so they are padded to whole tiles.
+    padded_rows = ceil_div(problem.m, config.tile_rows) * config.tile_rows
+    outputs = {"output": jax.ShapeDtypeStruct((problem.m, problem.n), problem.out_dtype)}
+    if problem.norm and problem.norm.return_statistics:
+        for name in ("mean", "rstd") if problem.norm.subtract_mean else ("rstd",):
+            outputs[name] = jax.ShapeDtypeStruct((padded_rows,), jnp.float32)
+
+    def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Any) -> None:
+        block = assemble(problem, config, operands | outputs, **scratch)
+        warpgroup = lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == config.consumers)
+        def _() -> None:
+            if config.consumers > 1:
+                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+            produce(block)
+
+        @pl.when(warpgroup < config.consumers)
+        def _() -> None:
+            if config.consumers > 1:
+                plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+            consume(block, warpgroup)
+
+    results = launch(
+        body,
+        _operands(problem, padded_rows),
+        name="norm_linear" if problem.norm else "linear",
+        interpret=interpret,
+        compiler_params={"reduction_scratch_bytes": 0},  # No row is shared between warps.
+        out_type=outputs,
+        scratch_types=scratch_types(problem, config, interpret),
+        grid=(config.blocks,),
+        grid_names=("block",),
+        num_threads=config.consumers + 1,
+        thread_name="warpgroup",
+    )
+    output = results.pop("output").reshape(*leading, problem.n)
+    statistics = {name: padded[: problem.m].reshape(leading) for name, padded in results.items()}
+    return {"output": output, **statistics}
+
+
+def _operands(problem: Problem, padded_rows: int) -> dict[str, jax.Array]:
+    """Every operand in the shape that the kernel addresses."""
+    leading = problem.x.shape[:-1]
+    needs_transposing = problem.weight_is_k_major and not problem.transpose_weight
+    operands = {
+        "x": problem.x.reshape(problem.m, problem.k),
+        "weight": problem.weight.T if needs_transposing else problem.weight,
+        **problem.norm_operands,
+    }
+    for name, operand in problem.epilogue_operands.items():
+        if operand.dtype == jnp.bool_:  # Mosaic cannot load booleans.
+            operand = operand.astype(jnp.int32)
+        match Extent.of(operand):
+            case Extent.SCALAR | Extent.COLUMNS:
+                operands[name] = operand.reshape(-1)
+            case Extent.ROWS:
+                per_row = jnp.broadcast_to(operand, (*leading, 1)).reshape(-1)
+                operands[name] = jnp.pad(per_row, (0, padded_rows - problem.m))
+            case Extent.BOTH:
+                whole = jnp.broadcast_to(operand, (*leading, problem.n))
+                operands[name] = whole.reshape(problem.m, problem.n)
+    return operands

@@ -1,0 +1,87 @@
+"""Row statistics in one pass over `x`, and normalising its tiles where they land."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.matmul.block import Block
+from pallas_kernels.matmul.problem import Norm
+from pallas_kernels.mosaic import Ref, store
+
+Statistics = dict[str, jax.Array]  # Float32 `[rows]`: "rstd", and for LayerNorm "mean".
+
+
+def row_statistics(
+    block: Block, norm: Norm, consumer: jax.Array, position: jax.Array
+) -> Statistics:
+    """Consume one pass over `x`.
+
+    Each stage's squares are taken about its own mean and merged as Chan, Golub and LeVeque do, so
+    a mean that dwarfs the spread costs no precision.
+    """
+    problem, config = block.problem, block.config
+    depth = problem.panel * config.panels
+    frame = block.frame(depth)
+
+    def add_stage(
+        step: jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        mean, squares = carry
+        slot = block.slot(position + step)
+        plgpu.barrier_wait(block.barriers["x_loaded"].at[slot])
+        panels = [_own_rows(block, consumer, slot, panel) for panel in range(config.panels)]
+        x = lax.concatenate([block.frame(problem.panel).load(ref) for ref in panels], dimension=1)
+        plgpu.commit_smem()  # The loads must finish before TMA may write here again.
+        plgpu.barrier_arrive(block.barriers["released"].at[slot])
+
+        x = x.astype(jnp.float32)
+        if not norm.subtract_mean:
+            return mean, squares + (x * x).sum(axis=1)
+        start = step * depth
+        seen = start.astype(jnp.float32)
+        count = jnp.minimum(problem.k - start, depth).astype(jnp.float32)
+        stage_mean = x.sum(axis=1) / count
+        centred = _zero_past_k(block, x - frame.spread(stage_mean, axis=0), start)
+        gap, weight = stage_mean - mean, count / (seen + count)
+        squares += (centred * centred).sum(axis=1) + gap * gap * (seen * weight)
+        return mean + gap * weight, squares
+
+    zeros = frame.full_per_row(0.0)
+    mean, squares = lax.fori_loop(0, block.steps, add_stage, (zeros, zeros))
+    rstd = lax.rsqrt(squares / problem.k + norm.epsilon)
+    return {"mean": mean, "rstd": rstd} if norm.subtract_mean else {"rstd": rstd}
+
+
+def normalize_stage(
+    block: Block, statistics: Statistics, consumer: jax.Array, slot: jax.Array, step: jax.Array
+) -> None:
+    """Overwrite this consumer's rows of a stage with their normalised values."""
+    width = block.problem.panel
+    frame = block.frame(width)
+    for panel in range(block.config.panels):
+        ref = _own_rows(block, consumer, slot, panel)
+        x = frame.load(ref).astype(jnp.float32)
+        if "mean" in statistics:
+            x -= frame.spread(statistics["mean"], axis=0)
+        x *= frame.spread(statistics["rstd"], axis=0)
+        for name, combine in (("scale", lax.mul), ("offset", lax.add)):
+            if name in block.shared:
+                vector = frame.load_vector(block.shared[name].at[slot, panel, :width], axis=1)
+                x = combine(x, frame.spread(vector.astype(jnp.float32), axis=1))
+        # The weight is zero there, but `-mean * rstd` can overflow float16, and inf * 0 is NaN.
+        store(ref, _zero_past_k(block, x, block.k_start(step, panel)))
+    plgpu.commit_smem()  # Or `wgmma` might read the old values.
+
+
+def _own_rows(block: Block, consumer: jax.Array, slot: jax.Array, panel: int) -> Ref:
+    rows = block.config.rows
+    return block.shared["x"].at[slot, panel, pl.ds(consumer * rows, rows)]
+
+
+def _zero_past_k(block: Block, values: jax.Array, start: jax.Array) -> jax.Array:
+    if block.problem.k % (block.problem.panel * block.config.panels) == 0:
+        return values
+    columns = block.frame(values.shape[1]).iota(axis=1)
+    return jnp.where(columns < block.problem.k - start, values, 0.0)

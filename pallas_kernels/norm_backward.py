@@ -1,0 +1,103 @@
+"""The gradient of LayerNorm and RMSNorm with respect to `x`, from `x` and its row statistics."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.rows.plan import RowConfig, schedules, why_no_schedule
+from pallas_kernels.rows.program import RowProgram, Statistics
+from pallas_kernels.support import Gpu, Shaped, why_no_kernel
+
+if TYPE_CHECKING:
+    from pallas_kernels.rows.tile import Tile
+
+
+def why_unsupported(
+    x: Shaped,
+    mean: Shaped | None,
+    rstd: Shaped,
+    scale: Shaped | None,
+    cotangent: Shaped,
+    *,
+    gpu: Gpu,
+) -> str | None:
+    reason = why_no_kernel(x=x, mean=mean, rstd=rstd, scale=scale, cotangent=cotangent)
+    return reason or why_no_schedule(x, gpu)
+
+
+def candidates(
+    x: Shaped,
+    mean: Shaped | None,
+    rstd: Shaped,
+    scale: Shaped | None,
+    cotangent: Shaped,
+    *,
+    gpu: Gpu,
+) -> tuple[RowConfig, ...]:
+    operands = [x, cotangent] if scale is None else [x, cotangent, scale]
+    return schedules(operands, gpu, live_values=3)
+
+
+def run(
+    x: jax.Array,
+    mean: jax.Array | None,
+    rstd: jax.Array,
+    scale: jax.Array | None,
+    cotangent: jax.Array,
+    *,
+    config: RowConfig,
+    interpret: bool = False,
+) -> jax.Array:
+    """Pull `cotangent` back through `(x - mean) * rstd * scale + offset` to `x`.
+
+    Without `scale` the Jacobian is symmetric, so this also pushes a tangent forward.
+
+    Args:
+        x, cotangent: `[..., features]`.
+        mean, rstd: `[...]`, the statistics of `x`. RMSNorm has no mean.
+        scale: `[features]`.
+    """
+    from pallas_kernels.rows.kernel import map_rows
+
+    operands = {"x": x, "cotangent": cotangent, "rstd": rstd[..., None]}
+    if mean is not None:
+        operands["mean"] = mean[..., None]
+    if scale is not None:
+        operands["scale"] = scale
+    program = RowProgram(
+        name="rms_norm_backward" if mean is None else "layer_norm_backward",
+        summarise=_summarise,
+        finish=functools.partial(_finish, features=x.shape[-1]),
+        empty=(0.0,) if mean is None else (0.0, 0.0),
+    )
+    return map_rows(program, operands, config, interpret)
+
+
+def _normalized(
+    x: jax.Array, rstd: jax.Array, mean: jax.Array | None = None, **_: Any
+) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return (x if mean is None else x - mean.astype(jnp.float32)) * rstd.astype(jnp.float32)
+
+
+def _scaled(cotangent: jax.Array, scale: jax.Array | None = None, **_: Any) -> jax.Array:
+    """The cotangent of the normalised row."""
+    cotangent = cotangent.astype(jnp.float32)
+    return cotangent if scale is None else cotangent * scale.astype(jnp.float32)
+
+
+def _summarise(tile: "Tile", **operands: Any) -> Statistics:
+    """The cotangent's components along the directions that normalising removes."""
+    scaled = _scaled(**operands)
+    along_row = tile.sum(scaled * _normalized(**operands))
+    return (along_row, tile.sum(scaled)) if "mean" in operands else (along_row,)
+
+
+def _finish(tile: "Tile", statistics: Statistics, *, features: int, **operands: Any) -> jax.Array:
+    along_row, *along_ones = (tile.per_row(total * (1 / features)) for total in statistics)
+    projected = _scaled(**operands) - _normalized(**operands) * along_row
+    if along_ones:
+        projected -= along_ones[0]
+    return projected * operands["rstd"].astype(jnp.float32)

@@ -1,0 +1,1 @@
+"""The schedule that all row-wise kernels share: reduce each row, then rewrite it."""

@@ -1,0 +1,164 @@
+"""Run a `RowProgram` under a `RowConfig`."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic import Ref, divide, launch, store
+from pallas_kernels.rows import cluster
+from pallas_kernels.rows.plan import Columns, RowConfig, merge_axes
+from pallas_kernels.rows.program import RowProgram, Statistics
+from pallas_kernels.rows.tile import Rows, Tile, chunk_tile, resident_tiles
+from pallas_kernels.support import ceil_div
+
+Values = dict[str, jax.Array]
+
+
+def map_rows(
+    program: RowProgram, operands: Values, config: RowConfig, interpret: bool
+) -> jax.Array:
+    """Launch `program`. The result is like the first operand, to which the others broadcast."""
+    first = next(iter(operands.values()))
+    shapes = merge_axes([operand.shape for operand in operands.values()])
+    views = {name: operands[name].reshape(to) for name, to in zip(operands, shapes, strict=True)}
+    output = jax.ShapeDtypeStruct(shapes[0], first.dtype)
+    call = functools.partial(_launch, program, config, interpret, output)
+    if first.shape[-1] % config.vector:
+        # The kernel works out each row's alignment, and would not know of a mapped axis.
+        call = jax.custom_batching.sequential_vmap(call)
+    return call(views).reshape(first.shape)
+
+
+def _launch(
+    program: RowProgram,
+    config: RowConfig,
+    interpret: bool,
+    output: jax.ShapeDtypeStruct,
+    operands: Values,
+) -> jax.Array:
+    *groups, rows, length = output.shape
+    blocks = math.prod(groups) * (rows // config.rows_per_tile)
+    chunks = Columns.of(length, config).chunks
+    stash_shape = (ceil_div(chunks, config.cluster), config.rows_per_tile, config.chunk)
+    stash = {
+        name: plgpu.SMEM(stash_shape, operand.dtype)
+        for name, operand in operands.items()
+        if config.stash and operand.shape == output.shape  # What is broadcast stays in cache.
+    }
+    outputs, scratch, options = {"output": output}, {"stash": stash}, {}
+    if config.cluster > 1:
+        options = {"cluster": (config.cluster,), "cluster_names": (cluster.AXIS,)}
+        outputs |= cluster.outputs(program, config.cluster, blocks, interpret)
+        scratch |= cluster.scratch(program, config.cluster, interpret)
+
+    def body(operand_refs: dict[str, Ref], output_refs: dict[str, Ref], **scratch: Ref) -> None:
+        _Block(program, config, interpret, operand_refs, **output_refs, **scratch).run()
+
+    results = launch(
+        body,
+        operands,
+        name=program.name,
+        interpret=interpret,
+        compiler_params={"approx_math": True},  # The hardware's exp2 and log2: about 22 bits.
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=(blocks,),  # One axis, because the others stop at 65,535.
+        grid_names=("block",),
+        **options,
+    )
+    return results["output"]
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What one block does."""
+
+    program: RowProgram
+    config: RowConfig
+    interpret: bool
+    operands: dict[str, Ref]
+    output: Ref  # `[*groups, rows, columns]`.
+    stash: dict[str, Ref]  # Each is `[chunks, rows_per_tile, chunk]`.
+    mailbox: Ref = None
+    posted: Ref = None
+
+    @property
+    def chunks(self) -> int:
+        return Columns.of(self.output.shape[-1], self.config).chunks
+
+    @property
+    def rank(self) -> int | jax.Array:
+        """This block's place in its cluster."""
+        return lax.axis_index(cluster.AXIS) if self.config.cluster > 1 else 0
+
+    def run(self) -> None:
+        shape, count = self.output.shape, self.config.rows_per_tile
+        whole_tiles, ragged_rows = divmod(shape[-2], count)
+        remaining, tile = divide(lax.axis_index("block"), whole_tiles)
+        group: tuple[jax.Array, ...] = ()
+        for size in reversed(shape[:-2]):
+            remaining, index = divide(remaining, size)
+            group = (index, *group)
+        if not ragged_rows:
+            return self._take(Rows(shape, group, tile * count, count))
+
+        # The last rows are a tile that steps back into the one before. One block takes both, so
+        # that no two blocks write the same element.
+        @pl.loop(0, jnp.where(tile == whole_tiles - 1, 2, 1))
+        def _(turn: jax.Array) -> None:
+            self._take(Rows(shape, group, tile * count + turn * ragged_rows, count))
+
+    def _take(self, rows: Rows) -> None:
+        program = self.program
+        parts = [self._summarise_chunks(rows)] if self.chunks else []
+        resident = [(tile, self._load(tile)) for tile in resident_tiles(rows, self.config)]
+        parts += [program.summarise(tile, **values) for tile, values in resident]
+        statistics = functools.reduce(program.merge, parts)
+
+        # The head of a misaligned row overlaps the first chunk, which is the first block's too.
+        @pl.when(self.rank == 0)
+        def _() -> None:
+            for tile, values in resident:
+                tile.store(self.output, program.finish(tile, statistics, **values))
+
+        def finish_chunk(tile: Tile, slot: jax.Array, _: None) -> None:
+            stashed = {name: tile.frame.load(ref.at[slot]) for name, ref in self.stash.items()}
+            tile.store(self.output, program.finish(tile, statistics, **self._load(tile, **stashed)))
+
+        if self.chunks:
+            self._for_own_chunks(rows, finish_chunk, None)
+
+    def _summarise_chunks(self, rows: Rows) -> Statistics:
+        program = self.program
+
+        def add_chunk(tile: Tile, slot: jax.Array, statistics: Statistics) -> Statistics:
+            values = self._load(tile)
+            for name, ref in self.stash.items():
+                store(ref.at[slot], values[name])
+            return program.merge(statistics, program.summarise(tile, **values))
+
+        empty = tuple(map(chunk_tile(rows, self.config, 0).frame.full_per_row, program.empty))
+        statistics = self._for_own_chunks(rows, add_chunk, empty)
+        if self.config.cluster == 1:
+            return statistics
+        return cluster.merge_across(program, statistics, self.mailbox, self.posted, self.interpret)
+
+    def _for_own_chunks(self, rows: Rows, step: Callable[..., Any], carry: Any) -> Any:
+        """Thread `carry` through `step(tile, slot, carry)`. A cluster's blocks take turns."""
+        size = self.config.cluster
+
+        def take_next(slot: jax.Array, carry: Any) -> Any:
+            return step(chunk_tile(rows, self.config, slot * size + self.rank), slot, carry)
+
+        return lax.fori_loop(0, (self.chunks + size - 1 - self.rank) // size, take_next, carry)
+
+    def _load(self, tile: Tile, **held: jax.Array) -> Values:
+        return held | {n: tile.load(ref) for n, ref in self.operands.items() if n not in held}

@@ -1,0 +1,154 @@
+"""How rows are cut into tiles and chunks. Plain Python: nothing here imports Mosaic."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pallas_kernels.support import (
+    MAX_INDEX,
+    WARP,
+    WARPGROUP,
+    Gpu,
+    Shaped,
+    ceil_div,
+    itemsize,
+    power_of_two_above,
+    power_of_two_below,
+)
+
+Shape = tuple[int, ...]
+
+VECTOR_BYTES = 16  # The widest load that every card has.
+LINE_BYTES = 128  # The threads of a row should cover a cache line with each load.
+DATA_REGISTERS = 128  # Of a thread's 255. Addresses and temporaries need the rest.
+MAX_CLUSTER = 8  # The largest that CUDA calls portable.
+SHARED_RESERVE = 12 * 1024  # For reductions, the cluster's mailbox and alignment.
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    """One schedule for a row kernel. A block is one warpgroup, and takes whole tiles of rows."""
+
+    rows_per_tile: int
+    threads_per_row: int
+    vector: int  # Elements in a load.
+    chunk: int = 0  # Columns in each step of a loop over the row; 0 holds the row in registers.
+    stash: bool = False  # Keep the chunks in shared memory for the second pass.
+    cluster: int = 1  # Blocks that share the chunks of one row.
+
+    @property
+    def stride(self) -> int:
+        """The columns that a row's threads cover with one load each."""
+        return self.threads_per_row * self.vector
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A row as `chunks` whole chunks and then `rest` columns, which stay in registers.
+
+    Where the row's length is no multiple of the vector, rows start off the vector grid. Chunks
+    and rest then start at the row's first aligned column, and scalar loads take the two ends.
+    """
+
+    chunks: int
+    rest: int  # Never less than one stride, so that a last load can step back within it.
+    has_ends: bool
+
+    @classmethod
+    def of(cls, length: int, config: RowConfig) -> "Columns":
+        has_ends = length % config.vector != 0
+        if has_ends:  # What is left wherever the first aligned column falls.
+            length = (length - config.vector + 1) // config.vector * config.vector
+        chunks = (length - config.stride) // config.chunk if config.chunk else 0
+        return cls(chunks, length - chunks * config.chunk, has_ends)
+
+
+def merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
+    """View shapes that broadcast to the first as `[..., rows, columns]`, with few axes.
+
+    Neighbouring leading axes merge when each operand has both of them or neither.
+    """
+    rank = max(map(len, shapes))
+    *leading, columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    runs = itertools.groupby(
+        (sizes for sizes in leading if sizes[0] > 1), key=lambda sizes: [n > 1 for n in sizes]
+    )
+    merged = [tuple(map(math.prod, zip(*run, strict=True))) for _, run in runs]
+    return list(zip(*(merged or [(1,) * len(shapes)]), columns, strict=True))
+
+
+def why_no_schedule(x: Shaped, gpu: Gpu) -> str | None:
+    if gpu.compute_capability < (8, 0):
+        return f"the row kernels need compute capability 8.0 or later, and this card has {gpu}"
+    if not x.shape:
+        return "the operand is a scalar, and has no rows"
+    if (size := math.prod(x.shape)) > MAX_INDEX:
+        return f"the operand has {size:,} elements, and the row kernels index fewer than 2**31"
+    return None
+
+
+def schedules(operands: Sequence[Shaped], gpu: Gpu, *, live_values: int) -> tuple[RowConfig, ...]:
+    """The schedules worth timing for these operands, of which the first has the result's shape.
+
+    Args:
+        live_values: how many registers the kernel needs for each element that it holds.
+    """
+    shapes = merge_axes([operand.shape for operand in operands])
+    *_, rows, length = shapes[0]
+    wide = [operand for operand, shape in zip(operands, shapes, strict=True) if shape[-1] == length]
+    full = [operand for operand, shape in zip(operands, shapes, strict=True) if shape == shapes[0]]
+    widest_vector = VECTOR_BYTES // itemsize(operands[0])
+    vector = math.gcd(length, widest_vector)
+    # An operand that repeats from row to row cannot follow the alignment of each.
+    can_realign = len(wide) == len(full) and length >= 2 * 1024
+    most_per_thread = power_of_two_below(DATA_REGISTERS // live_values)
+
+    configs = []
+    if length <= most_per_thread * WARPGROUP:
+        if can_realign and vector < widest_vector:
+            configs.append(RowConfig(1, WARPGROUP, widest_vector))
+        line = LINE_BYTES // itemsize(operands[0])
+        for per_thread in (most_per_thread // 2, most_per_thread // 4, most_per_thread):
+            configs.append(_in_registers(rows, length, vector, line, per_thread))
+    else:
+        vector = widest_vector if can_realign else vector
+        streamed = RowConfig(1, WARPGROUP, vector, chunk=most_per_thread // 2 * WARPGROUP)
+        configs += _for_long_rows(streamed, length, sum(map(itemsize, full)), gpu)
+    return tuple(dict.fromkeys(configs))
+
+
+def _in_registers(rows: int, length: int, vector: int, line: int, per_thread: int) -> RowConfig:
+    """Give each thread about `per_thread` elements: of several rows, if they are short."""
+    threads = max(power_of_two_above(ceil_div(length, per_thread)), min(line // vector, WARP))
+    threads = min(threads, power_of_two_below(length // vector), WARPGROUP)
+    held = ceil_div(length, threads * vector) * vector
+    # Each further row costs registers for its statistics and its address, however short it is.
+    rows_per_thread = min(power_of_two_below(per_thread // held), 4)
+    tile_rows = min(WARPGROUP // threads * rows_per_thread, power_of_two_below(rows))
+    return RowConfig(tile_rows, threads, vector)
+
+
+def _for_long_rows(
+    streamed: RowConfig, length: int, bytes_per_column: int, gpu: Gpu
+) -> Iterator[RowConfig]:
+    """Read the row once where a block or a cluster can hold it; twice always works."""
+    chunks = Columns.of(length, streamed).chunks
+    room = gpu.shared_bytes - SHARED_RESERVE
+
+    def stash_bytes(cluster: int) -> int:
+        return ceil_div(chunks, cluster) * streamed.chunk * bytes_per_column
+
+    stashed = replace(streamed, stash=True)
+    # A block that fills shared memory has its multiprocessor to itself, and nothing then hides
+    # the latency of its loads.
+    if stash_bytes(1) <= room // 2:
+        yield stashed
+    yield streamed
+    if stash_bytes(1) <= room:
+        yield stashed
+    if gpu.has_clusters:
+        sizes = (size for size in (2, 4) if stash_bytes(size) <= room // 4)
+        cluster = next(sizes, MAX_CLUSTER)
+        if cluster <= chunks and stash_bytes(cluster) <= room:
+            yield replace(stashed, cluster=cluster)

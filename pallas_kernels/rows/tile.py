@@ -1,0 +1,154 @@
+"""A piece of some rows, in registers.
+
+Mosaic has no masked loads, so a ragged edge is covered by stepping back: the last load ends at the
+edge and repeats some elements of the one before. A repeat changes no maximum and stores the same
+value again. Only sums must leave it out.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.mosaic import Frame, Ref, columns_of, row_layout, store
+from pallas_kernels.rows.plan import Columns, RowConfig
+from pallas_kernels.support import WARPGROUP
+
+Index = int | jax.Array
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of columns. Where `fresh` is given, other spans count all but that range of them."""
+
+    start: Index
+    width: int
+    fresh: tuple[Index, Index] | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`count` rows from `start`, at index `group` on the leading axes of an array of `shape`."""
+
+    shape: tuple[int, ...]
+    group: tuple[jax.Array, ...]
+    start: jax.Array
+    count: int
+
+    def first_aligned_column(self, vector: int) -> jax.Array:
+        """Where the first of these rows meets the array's grid of vectors."""
+        offset = jnp.int32(0)
+        for index, size in zip((*self.group, self.start), self.shape[:-1], strict=True):
+            offset = offset * size + index
+        return (-offset * self.shape[-1]) & (vector - 1)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Some spans of some rows, side by side as one `[rows, columns]` value."""
+
+    rows: Rows
+    spans: tuple[Span, ...]
+    layout: Any
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        return Frame((self.rows.count, sum(span.width for span in self.spans)), self.layout)
+
+    def load(self, ref: Ref) -> jax.Array:
+        """This tile of an operand, broadcast in registers along the axes that it lacks."""
+        *group_sizes, height, length = ref.shape
+        group = [i if size > 1 else 0 for i, size in zip(self.rows.group, group_sizes, strict=True)]
+        has_rows, has_columns = height == self.rows.shape[-2], length == self.rows.shape[-1]
+        rows = pl.ds(self.rows.start, self.rows.count) if has_rows else 0
+        if not has_columns:
+            if not has_rows or self.rows.count == 1:
+                return self.frame.full(ref[*group, self.rows.start if has_rows else 0, 0])
+            return self.per_row(self.frame.load_vector(ref.at[*group, rows, 0], axis=0))
+
+        def load_span(span: Span) -> jax.Array:
+            frame, window = (
+                self._frame_of(span),
+                ref.at[*group, rows, pl.ds(span.start, span.width)],
+            )
+            if has_rows:
+                return frame.load(window)
+            return frame.spread(frame.load_vector(window, axis=1), axis=1)
+
+        return _side_by_side([load_span(span) for span in self.spans])
+
+    def store(self, ref: Ref, value: jax.Array) -> None:
+        rows = pl.ds(self.rows.start, self.rows.count)
+        for span, part in self._split(value):
+            store(ref.at[*self.rows.group, rows, pl.ds(span.start, span.width)], part)
+
+    def column_indices(self) -> jax.Array:
+        return _side_by_side([self._column_indices(span) for span in self.spans])
+
+    def per_row(self, values: jax.Array) -> jax.Array:
+        """Broadcast `[rows]` over the columns."""
+        return self.frame.spread(values, axis=0)
+
+    def sum(self, value: jax.Array) -> jax.Array:
+        """Sum over the columns that this tile answers for, each of them once."""
+        parts = []
+        for span, part in self._split(value):
+            if span.fresh is not None:
+                columns = self._column_indices(span)
+                part = jnp.where((columns >= span.fresh[0]) & (columns < span.fresh[1]), part, 0.0)
+            parts.append(part)
+        return _side_by_side(parts).sum(axis=1)
+
+    def _frame_of(self, span: Span) -> Frame:
+        return Frame((self.rows.count, span.width), self.layout)
+
+    def _column_indices(self, span: Span) -> jax.Array:
+        return self._frame_of(span).iota(axis=1) + span.start
+
+    def _split(self, value: jax.Array) -> list[tuple[Span, jax.Array]]:
+        parts, start = [], 0
+        for span in self.spans:
+            parts.append((span, columns_of(value, start, span.width)))
+            start += span.width
+        return parts
+
+
+def _side_by_side(parts: list[jax.Array]) -> jax.Array:
+    return lax.concatenate(parts, dimension=1)
+
+
+def chunk_tile(rows: Rows, config: RowConfig, index: Index) -> Tile:
+    start = _origin(rows, config) + index * config.chunk
+    return Tile(rows, (Span(start, config.chunk),), _layout(rows, config))
+
+
+def resident_tiles(rows: Rows, config: RowConfig) -> list[Tile]:
+    """What the chunks leave over: the rest of the row, and its two ends if it is off the grid."""
+    length = rows.shape[-1]
+    columns = Columns.of(length, config)
+    origin = _origin(rows, config)
+    start = origin + columns.chunks * config.chunk
+    stop = start + columns.rest
+    ragged = columns.rest % config.stride
+
+    spans = [Span(start, columns.rest - ragged)]
+    if ragged:
+        spans.append(Span(stop - config.stride, config.stride, fresh=(stop - ragged, stop)))
+    tiles = [Tile(rows, tuple(spans), _layout(rows, config))]
+    if columns.has_ends:
+        head = Span(0, WARPGROUP, fresh=(0, origin))
+        tail = Span(length - WARPGROUP, WARPGROUP, fresh=(stop, length))
+        tiles.append(Tile(rows, (head, tail), row_layout(1, WARPGROUP, 1)))
+    return tiles
+
+
+def _origin(rows: Rows, config: RowConfig) -> Index:
+    return rows.first_aligned_column(config.vector) if rows.shape[-1] % config.vector else 0
+
+
+def _layout(rows: Rows, config: RowConfig) -> Any:
+    return row_layout(rows.count, config.threads_per_row, config.vector)

@@ -1,0 +1,145 @@
+"""Softmax and log-softmax of `x * scale + bias` over the last axis, with a mask."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.rows.plan import RowConfig, schedules, why_no_schedule
+from pallas_kernels.rows.program import RowProgram, Statistics
+from pallas_kernels.support import Gpu, Shaped, why_no_kernel
+
+if TYPE_CHECKING:
+    from pallas_kernels.rows.tile import Tile
+
+
+def why_unsupported(
+    x: Shaped,
+    mask: Shaped | None = None,
+    bias: Shaped | None = None,
+    scale: Shaped | float = 1.0,
+    *,
+    is_causal: bool = False,
+    log: bool = False,
+    gpu: Gpu,
+) -> str | None:
+    scale_array = None if isinstance(scale, int | float) else scale
+    return why_no_kernel(x=x, bias=bias, scale=scale_array) or why_no_schedule(x, gpu)
+
+
+def candidates(
+    x: Shaped,
+    mask: Shaped | None = None,
+    bias: Shaped | None = None,
+    scale: Shaped | float = 1.0,
+    *,
+    is_causal: bool = False,
+    log: bool = False,
+    gpu: Gpu,
+) -> tuple[RowConfig, ...]:
+    mask = None if mask is None else jax.ShapeDtypeStruct(mask.shape, jnp.int8)
+    operands = list(_operands(x, mask, bias, scale, is_causal).values())
+    # A mask, a bias or a scale that spans the row is loaded beside `x` before any is used.
+    spanning = sum(operand.shape[-1:] == x.shape[-1:] for operand in operands)
+    return schedules(operands, gpu, live_values=max(spanning, 2))
+
+
+def run(
+    x: jax.Array,
+    mask: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    scale: jax.Array | float = 1.0,
+    *,
+    is_causal: bool = False,
+    log: bool = False,
+    config: RowConfig,
+    interpret: bool = False,
+) -> jax.Array:
+    """Softmax over the last axis, computed in float32.
+
+    Whatever is masked or `-inf` gives 0, or `-inf` under `log`, even if it is all of its row.
+
+    Args:
+        x: `[..., columns]`.
+        mask: boolean or integer; true keeps. Like `bias` and `scale`, it broadcasts to `x`.
+        is_causal: also mask each column whose index is greater than its row's.
+    """
+    from pallas_kernels.rows.kernel import map_rows
+
+    if mask is not None and mask.dtype != jnp.int8:  # Mosaic cannot load booleans.
+        mask = mask.astype(bool).astype(jnp.int8)
+    constants = {"scale": float(scale)} if isinstance(scale, int | float) else {}
+    program = RowProgram(
+        name="log_softmax" if log else "softmax",
+        summarise=functools.partial(_summarise, **constants),
+        finish=functools.partial(_finish, log=log, **constants),
+        empty=(-np.inf, 0.0),
+        merge=_merge,
+    )
+    return map_rows(program, _operands(x, mask, bias, scale, is_causal), config, interpret)
+
+
+def _operands(x: Any, mask: Any, bias: Any, scale: Any, is_causal: bool) -> dict[str, Any]:
+    operands = {
+        "x": x,
+        "mask": mask,
+        "bias": bias,
+        "scale": None if isinstance(scale, int | float) else scale,
+        "last_visible": np.arange(x.shape[-2], dtype=np.int32)[:, None] if is_causal else None,
+    }
+    return {name: operand for name, operand in operands.items() if operand is not None}
+
+
+def _logits(
+    tile: "Tile",
+    x: jax.Array,
+    scale: jax.Array | float,
+    mask: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    last_visible: jax.Array | None = None,
+) -> jax.Array:
+    x = x.astype(jnp.float32)
+    conditions = []
+    if isinstance(scale, float):
+        logits = x if scale == 1 else x * scale
+    else:
+        logits = x * scale.astype(jnp.float32)
+    if not (isinstance(scale, float) and scale > 0):  # Or -inf would turn into NaN or +inf.
+        conditions.append(x != -np.inf)
+    if bias is not None:
+        logits += bias.astype(jnp.float32)
+    if mask is not None:
+        conditions.append(mask.astype(jnp.int32) != 0)
+    if last_visible is not None:
+        conditions.append(tile.column_indices() <= last_visible)
+    if not conditions:
+        return logits
+    return jnp.where(functools.reduce(jnp.bitwise_and, conditions), logits, -np.inf)
+
+
+def _shift(maximum: jax.Array) -> jax.Array:
+    """What to subtract before `exp`: the maximum, unless that would make `-inf - -inf`."""
+    return jnp.where(maximum == -np.inf, 0.0, maximum)
+
+
+def _summarise(tile: "Tile", **operands: Any) -> Statistics:
+    logits = _logits(tile, **operands)
+    maximum = logits.max(axis=1)
+    return maximum, tile.sum(jnp.exp(logits - tile.per_row(_shift(maximum))))
+
+
+def _merge(left: Statistics, right: Statistics) -> Statistics:
+    maximum = jnp.maximum(left[0], right[0])
+    shift = _shift(maximum)
+    return maximum, left[1] * jnp.exp(left[0] - shift) + right[1] * jnp.exp(right[0] - shift)
+
+
+def _finish(tile: "Tile", statistics: Statistics, *, log: bool, **operands: Any) -> jax.Array:
+    maximum, total = statistics
+    logits = _logits(tile, **operands)
+    shifted = logits - tile.per_row(_shift(maximum))
+    if log:
+        return jnp.where(logits == -np.inf, -np.inf, shifted - tile.per_row(jnp.log(total)))
+    return jnp.where(logits == -np.inf, 0.0, jnp.exp(shifted) * tile.per_row(1.0 / total))
