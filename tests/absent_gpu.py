@@ -19,7 +19,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -138,14 +137,20 @@ def compile_for(
         return jax.jit(function).lower(*shapes).compile(compiler_options or None)
 
 
+def cuda_root() -> Path:
+    """Where the wheels put `bin/ptxas`, `bin/nvdisasm` and libdevice."""
+    return Path(str(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")))
+
+
 @contextlib.contextmanager
 def mosaic_dumps() -> Iterator[Path]:
     """A folder that receives the PTX, the ptxas log and the SASS of each new Mosaic kernel."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
-    ):
-        yield Path(folder)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+        try:
+            yield Path(folder)
+        finally:
+            del os.environ["MOSAIC_GPU_DUMP_TO"]
 
 
 def report(gpu: str, function: Callable[..., Any], *args: Any) -> Report:
