@@ -46,6 +46,12 @@ def divide(index: jax.Array, divisor: int | jax.Array) -> tuple[jax.Array, jax.A
     return lax.div(index, divisor), lax.rem(index, divisor)
 
 
+def swizzled(row_bytes: int, tile: tuple[int, int] | None = None) -> tuple[Any, ...]:
+    """Transforms for shared memory whose rows, or whose tiles' rows, are `row_bytes` wide."""
+    tiling = [plgpu.TilingTransform(tile)] if tile else []  # type: ignore[abstract]
+    return (*tiling, plgpu.SwizzleTransform(row_bytes))  # type: ignore[abstract]
+
+
 @functools.cache
 def row_layout(rows: int, threads_per_row: int, vector: int) -> Any:
     """Deal a tile to one warpgroup so that neighbouring threads hold neighbouring vectors.

@@ -70,7 +70,7 @@ def run(
 
     if mask is not None and mask.dtype != jnp.int8:  # Mosaic cannot load booleans.
         mask = mask.astype(bool).astype(jnp.int8)
-    constants = {"scale": float(scale)} if isinstance(scale, int | float) else {}
+    constants: dict[str, Any] = {"scale": float(scale)} if isinstance(scale, int | float) else {}
     program = RowProgram(
         name="log_softmax" if log else "softmax",
         summarise=functools.partial(_summarise, **constants),

@@ -10,8 +10,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.plan import Buffer, MatmulConfig, run_grid, shared_buffers
-from pallas_kernels.matmul.problem import SWIZZLE_BYTES, Extent, Problem
-from pallas_kernels.mosaic import Frame, Ref, divide, row_layout
+from pallas_kernels.matmul.problem import SWIZZLE_BYTES, Problem
+from pallas_kernels.mosaic import Frame, Ref, divide, row_layout, swizzled
 from pallas_kernels.support import ceil_div, itemsize
 
 
@@ -81,16 +81,12 @@ def banded_order(index: jax.Array, down: int, across: int, band: int) -> tuple[j
 def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, Any]:
     buffers = shared_buffers(problem, config)
     fetched = [name for name in problem.epilogue_operands if name in buffers]
-    tiles = [
-        "output",
-        *(n for n in fetched if Extent.of(problem.epilogue_operands[n]) is Extent.BOTH),
-    ]
 
     def allocate(name: str, buffer: Buffer) -> Any:
         if name in ("x", "weight"):
             return _wgmma_operand(buffer, interpret)
-        swizzle = [plgpu.SwizzleTransform(problem.slab * itemsize(buffer))] if name in tiles else []
-        return plgpu.SMEM(buffer.shape, buffer.dtype, transforms=tuple(swizzle))
+        transforms = swizzled(config.slab * itemsize(buffer)) if buffer.is_slab else ()
+        return plgpu.SMEM(buffer.shape, buffer.dtype, transforms=transforms)
 
     # Each copy arrives once. The statistics pass moves only `x`, which so has a barrier of its own.
     strips = buffers["weight"].shape[2]
@@ -121,13 +117,12 @@ def _wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
     and the untiled copy fills a ragged edge with zeros.
     """
     panel = SWIZZLE_BYTES // itemsize(buffer)
-    swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)
-    transforms = (plgpu.TilingTransform((8, panel)), swizzle)
-    tiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=transforms)
+    tiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=swizzled(SWIZZLE_BYTES, (8, panel)))
     # The interpreter ignores tiling, and would give each view a memory of its own.
     if buffer.shape[-1] > panel or interpret:
         return [tiled]
-    return plgpu.RefUnion(plgpu.SMEM(buffer.shape, buffer.dtype, transforms=(swizzle,)), tiled)
+    untiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=swizzled(SWIZZLE_BYTES))
+    return plgpu.RefUnion(untiled, tiled)
 
 
 def assemble(

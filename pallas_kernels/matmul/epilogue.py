@@ -30,7 +30,7 @@ class Epilogue:
 
     @property
     def slabs(self) -> int:
-        return self.block.config.columns // self.block.problem.slab
+        return self.block.config.columns // self.block.config.slab
 
     def prefetch(self) -> None:
         """Start on the first operands, which then arrive during the product."""
@@ -39,7 +39,7 @@ class Epilogue:
 
     def write(self, product: jax.Array) -> None:
         """Finish and store the float32 `[rows, columns]` product."""
-        block, width = self.block, self.block.problem.slab
+        block, width = self.block, self.block.config.slab
         for slab in range(self.slabs):
             if "slab_loaded" in block.barriers:
                 plgpu.barrier_wait(self._loaded(slab))
@@ -61,7 +61,9 @@ class Epilogue:
             y += bias.astype(jnp.float32)
         if problem.activation is not None:
             y = apply_to_tile(problem.activation, y, *operands.values())
-            y = plgpu.layout_cast(y, self.block.frame(problem.slab).layout)  # It may be constant.
+            y = plgpu.layout_cast(
+                y, self.block.frame(self.block.config.slab).layout
+            )  # It may be constant.
         if residual is not None:
             y += residual.astype(jnp.float32)
         return y
@@ -77,7 +79,7 @@ class Epilogue:
     def _load(self, name: str, slab: int) -> jax.Array:
         """An operand, broadcast over the slab."""
         operand, array = self.block.problem.epilogue_operands[name], self.block.arrays[name]
-        frame = self.block.frame(self.block.problem.slab)
+        frame = self.block.frame(self.block.config.slab)
         rows, columns = frame.shape
         match Extent.of(operand):
             case Extent.SCALAR:
@@ -91,11 +93,11 @@ class Epilogue:
         return value != 0 if operand.dtype == jnp.bool_ else value
 
     def _first_column(self, slab: int) -> jax.Array:
-        return self.column + slab * self.block.problem.slab
+        return self.column + slab * self.block.config.slab
 
     def _window(self, name: str, slab: int) -> Ref:
         rows = pl.ds(self.row, self.block.config.rows)
-        columns = pl.ds(self._first_column(slab), self.block.problem.slab)
+        columns = pl.ds(self._first_column(slab), self.block.config.slab)
         return self.block.arrays[name].at[rows, columns]
 
     def _buffer(self, name: str, slab: int) -> Ref:

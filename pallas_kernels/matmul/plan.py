@@ -7,13 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels.matmul.problem import Extent, Problem, why_no_matmul
-from pallas_kernels.support import Gpu, ceil_div, power_of_two_above
+from pallas_kernels.support import Gpu, ceil_div, itemsize, power_of_two_above
 
 WGMMA_ROWS = 64  # Every `wgmma` has this many rows.
 VECTOR_BOX = 64  # Copies of vectors are this long, so that each starts on a 128-byte boundary.
 MAX_STAGES = 8  # Enough in flight to cover the latency of global memory at any tile size.
 MIN_STAGES = 2  # A stage is released one step late, so one would deadlock.
+ENOUGH_STAGES = 4  # Short of this, a stage is worth more than wide stores.
+NARROW_SLAB = 32
 SHARED_ALIGNMENT = 1024
+L2_BYTES_FOR_X = 20 * 2**20  # Of an H100's 50 MB, which the weight and the output pass through.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class MatmulConfig:
     consumers: int
     panels: int = 1  # Swizzled rows of K in a stage.
     stages: int = MIN_STAGES
+    slab: int = NARROW_SLAB  # Columns that the epilogue takes at once.
     run: int = 1  # Tiles side by side that a block takes in turn, with one set of row statistics.
     band: int = 16  # Tiles down that are taken before moving across.
     blocks: int = 1
@@ -43,6 +47,7 @@ class MatmulConfig:
 class Buffer:
     shape: tuple[int, ...]
     dtype: Any
+    is_slab: bool = False
 
     @property
     def bytes(self) -> int:
@@ -64,18 +69,18 @@ def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
     stage = (config.stages, config.panels)
     strip = weight_strip(problem, config)
     box = (strip, problem.panel) if problem.weight_is_k_major else (problem.panel, strip)
-    slab = (config.consumers, 2, config.rows, problem.slab)  # Double-buffered.
+    slab = (config.consumers, 2, config.rows, config.slab)  # Double-buffered.
     buffers = {
         "x": Buffer((*stage, config.tile_rows, problem.panel), problem.x.dtype),
         "weight": Buffer((*stage, config.columns // strip, *box), problem.x.dtype),
-        "output": Buffer(slab, problem.out_dtype),
+        "output": Buffer(slab, problem.out_dtype, is_slab=True),
     }
     for name, operand in problem.norm_operands.items():
         buffers[name] = Buffer((*stage, VECTOR_BOX), operand.dtype)
     for name, operand in problem.epilogue_operands.items():
         dtype = jnp.int32 if operand.dtype == jnp.bool_ else operand.dtype
         if Extent.of(operand) is Extent.BOTH:
-            buffers[name] = Buffer(slab, dtype)
+            buffers[name] = Buffer(slab, dtype, is_slab=True)
         elif Extent.of(operand) is Extent.COLUMNS:
             buffers[name] = Buffer((config.consumers, 2, VECTOR_BOX), dtype)
     if config.is_skinny:
@@ -113,12 +118,19 @@ def schedules(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
 def _fit(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfig | None:
     """Give a tile the deepest pipeline that fits, and share its work out among the blocks."""
     room = gpu.shared_bytes - SHARED_ALIGNMENT  # For the barriers.
-    for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
-        config = replace(tile, stages=stages)
-        if sum(buffer.bytes for buffer in shared_buffers(problem, config).values()) <= room:
-            break
-    else:
+    options = (
+        replace(tile, stages=stages, slab=slab)
+        for stages in range(MIN_STAGES, MAX_STAGES + 1)
+        for slab in {NARROW_SLAB, problem.widest_slab}
+    )
+    fitting = [
+        config
+        for config in options
+        if sum(buffer.bytes for buffer in shared_buffers(problem, config).values()) <= room
+    ]
+    if not fitting:
         return None
+    config = max(fitting, key=lambda c: (min(c.stages, ENOUGH_STAGES), c.slab, c.stages))
     if problem.norm:
         runs = range(1, min(ceil_div(problem.n, config.columns), 64) + 1)
         config = min((replace(config, run=r) for r in runs), key=lambda c: _cost(problem, c, gpu))
@@ -132,8 +144,15 @@ def run_grid(problem: Problem, config: MatmulConfig) -> tuple[int, int]:
 
 def _cost(problem: Problem, config: MatmulConfig, gpu: Gpu) -> int:
     """A guess at the busiest block's time. It orders the candidates; a trial picks among them."""
-    loading_a_row = 64  # In products: the larger, the more it favours big tiles over full waves.
-    tile = config.tile_rows * config.columns + loading_a_row * (config.tile_rows + config.columns)
-    statistics = 2 * loading_a_row * config.tile_rows if problem.norm else 0
-    waves = ceil_div(math.prod(run_grid(problem, config)), gpu.multiprocessors)
-    return waves * (config.run * tile + statistics)
+    down, across = run_grid(problem, config)
+    # The unit is one product, and moving an element from L2 is taken to cost this many. A larger
+    # figure favours big tiles over full waves.
+    move = 64
+    tile = config.tile_rows * config.columns + move * (config.tile_rows + config.columns)
+    # Each tile of a run reads the same rows again, from L2 only if all blocks' rows fit there.
+    tiles_down = min(down, max(config.band, ceil_div(gpu.multiprocessors, across)))
+    if tiles_down * config.tile_rows * problem.k * itemsize(problem.x) > L2_BYTES_FOR_X:
+        tile += move * config.tile_rows
+    norm_pass = 2 * move * config.rows if problem.norm else 0  # Once a tile, and for statistics.
+    waves = ceil_div(down * across, gpu.multiprocessors)
+    return waves * (config.run * (tile + norm_pass) + norm_pass)

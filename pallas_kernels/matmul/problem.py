@@ -104,8 +104,8 @@ class Problem:
         return SWIZZLE_BYTES // itemsize(self.x)
 
     @property
-    def slab(self) -> int:
-        """The columns that the epilogue takes at once: one swizzled row of its widest tile."""
+    def widest_slab(self) -> int:
+        """The most columns that the epilogue can take at once: a swizzled row of each tile."""
         tiles = [a for a in self.epilogue_operands.values() if Extent.of(a) is Extent.BOTH]
         return SWIZZLE_BYTES // max([self.out_dtype.itemsize, *map(itemsize, tiles)])
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic import Frame, Ref, row_layout, store
+from pallas_kernels.mosaic import Frame, Ref, row_layout, store, swizzled
 from pallas_kernels.rows.program import RowProgram, Statistics
 from pallas_kernels.support import WARPGROUP
 
@@ -30,11 +30,9 @@ def scratch(program: RowProgram, size: int, interpret: bool) -> dict[str, Any]:
     if interpret:
         return {"posted": plgpu.ClusterBarrier(collective_axes=(AXIS,))}
     # Mosaic stores remotely only to memory that is tiled and swizzled.
-    transforms = (plgpu.TilingTransform((1, 32)), plgpu.SwizzleTransform(128))
+    shape, transforms = (size, len(program.empty), *LETTER), swizzled(128, tile=(1, 32))
     return {
-        "mailbox": plgpu.SMEM(
-            (size, len(program.empty), *LETTER), jnp.float32, transforms=transforms
-        ),
+        "mailbox": plgpu.SMEM(shape, jnp.float32, transforms=transforms),
         "posted": plgpu.Barrier(num_arrivals=size * len(program.empty)),
     }
 

@@ -114,7 +114,7 @@ def schedules(operands: Sequence[Shaped], gpu: Gpu, *, live_values: int) -> tupl
     else:
         vector = widest_vector if can_realign else vector
         streamed = RowConfig(1, WARPGROUP, vector, chunk=most_per_thread // 2 * WARPGROUP)
-        configs += _for_long_rows(streamed, length, sum(map(itemsize, full)), gpu)
+        configs += _for_long_rows(streamed, shapes[0], sum(map(itemsize, full)), gpu)
     return tuple(dict.fromkeys(configs))
 
 
@@ -130,10 +130,10 @@ def _in_registers(rows: int, length: int, vector: int, line: int, per_thread: in
 
 
 def _for_long_rows(
-    streamed: RowConfig, length: int, bytes_per_column: int, gpu: Gpu
+    streamed: RowConfig, shape: Shape, bytes_per_column: int, gpu: Gpu
 ) -> Iterator[RowConfig]:
     """Read the row once where a block or a cluster can hold it; twice always works."""
-    chunks = Columns.of(length, streamed).chunks
+    rows, chunks = math.prod(shape[:-1]), Columns.of(shape[-1], streamed).chunks
     room = gpu.shared_bytes - SHARED_RESERVE
 
     def stash_bytes(cluster: int) -> int:
@@ -148,7 +148,12 @@ def _for_long_rows(
     if stash_bytes(1) <= room:
         yield stashed
     if gpu.has_clusters:
-        sizes = (size for size in (2, 4) if stash_bytes(size) <= room // 4)
-        cluster = next(sizes, MAX_CLUSTER)
-        if cluster <= chunks and stash_bytes(cluster) <= room:
+        # The smallest cluster that leaves room for four blocks and gives every multiprocessor one.
+        sizes = (
+            size
+            for size in (2, 4)
+            if stash_bytes(size) <= room // 4 and rows * size >= gpu.multiprocessors
+        )
+        cluster = min(next(sizes, MAX_CLUSTER), power_of_two_below(chunks))
+        if cluster > 1 and stash_bytes(cluster) <= room:
             yield replace(stashed, cluster=cluster)
