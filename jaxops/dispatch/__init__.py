@@ -1,0 +1,28 @@
+"""The one place that picks an implementation, measures, caches and partitions. Not public API.
+
+An op describes itself as an `Op` and calls `bind`; the rest happens when it is lowered.
+"""
+
+from jaxops.dispatch.call import Call
+from jaxops.dispatch.context import requested, use_implementation
+from jaxops.dispatch.inspection import explain, tune
+from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
+from jaxops.dispatch.primitive import bind, result_types
+from jaxops.dispatch.sharding import align, vary_over
+
+__all__ = [
+    "Call",
+    "Kernel",
+    "Op",
+    "Operands",
+    "Results",
+    "Signature",
+    "align",
+    "bind",
+    "explain",
+    "requested",
+    "result_types",
+    "tune",
+    "use_implementation",
+    "vary_over",
+]

@@ -1,0 +1,101 @@
+"""What an op tells the dispatcher about itself.
+
+Throughout, `options` is the op's own frozen dataclass of static arguments, `operands` maps names
+to the arrays that are present, and results are a tuple of arrays. An op never sees `vmap`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+Operands = dict[str, jax.Array]
+Results = tuple[jax.Array, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Labels for the axes of an op, as in einsum. Batching and sharding both follow from them.
+
+    `...` stands for the leading axes, which the op treats as independent rows. The operands that
+    have them are of one rank, with size 1 where they broadcast. Numbered operands, such as
+    `captured0`, share the entry of their stem.
+
+    Attributes:
+      operands: the labels of each operand, such as `{"x": "... k", "weight": "k n"}`. The first
+        is the op's input, which every call has.
+      results: the labels of each result, such as `("... n",)`.
+      reduced: the labels of the axes that a kernel must see whole.
+    """
+
+    operands: Mapping[str, str]
+    results: tuple[str, ...]
+    reduced: tuple[str, ...]
+
+    def of(self, name: str) -> list[str]:
+        return self.operands[stem(name)].split()
+
+
+def stem(name: str) -> str:
+    return name.rstrip("0123456789")
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A rival to an op's XLA form.
+
+    Attributes:
+      name: the `implementation` that asks for it.
+      platform: where it runs, as JAX names platforms when lowering: "cuda", "cpu".
+      version: part of the key of a cached trial.
+      adapt: `(launch, options, **operands) -> results`. Calls `launch` once, with the operands in
+        the kernel's own terms. The three functions below receive the arguments of that call.
+      why_unsupported: `(device, *arguments) -> reason or None`, from shapes and dtypes alone.
+        `device` is None for the interpreter, and when lowering for a platform that is absent.
+      candidates: `(device, *arguments) -> configurations`, best guess first, each with a stable
+        `repr`.
+      run: `(*arguments, config, interpret) -> what adapt expects of launch`.
+    """
+
+    name: str
+    platform: str
+    version: int
+    adapt: Callable[..., Results]
+    why_unsupported: Callable[..., str | None]
+    candidates: Callable[..., Sequence[Any]]
+    run: Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One computation, its derivative, and the ways to run it.
+
+    Attributes:
+      name: names the primitive, and the op in `explain` and in errors.
+      signature: `(options) -> Signature`.
+      xla: `(options, **operands) -> results`, in plain JAX. It defines the results' types, and it
+        is what a kernel must agree with.
+      jvp: `(call, operands, tangents) -> (results, their tangents)`, where `tangents` holds only
+        those that are not zero. It may bind other ops. None differentiates the XLA form.
+      transpose: for an op that is linear in its operand `tangent`, returns the op that is its
+        transpose. That one takes the same options and operands.
+      kernels: the rivals to the XLA form.
+      sample: `(options, random operands) -> operands`, for an op that cannot be tried on noise.
+      tolerance: `(options) -> relative error` that a trial allows, where that is more than the
+        operands' dtypes suggest.
+    """
+
+    name: str
+    signature: Callable[[Any], Signature]
+    xla: Callable[..., Results]
+    jvp: Callable[..., tuple[Results, Results]] | None = None
+    transpose: "Callable[[], Op] | None" = None
+    kernels: tuple[Kernel, ...] = ()
+    sample: Callable[[Any, Operands], Operands] = lambda options, operands: operands
+    tolerance: Callable[[Any], float] = lambda options: 0.0
+
+    def kernel_for(self, implementation: str | None) -> Kernel | None:
+        """The kernel that `implementation` names, if this op has it."""
+        name = "pallas" if implementation == "interpret" else implementation
+        return next((kernel for kernel in self.kernels if kernel.name == name), None)

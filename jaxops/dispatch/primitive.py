@@ -1,0 +1,114 @@
+"""Ops as JAX primitives.
+
+A primitive, unlike a stack of `custom_vjp` and `custom_vmap`, keeps forward mode, and can leave the
+choice of an implementation to its lowering rule: only there are the shape after `vmap`, the
+platform and whether this is an export all known.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxops.dispatch.call import Call
+from jaxops.dispatch.lowering import lower
+from jaxops.dispatch.op import Op, Operands, Results
+
+
+def bind(op: Op, options: Any, implementation: str | None, **operands: jax.Array | None) -> Results:
+    """Apply `op`. The operands' shardings must agree, which `align` sees to; None means absent."""
+    call, present = Call.of(op, options, implementation, operands)
+    return _bind(call, *present)
+
+
+def result_types(op: Op, options: Any, **operands: jax.Array | None) -> Sequence[Any]:
+    """The types that `bind` would return."""
+    call, present = Call.of(op, options, None, operands)
+    return _result_types(*map(jax.typeof, present), call=call)
+
+
+def _bind(call: Call, *operands: jax.Array) -> Results:
+    return tuple(_primitive_of(call.op).bind(*operands, call=call))
+
+
+@functools.cache
+def _primitive_of(op: Op) -> Primitive:
+    primitive = Primitive(f"jaxops_{op.name}")
+    primitive.multiple_results = True
+    primitive.def_impl(_run_eagerly)
+    primitive.def_abstract_eval(_result_types)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _jvp
+    if op.transpose is not None:
+        ad.primitive_transposes[primitive] = _transpose
+    mlir.register_lowering(primitive, lower)
+    return primitive
+
+
+_compiled = jax.jit(_bind, static_argnums=0)
+
+
+def _run_eagerly(*operands: jax.Array, call: Call) -> Results:
+    # Both settings make `jit` run its function eagerly, which here would recurse for ever.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(call, *operands)
+    if jax.debug_nans.value and any(jnp.isnan(result).any() for result in results):
+        raise FloatingPointError(f"invalid value (nan) encountered in jaxops.{call.op.name}")
+    if jax.debug_infs.value and any(jnp.isinf(result).any() for result in results):
+        raise FloatingPointError(f"invalid value (inf) encountered in jaxops.{call.op.name}")
+    return results
+
+
+def _result_types(*types: Any, call: Call) -> Sequence[Any]:
+    """Tracing the XLA form gives shardings and varying axes too, by JAX's own rules."""
+    traced = jax.make_jaxpr(call.xla)(*types)
+    return [result.update(weak_type=False) for result in traced.out_avals]
+
+
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> Any:
+    """Mapped axes stay axes of their own: folding one into sharded rows would communicate."""
+    if all(dim is None for dim in dims):
+        results = _bind(call, *operands)
+        return results, [None] * len(results)
+
+    moved, mapped = [], []
+    for name, operand, dim in zip(call.names, operands, dims, strict=True):
+        # The transpose rule swaps the tangent for a result's cotangent, so their shapes must match.
+        if dim is not None or name == "tangent":
+            operand = batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
+            mapped.append(name)
+        moved.append(operand)
+    results = _bind(replace(call, mapped=(tuple(mapped), *call.mapped)), *moved)
+    return results, [0] * len(results)
+
+
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+    nonzero = {
+        name: tangent
+        for name, tangent in call.named(tangents).items()
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.float0
+    }
+    rule = functools.partial(call.op.jvp or _jvp_of_xla_form, call)
+    results, result_tangents = call.vmapped(rule, call.named(operands), nonzero)
+    return list(results), list(result_tangents)
+
+
+def _jvp_of_xla_form(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
+    def xla(varied: Operands) -> Results:
+        return call.op.xla(call.options, **(operands | varied))
+
+    results = bind(call.op, call.options, call.implementation, **operands)
+    return results, jax.jvp(xla, ({name: operands[name] for name in tangents},), (tangents,))[1]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Sequence[Any]:
+    assert call.op.transpose is not None
+    (cotangent,) = cotangents
+    known = call.named(operands) | {"tangent": ad.instantiate_zeros(cotangent)}
+    (result,) = _bind(replace(call, op=call.op.transpose()), *known.values())
+    return [result if name == "tangent" else None for name in call.names]

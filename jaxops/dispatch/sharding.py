@@ -1,0 +1,73 @@
+"""Shardings that are part of an array's type: explicit mesh axes, and those of `shard_map`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops.dispatch.call import Call, Labels
+from jaxops.dispatch.op import Op
+
+Splits = dict[str | None, tuple[str, ...]]  # The mesh axes that split the axes of each label.
+
+
+def align(op: Op, options: Any, **operands: jax.Array | None) -> dict[str, Any]:
+    """The operands that are present, sharded so that they agree with one another.
+
+    Where two want one mesh axis for different purposes the earlier wins, so a weight that is split
+    like the batch (FSDP) is gathered. Inside `shard_map` all come to vary over the same axes.
+    """
+    call, values = Call.of(op, options, None, operands)
+    present, types = call.named(values), [jax.typeof(value) for value in values]
+    if all(each.sharding.mesh.empty for each in types):
+        return present
+
+    splits = splits_of(call, types)
+    varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
+    for name, each, labels in zip(call.names, types, call.labels(types)[0], strict=True):
+        spec = spec_for(labels, splits)
+        if mesh_axes_by_axis(spec) != mesh_axes_by_axis(each.sharding.spec):
+            present[name] = _reshard(present[name], NamedSharding(mesh_of(types), spec))
+        present[name] = vary_over(present[name], varying)
+    return present
+
+
+# Under `jit`, resharding needs no mesh in context: the operand brings its devices.
+_reshard = functools.partial(jax.jit, static_argnums=1)(lambda x, to: jax.reshard(x, to))
+
+
+def vary_over(x: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:
+    """`x` marked as varying over these manual axes too."""
+    missing = mesh_axes - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def splits_of(call: Call, types: Sequence[Any]) -> Splits:
+    """How explicit mesh axes split each label, with earlier operands taking precedence."""
+    splits: Splits = {}
+    for index, (each, labels) in enumerate(zip(types, call.labels(types)[0], strict=True)):
+        for label, mesh_axes in zip(labels, mesh_axes_by_axis(each.sharding.spec), strict=True):
+            taken = any(set(mesh_axes) & set(other) for other in splits.values())
+            # Splitting a reduction costs an all-reduce of the result: only the input may do it.
+            allowed = label is not None and (index == 0 or label not in call.signature.reduced)
+            if mesh_axes and allowed and not taken:
+                splits.setdefault(label, mesh_axes)
+    return splits
+
+
+def spec_for(labels: Labels, splits: Splits) -> PartitionSpec:
+    return PartitionSpec(*(splits.get(label) for label in labels))
+
+
+def mesh_axes_by_axis(spec: PartitionSpec) -> list[tuple[str, ...]]:
+    """Each entry of `spec` as a tuple, whether it was None, a name or a tuple."""
+    entries = (spec[axis] for axis in range(len(spec)))
+    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
+
+
+def mesh_of(types: Sequence[Any]) -> Any:
+    """The mesh of the first operand that has one, or else the mesh in context, maybe empty."""
+    meshes = (each.sharding.mesh for each in types if not each.sharding.mesh.empty)
+    return next(meshes, jax.sharding.get_abstract_mesh())

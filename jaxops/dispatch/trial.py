@@ -1,0 +1,198 @@
+"""A trial: run XLA and each candidate on one call, drop the wrong ones, and time the rest."""
+
+import functools
+import math
+import statistics
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.dispatch.call import Call
+from jaxops.dispatch.op import Kernel, Results
+
+_ROUNDS = 7  # Each contender is timed once a round, so that drift falls on all alike.
+_BURST_SECONDS = 2e-3  # Calls are queued for about this long, so that one wait is spread over many.
+_MOST_CALLS_IN_A_BURST = 50
+_BYTES_IF_UNKNOWN = 2 << 30  # What a trial may take of a device that does not report its memory.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kernel: Kernel
+    config: Any
+
+    def __str__(self) -> str:
+        return f"{self.kernel.name} {self.config!r}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a trial found, by contender: "xla", or `str` of a `Candidate`.
+
+    Attributes:
+      seconds: the time of one call, for XLA and for each candidate that agreed with it.
+      rejections: why each of the others was dropped.
+      complete: false if time ran out, so that `tune` has more to do.
+      repeatable: false if the outcome was the moment's, such as a lack of memory.
+    """
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    rejections: dict[str, str] = field(default_factory=dict)
+    complete: bool = True
+    repeatable: bool = True
+
+    def fastest(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        timed = [candidate for candidate in candidates if str(candidate) in self.seconds]
+        return min(timed, key=lambda candidate: self.seconds[str(candidate)], default=None)
+
+    def summary(self) -> str:
+        return "; ".join(f"{name} {why}" for name, why in self.rejections.items())
+
+
+def run_trial(
+    call: Call,
+    types: Sequence[jax.ShapeDtypeStruct],
+    device: Any,
+    candidates: Sequence[Candidate],
+    budget_seconds: float,
+) -> Trial:
+    """Try `candidates` on `device`. Never raises, and returns within `budget_seconds`."""
+    x64 = jax.enable_x64.value
+    deadline = time.monotonic() + budget_seconds
+    # Each report replaces the last, so whatever is known at the deadline is the answer.
+    reports = [Trial(rejections={"the trial": "ran out of time"}, complete=False)]
+
+    def work() -> None:
+        try:
+            with jax.default_device(device), jax.enable_x64(x64):
+                _contest(call, types, device, candidates, deadline, reports.append)
+        except Exception as error:
+            reports.append(Trial(rejections={"the trial": _failure(error)}, repeatable=False))
+
+    # A thread of its own is outside the caller's trace, mesh and other thread-local settings.
+    thread = threading.Thread(target=work, name="jaxops-trial")
+    thread.start()
+    thread.join(None if math.isinf(budget_seconds) else budget_seconds)
+    return reports[-1]
+
+
+def _contest(
+    call: Call,
+    types: Sequence[jax.ShapeDtypeStruct],
+    device: Any,
+    candidates: Sequence[Candidate],
+    deadline: float,
+    report: Callable[[Trial], None],
+) -> None:
+    xla = jax.jit(call.xla).lower(*types).compile()
+    needed, allowed = _bytes_needed(xla, types), _bytes_allowed(device)
+    if needed > allowed:
+        why = f"needs {needed / 2**20:.0f} MiB, and may take {allowed / 2**20:.0f} MiB"
+        return report(Trial(rejections={"the trial": why}, repeatable=False))
+
+    operands = jax.jit(functools.partial(_sample, call, types))()
+    expected = xla(*operands)
+    tolerance = _tolerance(call, (*types, *expected))
+
+    contenders, seconds, rejections = {"xla": xla}, {}, {}
+    for done, candidate in enumerate(candidates, start=1):
+        if time.monotonic() > deadline:
+            return None
+        name = str(candidate)
+        try:
+            function = jax.jit(call.kernel(candidate.kernel, candidate.config))
+            compiled = function.lower(*types).compile()
+            error = float(_relative_error(compiled(*operands), expected))
+            if error <= tolerance:
+                seconds = time_in_turns(contenders | {name: compiled}, operands)
+                contenders[name] = compiled
+            else:
+                rejections[name] = f"is off by {error:.1e}, where {tolerance:.1e} is allowed"
+        except Exception as failure:
+            rejections[name] = _failure(failure)
+        untried = {str(other): "was not reached in time" for other in candidates[done:]}
+        repeatable = not any("RESOURCE_EXHAUSTED" in why for why in rejections.values())
+        report(Trial(seconds, rejections | untried, not untried, repeatable))
+    return None
+
+
+def time_in_turns(
+    functions: dict[str, Callable[..., Any]], operands: Sequence[Any], rounds: int = _ROUNDS
+) -> dict[str, float]:
+    """The median seconds that a call of each compiled function takes."""
+
+    def burst(function: Callable[..., Any], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            function(*operands)
+        jax.block_until_ready(function(*operands))
+        return (time.perf_counter() - start) / calls
+
+    lengths = {}
+    for name, function in functions.items():
+        once = min(burst(function, 1), burst(function, 1))  # The first may load the kernel.
+        lengths[name] = min(math.ceil(_BURST_SECONDS / once), _MOST_CALLS_IN_A_BURST)
+    times = [
+        {name: burst(f, lengths[name]) for name, f in functions.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(each[name] for each in times) for name in functions}
+
+
+def _sample(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    """Random operands that the op can make sense of. A mask keeps most entries."""
+
+    def noise(key: jax.Array, each: jax.ShapeDtypeStruct) -> jax.Array:
+        if jnp.issubdtype(each.dtype, jnp.floating):
+            return jax.random.normal(key, each.shape, jnp.float32).astype(each.dtype)
+        return jax.random.bernoulli(key, 0.8, each.shape).astype(each.dtype)
+
+    keys = jax.random.split(jax.random.key(0), len(types))
+    operands = call.op.sample(call.options, call.named(list(map(noise, keys, types))))
+    return [operands[name] for name in call.names]
+
+
+@jax.jit
+def _relative_error(results: Results, expected: Results) -> jax.Array:
+    """The worst error of any element, relative to its size plus the spread of its array."""
+
+    def worst(result: jax.Array, truth: jax.Array) -> jax.Array:
+        result, truth = result.astype(jnp.float32), truth.astype(jnp.float32)
+        finite = jnp.isfinite(truth)
+        same = (result == truth) | (jnp.isnan(result) & jnp.isnan(truth))
+        size = jnp.abs(truth) + jnp.std(truth, where=finite)
+        error = jnp.where(same, 0, jnp.abs(result - truth) / size)
+        return jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error))
+
+    return jnp.stack([worst(*pair) for pair in zip(results, expected, strict=True)]).max()
+
+
+def _tolerance(call: Call, arrays: Sequence[Any]) -> float:
+    """A few roundings in the narrowest dtype, and room for float32 sums in another order."""
+    floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    rounding = max(float(jnp.finfo(dtype).eps) for dtype in floats)
+    return max(4 * rounding, 1e-4, call.op.tolerance(call.options))
+
+
+def _bytes_needed(xla: jax.stages.Compiled, types: Sequence[jax.ShapeDtypeStruct]) -> int:
+    """The operands; XLA's scratch; and the results as expected, as compared and as queued."""
+    memory: Any = xla.memory_analysis()
+    operand_bytes = sum(each.size * each.dtype.itemsize for each in types)
+    return operand_bytes + memory.temp_size_in_bytes + 4 * memory.output_size_in_bytes
+
+
+def _bytes_allowed(device: Any) -> int:
+    """Half of what is free, which leaves room for whatever else the program is doing."""
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        return _BYTES_IF_UNKNOWN
+    return (stats["bytes_limit"] - stats.get("bytes_in_use", 0)) // 2
+
+
+def _failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"failed with {type(error).__name__}: {first_line[:300]}"

@@ -1,0 +1,108 @@
+"""Checks and conversions that the ops share. Each error names the op and the argument."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def array(op: str, name: str, value: Any) -> jax.Array:
+    """`value` as a JAX array of numbers or booleans."""
+    if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.extended):
+        return value
+    convertible = np.ndarray | np.generic | bool | int | float | complex
+    if isinstance(value, convertible) or hasattr(value, "__jax_array__"):
+        try:
+            return jnp.asarray(value)
+        except TypeError:
+            pass
+    came = f"an array of {value.dtype}" if hasattr(value, "dtype") else type(value).__name__
+    fix = " Convert it with jnp.asarray." if isinstance(value, list | tuple) else ""
+    raise TypeError(
+        f"{op}: `{name}` is {'None' if value is None else came}, "
+        f"but must be an array of numbers.{fix}"
+    )
+
+
+def float_array(op: str, name: str, value: Any) -> jax.Array:
+    converted = array(op, name, value)
+    if not jnp.issubdtype(converted.dtype, jnp.floating):
+        raise TypeError(
+            f"{op}: `{name}` has dtype {converted.dtype}, but must be floating point. "
+            f"Cast it, as in {name}.astype(jnp.float32)."
+        )
+    return converted
+
+
+def rows(op: str, x: Any) -> jax.Array:
+    """The input of a layer: `[..., features]`."""
+    converted = float_array(op, "x", x)
+    if converted.ndim == 0:
+        raise ValueError(f"{op}: `x` is a scalar, but must have shape [..., features].")
+    return converted
+
+
+def vector(op: str, name: str, value: Any, size: Any, per: str) -> jax.Array | None:
+    """An optional parameter of shape `[size]`."""
+    if value is None:
+        return None
+    converted = float_array(op, name, value)
+    if converted.shape != (size,):
+        raise ValueError(
+            f"{op}: `{name}` has shape {converted.shape}, but must have shape ({size},): "
+            f"one value for each {per}."
+        )
+    return converted
+
+
+def float_dtype(op: str, name: str, value: Any, default: np.dtype) -> np.dtype:
+    if value is None:
+        return default
+    try:
+        if jnp.issubdtype(jnp.dtype(value), jnp.floating):
+            return jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    except TypeError:
+        pass
+    raise TypeError(
+        f"{op}: `{name}` is {value!r}, but must be a floating-point dtype, such as jnp.bfloat16."
+    )
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{op}: `{name}` is {value!r}, but must be True or False. "
+            "Under jax.jit, make it a static argument."
+        )
+    return bool(value)
+
+
+def epsilon(op: str, value: Any) -> float:
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+        value = value.item() if value.ndim == 0 else value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"{op}: `epsilon` is {value!r}, but must be a Python number. "
+            "Under jax.jit, make it a static argument."
+        )
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{op}: `epsilon` is {value}, but must be finite and not negative.")
+    return float(value)
+
+
+def with_rank(x: jax.Array, rank: int) -> jax.Array:
+    """`x` with leading axes of size 1 up to `rank`: broadcasting that strict JAX accepts."""
+    return x if x.ndim == rank else jax.lax.expand_dims(x, range(rank - x.ndim))
+
+
+def cast(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x.astype(dtype)`, skipping the dispatch when there is nothing to do."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    """What sums of `dtype` are taken in: float32, or `dtype` itself if that is as wide."""
+    return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)

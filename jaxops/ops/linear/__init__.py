@@ -1,0 +1,260 @@
+"""`linear`, `layer_norm_linear` and `rms_norm_linear`: the public functions and their checks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import dispatch
+from jaxops.ops import arguments
+from jaxops.ops.linear import activation as activations
+from jaxops.ops.linear.forward import (
+    LAYER_NORM_LINEAR,
+    LINEAR,
+    RMS_NORM_LINEAR,
+    LinearOptions,
+    finish,
+)
+from jaxops.ops.norm.forms import Norm
+
+
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    residual: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation(x @ weight + bias) + residual`, accumulated in float32 and rounded once.
+
+    >>> linear(jnp.array([1.0, 2.0]), jnp.array([[1.0, -1.0], [1.0, -1.0]]), activation=jax.nn.relu)
+    Array([3., 0.], dtype=float32)
+
+    Args:
+      x: `[..., in]`.
+      weight: `[in, out]`.
+      bias: `[out]`.
+      activation: any elementwise function, such as `jax.nn.gelu`. It receives float32 (float64 for
+        a float64 product). Arrays that it closes over get gradients.
+      residual: broadcasts to `[..., out]`.
+      transpose_weight: take `weight` as `[out, in]`, which is PyTorch's layout.
+      precision: as in `jax.lax.dot_general`.
+      compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
+      out_dtype: by default `x.dtype`.
+      implementation: "xla", "pallas", "interpret", or None for the fastest.
+
+    Returns:
+      `[..., out]`.
+    """
+    return _apply(
+        LINEAR,
+        None,
+        {"x": x, "weight": weight, "bias": bias, "residual": residual},
+        activation,
+        transpose_weight,
+        precision,
+        compute_dtype,
+        out_dtype,
+        implementation,
+    )
+
+
+def layer_norm_linear(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    offset: ArrayLike | None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    residual: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`linear(layer_norm(x, scale, offset), weight, bias, ...)` as one op.
+
+    The normalised `x` is not saved for the backward pass, and the kernel never writes it to memory.
+    `x` is cast to `compute_dtype` after it is normalised. See `layer_norm` and `linear` for the
+    arguments.
+    """
+    return _apply(
+        LAYER_NORM_LINEAR,
+        Norm(True, arguments.epsilon("layer_norm_linear", epsilon)),
+        {
+            "x": x,
+            "scale": scale,
+            "offset": offset,
+            "weight": weight,
+            "bias": bias,
+            "residual": residual,
+        },
+        activation,
+        transpose_weight,
+        precision,
+        compute_dtype,
+        out_dtype,
+        implementation,
+    )
+
+
+def rms_norm_linear(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    residual: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`linear(rms_norm(x, scale), weight, bias, ...)` as one op. See `layer_norm_linear`."""
+    return _apply(
+        RMS_NORM_LINEAR,
+        Norm(False, arguments.epsilon("rms_norm_linear", epsilon)),
+        {"x": x, "scale": scale, "weight": weight, "bias": bias, "residual": residual},
+        activation,
+        transpose_weight,
+        precision,
+        compute_dtype,
+        out_dtype,
+        implementation,
+    )
+
+
+def _apply(
+    op: dispatch.Op,
+    norm: Norm | None,
+    given: dict[str, Any],
+    activation: Any,
+    transpose_weight: Any,
+    precision: Any,
+    compute_dtype: Any,
+    out_dtype: Any,
+    implementation: str | None,
+) -> jax.Array:
+    implementation = dispatch.requested(op, implementation)
+    transpose_weight = arguments.flag(op.name, "transpose_weight", transpose_weight)
+    operands = _checked(op.name, given, transpose_weight)
+
+    x_dtype = operands["x"].dtype
+    compute_dtype = arguments.float_dtype(op.name, "compute_dtype", compute_dtype, x_dtype)
+    out_dtype = arguments.float_dtype(op.name, "out_dtype", out_dtype, x_dtype)
+    for name in operands.keys() - ({"residual"} if norm is None else {"residual", "x"}):
+        operands[name] = arguments.cast(operands[name], compute_dtype)
+
+    options = LinearOptions(norm, None, transpose_weight, _precision(op.name, precision), out_dtype)
+    operands = dispatch.align(op, options, **operands)
+    if activation is None:
+        return dispatch.bind(op, options, implementation, **operands)[0]
+    return _with_activation(op, options, implementation, activation, operands)
+
+
+def _with_activation(
+    op: dispatch.Op,
+    options: LinearOptions,
+    implementation: str | None,
+    function: Any,
+    operands: dispatch.Operands,
+) -> jax.Array:
+    if not callable(function):
+        raise TypeError(
+            f"{op.name}: `activation` is {function!r}, but must be a function, such as jax.nn.gelu."
+        )
+    affine = replace(options, out_dtype=arguments.accumulator_dtype(operands["weight"].dtype))
+    before = operands | {"residual": None}
+    (y_type,) = dispatch.result_types(op, affine, **before)
+    try:
+        activation, captured = activations.trace(op.name, function, y_type)
+    except activations.NotElementwise as obstacle:
+        if op.kernel_for(implementation):
+            raise NotImplementedError(
+                f'{op.name}: implementation "{implementation}" needs an `activation` made of '
+                f'elementwise primitives, but this one uses {obstacle}. "xla" takes every call.'
+            ) from None
+        (y,) = dispatch.bind(op, affine, implementation, **before)
+        y = arguments.cast(activations.apply(function, y), y.dtype)
+        return finish(y, operands.get("residual"), options.out_dtype)
+
+    operands = operands | {f"captured{index}": value for index, value in enumerate(captured)}
+    return dispatch.bind(op, replace(options, activation=activation), implementation, **operands)[0]
+
+
+def _checked(op: str, given: dict[str, Any], transpose_weight: bool) -> dispatch.Operands:
+    """The operands that are present, as arrays whose shapes agree."""
+    x = arguments.rows(op, given["x"])
+    weight = arguments.float_array(op, "weight", given["weight"])
+    layout = "[out, in]" if transpose_weight else "[in, out]"
+    if weight.ndim != 2:
+        raise ValueError(
+            f"{op}: `weight` has shape {weight.shape}, but must be a matrix, {layout}. "
+            "Reshape a weight with several output axes, and use jax.vmap for a stack of weights."
+        )
+    inputs, outputs = weight.shape[::-1] if transpose_weight else weight.shape
+    if inputs != x.shape[-1]:
+        flipped = f" Did you mean transpose_weight={not transpose_weight}?"
+        raise ValueError(
+            f"{op}: `weight` has shape {weight.shape}, but must be {layout} with in = "
+            f"{x.shape[-1]}, since `x` has shape {x.shape}."
+            + (flipped if outputs == x.shape[-1] else "")
+        )
+
+    per_input = f"feature of `x`, whose shape is {x.shape}"
+    per_output = f"output of `weight`, which is {layout} with shape {weight.shape}"
+    operands = {
+        "x": x,
+        "weight": weight,
+        "scale": arguments.vector(op, "scale", given.get("scale"), inputs, per_input),
+        "offset": arguments.vector(op, "offset", given.get("offset"), inputs, per_input),
+        "bias": arguments.vector(op, "bias", given["bias"], outputs, per_output),
+        "residual": _residual(op, given["residual"], (*x.shape[:-1], outputs)),
+    }
+    return {name: operand for name, operand in operands.items() if operand is not None}
+
+
+def _residual(op: str, value: Any, shape: tuple[Any, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    residual = arguments.float_array(op, "residual", value)
+    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
+    if residual.ndim > len(shape) or not all(size in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"{op}: `residual` has shape {residual.shape}, but must broadcast to {shape}, "
+            "the shape of the result."
+        )
+    return arguments.with_rank(residual, len(shape))
+
+
+def _precision(op: str, precision: Any) -> Any:
+    """Hashable, and with the default filled in: a trial's thread and a kernel cannot see that."""
+    if precision is None:
+        return jax.default_matmul_precision.value
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    try:
+        one = jax.ShapeDtypeStruct((1,), "float32")
+        _dot.trace(one, one, precision=precision)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"{op}: `precision` is {precision!r}, but must be one that jax.lax.dot takes, such as "
+            '"highest" or jax.lax.Precision.DEFAULT. To compute in a dtype, pass `compute_dtype`.'
+        ) from None
+    return precision
+
+
+_dot = jax.jit(jax.lax.dot, static_argnames="precision")

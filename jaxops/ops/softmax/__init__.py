@@ -1,0 +1,166 @@
+"""`softmax` and `log_softmax`: the public functions and their argument checks."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxops import dispatch
+from jaxops.ops import arguments
+from jaxops.ops.softmax.forward import LOG_SOFTMAX, SOFTMAX, SoftmaxOptions
+
+
+def softmax(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    is_causal: bool = False,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The softmax of `x * scale + bias` over the entries that are kept.
+
+    An entry is dropped, and comes out as zero, if `where` or `is_causal` masks it or it is `-inf`.
+    What a dropped entry holds, even NaN, reaches neither the result nor a gradient. A row with
+    nothing to keep is all zeros.
+
+    >>> softmax(jnp.array([0.0, jnp.nan, 0.0]), where=jnp.array([True, False, True]))
+    Array([0.5, 0. , 0.5], dtype=float32)
+
+    Args:
+      x: the logits. Half precision is reduced in float32.
+      axis: the axis or axes that sum to one; None for all of them.
+      where: a boolean or integer mask that broadcasts against `x`. True means keep.
+      scale: a number, or an array that broadcasts against `x`.
+      bias: an array that broadcasts against `x`.
+      is_causal: for `x` of `[..., queries, keys]`, keep only `key <= query`.
+      implementation: "xla", "pallas", "interpret", or None for the fastest.
+
+    Returns:
+      An array of `x`'s dtype.
+    """
+    return _apply(SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
+
+
+def log_softmax(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    is_causal: bool = False,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The logarithm of `softmax`, with the same arguments, computed without underflow.
+
+    A dropped entry comes out as `-inf`, and has no gradient.
+
+    >>> log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False]))
+    Array([  0., -inf], dtype=float32)
+    """
+    return _apply(LOG_SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
+
+
+def _apply(
+    op: dispatch.Op,
+    x: Any,
+    axis: Any,
+    where: Any,
+    scale: Any,
+    bias: Any,
+    is_causal: Any,
+    implementation: str | None,
+) -> jax.Array:
+    implementation = dispatch.requested(op, implementation)
+    x = _numbers(op.name, "x", x)
+    axes = _axes(op.name, axis, x.shape)
+
+    others = {}
+    if where is not None:
+        others["where"] = _mask(op.name, where)
+    if bias is not None:
+        others["bias"] = _numbers(op.name, "bias", bias)
+    if not isinstance(scale, numbers.Real):
+        others["scale"], scale = _numbers(op.name, "scale", scale), 1.0
+    elif not math.isfinite(scale):
+        raise ValueError(f"{op.name}: `scale` is {scale}, but must be finite.")
+
+    shape = _common_shape(op.name, x, others)
+    queries = None
+    if arguments.flag(op.name, "is_causal", is_causal):
+        if x.ndim < 2:
+            raise ValueError(
+                f"{op.name}: `is_causal` needs `x` of shape [..., queries, keys], but it has shape "
+                f"{x.shape}. For one query, pass `where` instead."
+            )
+        queries = shape[-2]
+        others["positions"] = jax.lax.broadcasted_iota(jnp.int32, (queries, 1), 0)
+
+    options = SoftmaxOptions(axes, op is LOG_SOFTMAX, float(scale), queries)
+    operands = {name: arguments.with_rank(other, len(shape)) for name, other in others.items()}
+    operands["x"] = x if x.shape == shape else jnp.broadcast_to(x, shape)
+    (y,) = dispatch.bind(op, options, implementation, **dispatch.align(op, options, **operands))
+    return y
+
+
+def _numbers(op: str, name: str, value: Any) -> jax.Array:
+    """An inexact array. Integers become the default float, as they do in `jax.nn.softmax`."""
+    converted = arguments.array(op, name, value)
+    if converted.dtype == bool:
+        raise TypeError(
+            f"{op}: `{name}` has dtype bool, but must hold numbers. Pass a mask as `where`."
+        )
+    return converted if jnp.issubdtype(converted.dtype, jnp.inexact) else converted.astype(float)
+
+
+def _mask(op: str, where: Any) -> jax.Array:
+    mask = arguments.array(op, "where", where)
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(
+            f"{op}: `where` has dtype {mask.dtype}, but must be boolean or integer, with true for "
+            "keep. Pass an additive mask (0 and -inf) as `bias`."
+        )
+    return mask
+
+
+def _axes(op: str, axis: Any, shape: tuple[Any, ...]) -> tuple[int, ...]:
+    """Sorted and counted from the end, so that they survive new leading axes."""
+    rank = len(shape)
+    if axis is None:
+        return tuple(range(-rank, 0))
+    try:
+        axes = [operator.index(each) for each in (axis if isinstance(axis, Sequence) else [axis])]
+    except TypeError:
+        fix = "Pass a mask as `where=`." if getattr(axis, "ndim", 0) else "It cannot be traced."
+        came = f"an array of shape {axis.shape}" if hasattr(axis, "shape") else repr(axis)
+        raise TypeError(
+            f"{op}: `axis` is {came}, but must be an integer, a tuple of integers or None. {fix}"
+        ) from None
+    if not all(-rank <= each < rank for each in axes):
+        raise ValueError(f"{op}: `axis` is {axis}, but `x` has {rank} axes: its shape is {shape}.")
+    from_the_end = sorted({each % rank - rank for each in axes})
+    if len(from_the_end) < len(axes):
+        raise ValueError(f"{op}: `axis` is {axis}, which names an axis of `x` twice.")
+    return tuple(from_the_end)
+
+
+def _common_shape(op: str, x: jax.Array, others: dict[str, jax.Array]) -> tuple[Any, ...]:
+    shape = x.shape
+    for name, other in others.items():
+        try:
+            shape = jnp.broadcast_shapes(shape, other.shape)
+        except (ValueError, TypeError):
+            raise ValueError(
+                f"{op}: `{name}` has shape {other.shape}, which does not broadcast against "
+                f"{shape}, the shape of `x`. Axes line up from the right: add any that are "
+                f"missing, as in {name}[:, None, None, :]."
+            ) from None
+    return shape

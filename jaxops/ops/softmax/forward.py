@@ -1,0 +1,139 @@
+"""The forward ops of softmax and log-softmax: the XLA form, the derivative and the kernel."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
+from jaxops.ops.arguments import accumulator_dtype, cast
+from jaxops.ops.mosaic import mosaic_kernel
+from jaxops.ops.softmax import derivative
+from jaxops.ops.softmax.rows import along_last_axis, signature_over
+from pallas_kernels import softmax as softmax_kernel
+
+
+@dataclass(frozen=True)
+class SoftmaxOptions:
+    """The static arguments.
+
+    Attributes:
+      axes: the reduced axes, sorted and negative.
+      log: whether this is log-softmax.
+      scale: the scale, unless that is an operand.
+      queries: for a causal call, the number of queries before any sharding. The operand
+        `positions`, `int32[..., queries, 1]`, then tells a shard which of them it holds.
+    """
+
+    axes: tuple[int, ...]
+    log: bool
+    scale: float
+    queries: Any
+
+
+def _signature(options: SoftmaxOptions) -> Signature:
+    return signature_over(options.axes, ("x", "where", "bias", "scale", "positions"))
+
+
+def _xla(
+    options: SoftmaxOptions,
+    x: jax.Array,
+    where: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    scale: jax.Array | None = None,
+    positions: jax.Array | None = None,
+) -> Results:
+    dtype = accumulator_dtype(x.dtype)
+    logits = x.astype(dtype)
+    keep = _keep(x, where, positions)
+
+    if scale is not None or options.scale <= 0:  # Only a positive scale leaves -inf as it is.
+        keep = _both(keep, logits != -jnp.inf)
+    if scale is not None:
+        logits *= scale.astype(dtype)
+    elif options.scale != 1:
+        logits *= options.scale
+    if bias is not None:
+        logits += bias.astype(dtype)
+    masked = logits if keep is None else jnp.where(keep, logits, -jnp.inf)
+
+    # A row with nothing to keep is shifted by 0 and divided by 1, and so makes no NaN.
+    peak = jnp.max(masked, options.axes, keepdims=True, initial=-jnp.inf)
+    shifted = masked - jnp.where(peak == -jnp.inf, 0, peak)
+    weights = jnp.exp(shifted)
+    total = jnp.sum(weights, options.axes, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    y = shifted - jnp.log(total) if options.log else weights * (1 / total)
+
+    if keep is not None:  # A NaN that is kept spoils its row, but not what is masked in it.
+        y = jnp.where(keep, y, -jnp.inf if options.log else 0)
+    return (y.astype(x.dtype),)
+
+
+def _keep(x: jax.Array, where: jax.Array | None, positions: jax.Array | None) -> jax.Array | None:
+    """`where` and the causal mask as one boolean array that broadcasts to `x`, or None."""
+    keep = None if where is None else where.astype(bool)
+    if positions is None:
+        return keep
+    keys = jax.lax.broadcasted_iota(jnp.int32, (*(1,) * (x.ndim - 1), x.shape[-1]), x.ndim - 1)
+    return _both(keep, keys <= positions)
+
+
+def _both(mask: jax.Array | None, other: jax.Array) -> jax.Array:
+    return other if mask is None else mask & other
+
+
+def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
+    options, x = call.options, operands["x"]
+    (y,) = bind(call.op, options, call.implementation, **operands)
+
+    dtype = accumulator_dtype(x.dtype)
+    terms = []  # Of the tangent of the logits, `x * scale + bias`.
+    if "x" in tangents and "scale" in operands:
+        terms.append(cast(tangents["x"], dtype) * cast(operands["scale"], dtype))
+    elif "x" in tangents:
+        terms.append(
+            tangents["x"] if options.scale == 1 else cast(tangents["x"], dtype) * options.scale
+        )
+    if "scale" in tangents:
+        kept_x = jnp.where(derivative.is_dropped(y, options.log), 0, x)  # It may hold NaN or -inf.
+        terms.append(cast(kept_x, dtype) * cast(tangents["scale"], dtype))
+    if "bias" in tangents:
+        # The product broadcasts it, and makes the sum in its gradient one of float32.
+        terms.append(cast(tangents["bias"], dtype) * jnp.ones_like(x, dtype))
+    total = functools.reduce(lambda a, b: cast(a, dtype) + cast(b, dtype), terms)
+    return (y,), (derivative.tangent_of(y, cast(total, y.dtype), options, call.implementation),)
+
+
+def _adapt(
+    launch: Callable[..., jax.Array],
+    options: SoftmaxOptions,
+    x: jax.Array,
+    where: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    scale: jax.Array | None = None,
+    positions: jax.Array | None = None,
+) -> Results:
+    # The kernel counts queries from zero, which is right only if it has them all, in place.
+    is_causal = positions is not None and options.axes == (-1,) and x.shape[-2] == options.queries
+    if positions is not None and not is_causal:
+        where = _keep(x, where, positions)
+    launch = functools.partial(launch, is_causal=is_causal, log=options.log)
+    scale_or_number = options.scale if scale is None else scale
+    return (along_last_axis(launch, options.axes, x, where, bias, scale_or_number),)
+
+
+def _sample(options: SoftmaxOptions, operands: Operands) -> Operands:
+    if "positions" not in operands:
+        return operands
+    shape = operands["positions"].shape
+    return operands | {"positions": jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)}
+
+
+_KERNELS = (mosaic_kernel(softmax_kernel, _adapt),)
+
+SOFTMAX = Op("softmax", _signature, _xla, _jvp, kernels=_KERNELS, sample=_sample)
+LOG_SOFTMAX = Op("log_softmax", _signature, _xla, _jvp, kernels=_KERNELS, sample=_sample)
