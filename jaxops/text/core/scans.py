@@ -1,0 +1,122 @@
+"""Prefix sums, compaction and sorting by small keys.
+
+Each has two forms. XLA:CPU turns a loop with a tiny scalar body into one native loop, which is as
+fast as its `cumsum`, far faster than its `nonzero` and `sort`, and much quicker to compile.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops.text.core.arrays import indices, on_cpu, once, put, take
+
+WORD = 32  # Masks are packed in words of this many bits, so their sizes are multiples of it.
+
+
+def _serial_scan(
+    combine: Callable[[jax.Array, jax.Array], jax.Array],
+    identity: int,
+    values: jax.Array,
+    reverse: bool = False,
+) -> jax.Array:
+    last = values.shape[0] - 1
+
+    def step(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index = last - count if reverse else count
+        total = combine(carry[0], take(values, index))
+        return total, put(carry[1], index, total)
+
+    start = jnp.asarray(identity, values.dtype), jnp.zeros_like(values)
+    return lax.fori_loop(0, last + 1, step, start)[1]
+
+
+def running_sum(values: jax.Array) -> jax.Array:
+    """`values[: i + 1].sum()` for all `i`."""
+    return _serial_scan(lax.add, 0, values) if on_cpu() else lax.cumsum(values)
+
+
+def running_max(values: jax.Array) -> jax.Array:
+    """`values[: i + 1].max()` for all `i`, where no value is below -1."""
+    return _serial_scan(lax.max, -1, values) if on_cpu() else lax.cummax(values)
+
+
+def last_marked(mask: jax.Array) -> jax.Array:
+    """The last true position at or before each position, or -1."""
+    return running_max(jnp.where(mask, indices(mask.size), -1))
+
+
+def next_marked(mask: jax.Array) -> jax.Array:
+    """The first true position at or after each position, or `mask.size`."""
+    marked = jnp.where(mask, indices(mask.size), mask.size)
+    if on_cpu():
+        return _serial_scan(lax.min, mask.size, marked, reverse=True)
+    return lax.cummin(marked, reverse=True)
+
+
+def pack_bits(mask: jax.Array) -> jax.Array:
+    """bool[32 n] as uint32[n], lowest bit first."""
+    quads = lax.bitcast_convert_type(once(mask.astype(jnp.uint8)).reshape(-1, 8, 4), jnp.uint32)
+    # The product gathers the lowest bits of four bytes into its top four bits.
+    nibbles = (quads * jnp.uint32(0x10204080)) >> 28
+    return once(sum((nibbles[:, k] << 4 * k for k in range(1, 8)), nibbles[:, 0]))
+
+
+def running_count(mask: jax.Array) -> jax.Array:
+    """`mask[: i + 1].sum()` for all `i`, with a scan over words instead of positions."""
+    words = pack_bits(mask)
+    counts = lax.population_count(words).astype(jnp.int32)
+    before = running_sum(counts) - counts
+    within = lax.population_count(words[:, None] << (31 - lax.iota(jnp.uint32, WORD))[None])
+    return (before[:, None] + within.astype(jnp.int32)).reshape(-1)
+
+
+def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]:
+    """The true positions in order, and their number.
+
+    The list is `spare` entries longer than `mask`, so that a last chunk can be read whole. What it
+    holds past the count is arbitrary.
+    """
+    positions = jnp.zeros(mask.size + max(spare, 1), jnp.int32)
+    if not on_cpu():
+        counts = running_count(mask)
+        return put(positions, counts - 1, indices(mask.size), where=mask), counts[-1]
+
+    words = pack_bits(mask)
+    count = lax.population_count(words).astype(jnp.int32).sum()
+
+    def visit_word(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        def emit_lowest(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            word, found, positions = carry
+            bit = lax.population_count(~word & (word - 1)).astype(jnp.int32)
+            return word & (word - 1), found + 1, put(positions, found, index * WORD + bit)
+
+        return lax.while_loop(lambda c: c[0] != 0, emit_lowest, (take(words, index), *carry))[1:]
+
+    return lax.fori_loop(0, words.size, visit_word, (jnp.int32(0), positions))[1], count
+
+
+def group_by_key(keys: jax.Array, count: jax.Array, key_count: int) -> tuple[jax.Array, jax.Array]:
+    """Sort the first `count` indices by their keys, which lie in `range(key_count)`.
+
+    Returns the order, as long as `keys`, and for each key how many have that key or a lower one.
+    """
+    if not on_cpu():
+        keys = jnp.where(indices(keys.size) < count, keys, key_count)
+        keys, order = lax.sort((keys, indices(keys.size)), num_keys=1)
+        ends = jnp.searchsorted(keys, indices(key_count), side="right", method="scan_unrolled")
+        return order, ends.astype(jnp.int32)
+
+    def tally(index: jax.Array, sizes: jax.Array) -> jax.Array:
+        key = take(keys, index)
+        return put(sizes, key, take(sizes, key) + 1)
+
+    def place(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        order, cursors = carry
+        key = take(keys, index)
+        slot = once(take(cursors, key))
+        return put(order, slot, index), put(cursors, key, slot + 1)
+
+    sizes = lax.fori_loop(0, count, tally, jnp.zeros(key_count, jnp.int32))
+    return lax.fori_loop(0, count, place, (jnp.zeros_like(keys), running_sum(sizes) - sizes))

@@ -1,0 +1,38 @@
+"""The result of tokenizing."""
+
+from typing import Any
+
+from jaxops.text.core.struct import struct
+
+
+@struct
+class Encoding:
+    """Token ids and what is known of them. A pytree.
+
+    `encode` gives JAX arrays and `tokenize` NumPy arrays, of shape `[..., length]` for each token
+    and `[...]` for each row. From `tokenize_ragged` the per-token fields are `batching.Ragged`.
+
+    Attributes:
+        ids: int32, for each token.
+        mask: bool, for each token: false for padding.
+        type_ids: int32, for each token: the model's segment id.
+        lengths: int32, for each row: its tokens, special ones included.
+        truncated: bool, for each row: something did not fit.
+        valid: bool, for each row: its bytes were UTF-8. If not, the row is encoded as empty.
+        offsets: int32 `[..., length, 2]`: each token's span of characters in its own text; `(0, 0)`
+            for special tokens and padding. This and the next two come with `return_offsets=True`.
+        word_ids: int32, for each token: which word of its text it is part of, or -1.
+        sequence_ids: int32, for each token: 0 for the first text, 1 for its pair, or -1.
+        source_rows: int32, for each row: the input that this window came from. Comes with `stride`.
+    """
+
+    ids: Any
+    mask: Any
+    type_ids: Any
+    lengths: Any
+    truncated: Any
+    valid: Any
+    offsets: Any = None
+    word_ids: Any = None
+    sequence_ids: Any = None
+    source_rows: Any = None

@@ -1,0 +1,81 @@
+"""Reading text and JSON files, however they were saved."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+MAX_FILE_BYTES = 1 << 27
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
+_LFS_POINTER = "version https://git-lfs"
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, or in UTF-16 with a byte-order mark, with LF line ends."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES} bytes")
+    encoding = (
+        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        hint = " SentencePiece models must first be converted to tokenizer.json."
+        raise ValueError(
+            f"{path} is not {error.encoding.upper()} text at byte {error.start}: it is cut off, in "
+            f"another encoding or binary.{hint if path.suffix == '.model' else ''}"
+        ) from None
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    if text.startswith(_LFS_POINTER):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
+
+
+def read_lines(path: Path) -> list[str]:
+    """Split at line feeds only: tokens may hold the other characters that can end a line."""
+    return read_text(path).rstrip("\n").split("\n")
+
+
+def read_json(path: Path, parse_float: Callable[[str], float] | None = None) -> Any:
+    text = read_text(path)
+    try:
+        value = json.loads(text, parse_float=parse_float)
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        point = ord(error.object[error.start])
+        raise ValueError(
+            f"{path} has a lone surrogate, \\u{point:04x}, which is not text"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON, and may be cut off: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to be a tokenizer file") from None
+    return value
+
+
+def reference_float(text: str) -> float:
+    """A JSON number as the reference reads it, which can be one bit away from the nearest float.
+
+    It rounds the digits that fit in 64 bits, then scales them by a power of ten.
+    """
+    match = _NUMBER.fullmatch(text)
+    if match is None or len(match[2]) > 19:
+        return float(text)
+    sign, whole, fraction, exponent = match.groups()
+    fraction = fraction[:400]
+    while int(whole + fraction) >= 1 << 64:
+        fraction = fraction[:-1]
+    power = int(exponent or 0) - len(fraction)
+    if abs(power) > 308:
+        return float(text)
+    digits, scale = float(int(whole + fraction)), float(10 ** abs(power))
+    value = digits * scale if power >= 0 else digits / scale
+    return -value if sign else value

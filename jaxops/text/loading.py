@@ -1,0 +1,87 @@
+"""`load_tokenizer`."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from jaxops.text.building import build_tokenizer
+from jaxops.text.files import formats
+from jaxops.text.files.config import Config
+from jaxops.text.files.reading import read_json, reference_float
+from jaxops.text.files.source import Sibling, locate
+from jaxops.text.files.spec import Spec, SpecError
+from jaxops.text.tokenizer import Tokenizer
+
+
+def load_tokenizer(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    add_prefix_space: bool | None = None,
+    pattern: str | None = None,
+    special_tokens: Mapping[str, int] | None = None,
+) -> Tokenizer:
+    """Load a tokenizer from a Hub name, a folder or a file.
+
+    Args:
+        source: a name such as `"openai-community/gpt2"`, a folder, or a `tokenizer.json`,
+            `vocab.json` (with `merges.txt` beside it), `vocab.txt` or `.tiktoken` file.
+        revision: a branch, tag or commit on the Hub.
+        add_prefix_space: overrides whether a space is put before the first word. Byte-level
+            tokenizers need it for words that are already split.
+        pattern: the split pattern of a `.tiktoken` file, which does not hold it.
+        special_tokens: the special tokens of a `.tiktoken` file, and their ids.
+
+    Raises:
+        FileNotFoundError: there is no such tokenizer.
+        ValueError: a file is malformed, or has something that is not supported.
+    """
+    path, sibling = locate(source, revision)
+    digest = hashlib.sha256(repr((add_prefix_space, pattern, special_tokens)).encode())
+
+    def noted(name: str) -> Path | None:
+        if found := sibling(name):
+            _add_file(digest, found)
+        return found
+
+    try:
+        config = Config.read(noted)
+        description, is_native = _describe(path, noted, config, pattern, special_tokens)
+        _add_file(digest, path)
+        if add_prefix_space is not None:
+            formats.set_prefix_space(description, bool(add_prefix_space))
+        return build_tokenizer(description, config, digest.hexdigest(), renumber=is_native)
+    except SpecError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+
+
+def _add_file(digest: "hashlib._Hash", path: Path) -> None:
+    with path.open("rb") as file:
+        digest.update(hashlib.file_digest(file, "sha256").digest())
+
+
+def _describe(
+    path: Path,
+    sibling: Sibling,
+    config: Config,
+    pattern: str | None,
+    special_tokens: Mapping[str, int] | None,
+) -> tuple[Spec, bool]:
+    """The tokenizer as a `tokenizer.json` describes it, and whether it came from one."""
+    if pattern is not None and path.suffix not in (".json", ".txt"):
+        return Spec(formats.from_tiktoken(path, pattern, special_tokens or {})), False
+    if path.suffix == ".tiktoken":
+        raise ValueError(f"{path} does not hold its split pattern: pass it as pattern=")
+    if pattern is not None or special_tokens is not None:
+        raise ValueError(f"pattern and special_tokens are for .tiktoken files, but this is {path}")
+    if path.name == "merges.txt":
+        raise ValueError(f"{path} is half of a tokenizer: name its vocab.json or its folder")
+    if path.suffix == ".txt":
+        return Spec(formats.from_vocab_txt(path, config)), False
+    description = Spec(read_json(path, parse_float=reference_float))
+    fields = description.expect(dict)
+    if fields and all(type(value) is int for value in fields.values()):
+        return Spec(formats.from_vocab_and_merges(path, fields, sibling, config)), False
+    description.choice("version", {"1.0": None}, default="1.0")
+    return description, True

@@ -1,0 +1,68 @@
+"""Adding float64 values that are not negative, bit for bit, in 32-bit integers.
+
+The reference sums Unigram scores in float64, and which of two equally good paths it takes depends
+on the rounding. x64 is off for most users, and some accelerators have no float64 at all.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+_IMPLICIT = 1 << 20  # The leading bit of a significand, in the high word.
+_GUARD = 3  # Extra bits below the significand, the last of them sticky.
+
+
+class Bits(NamedTuple):
+    """The two uint32 halves of a float64. Such values compare as their bits do."""
+
+    high: jax.Array
+    low: jax.Array
+
+
+def at_most(a: Bits, b: Bits) -> jax.Array:
+    return (a.high < b.high) | ((a.high == b.high) & (a.low <= b.low))
+
+
+def where(condition: jax.Array, a: Bits, b: Bits) -> Bits:
+    return Bits(jnp.where(condition, a.high, b.high), jnp.where(condition, a.low, b.low))
+
+
+def add(a: Bits, b: Bits) -> Bits:
+    """`a + b`, rounded to nearest even. Neither is subnormal, and the sum is finite."""
+    a_is_smaller = a.high < b.high
+    large, small = where(a_is_smaller, b, a), where(a_is_smaller, a, b)
+    exponent = large.high >> 20
+    aligned = _shift_right_sticky(
+        _significand(small), jnp.minimum(exponent - (small.high >> 20), 63)
+    )
+    total = _add_integers(_significand(large), aligned)
+
+    carry = total.high >> 21 + _GUARD
+    dropped = carry + _GUARD
+    almost_half = (jnp.uint32(1) << dropped - 1) - 1
+    total = _add_integers(total, Bits(jnp.uint32(0), almost_half + (total.low >> dropped & 1)))
+    # The leading bit is still there and adds one to the exponent; so does a round up past it.
+    high = ((jnp.maximum(exponent, 1) - 1 + carry) << 20) + (total.high >> dropped)
+    return Bits(high, total.high << 32 - dropped | total.low >> dropped)
+
+
+def _significand(value: Bits) -> Bits:
+    high = jnp.where(value.high == 0, 0, value.high & _IMPLICIT - 1 | _IMPLICIT)
+    return Bits(high << _GUARD | value.low >> 32 - _GUARD, value.low << _GUARD)
+
+
+def _add_integers(a: Bits, b: Bits) -> Bits:
+    low = a.low + b.low
+    return Bits(a.high + b.high + (low < a.low).astype(jnp.uint32), low)
+
+
+def _shift_right_sticky(value: Bits, distance: jax.Array) -> Bits:
+    """Shift, and set the last bit if any that fell off was set. XLA shifts by 32 or more to 0."""
+    far = distance >= 32
+    high, low = where(far, Bits(jnp.uint32(0), value.high), value)
+    within = distance & 31
+    lost = jnp.where(far, value.low, 0) | low << 32 - within
+    return Bits(
+        high >> within, high << 32 - within | low >> within | (lost != 0).astype(jnp.uint32)
+    )

@@ -1,0 +1,26 @@
+"""WordLevel: a piece is a token, or it is unknown."""
+
+import jax.numpy as jnp
+
+from jaxops.text.core.stream import NO_TOKEN, Stream
+from jaxops.text.core.struct import static, struct
+from jaxops.text.files.spec import Spec
+from jaxops.text.models.pieces import WholePieces, list_pieces
+from jaxops.text.models.vocab import Model, read_vocab, unknown_id
+
+
+@struct
+class WordLevel:
+    words: WholePieces
+    unknown: int = static()
+
+    def __call__(self, stream: Stream) -> Stream:
+        first, last = stream.piece_edges()
+        _, tokens = self.words.look_up(stream.data, list_pieces(first, last), stream.tokens)
+        return stream.replace(tokens=jnp.where(first & (tokens == NO_TOKEN), self.unknown, tokens))
+
+
+def load(spec: Spec, byte_level: bool) -> Model:
+    vocab = read_vocab(spec["vocab"])
+    words = WholePieces.build({word.encode(): id_ for word, id_ in vocab.items()}, exhaustive=True)
+    return Model(WordLevel(words, unknown_id(spec, vocab)), vocab, len(vocab))

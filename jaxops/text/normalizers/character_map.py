@@ -1,0 +1,51 @@
+"""Replacing each character by a string of its own."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from jaxops.text import unicode
+from jaxops.text.core.rewrite import KEEP, at_leads, pool_of, rewrite
+from jaxops.text.core.stream import Stage, Stream
+from jaxops.text.core.struct import Array, static, struct
+from jaxops.text.files.spec import Spec
+from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
+
+
+@struct
+class CharacterMap:
+    pool: Array
+    edits: CharacterTable
+    growth: float = static()
+
+    @classmethod
+    def build(cls, replacements: Mapping[str, str]) -> "CharacterMap":
+        encoded = [new.encode() for new in replacements.values()]
+        points = np.fromiter(map(ord, replacements), np.int64, len(encoded))
+        edits = np.full(CODE_POINTS, KEEP, np.int32)
+        pool, edits[points] = pool_of(encoded)
+        sizes = 1 + np.searchsorted([0x80, 0x800, 0x10000], points, side="right")
+        growth = (np.fromiter(map(len, encoded), np.int64) / sizes).max(initial=1)
+        return cls(pool, CharacterTable.build(edits, marker=KEEP), float(growth))
+
+    def __call__(self, stream: Stream) -> Stream:
+        return self.apply(stream, self.edits.of_bytes(stream.data))
+
+    def apply(self, stream: Stream, edits: jax.Array) -> Stream:
+        """Rewrite with the edit that each byte has from its character."""
+        return rewrite(stream, at_leads(edits, stream.data), self.pool, self.growth)
+
+
+def then(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+    """The replacements that do what `first` and then `second` do."""
+    table = str.maketrans(dict(second))
+    return {**second, **{old: new.translate(table) for old, new in first.items()}}
+
+
+def load_lowercase(spec: Spec) -> tuple[Stage, ...]:
+    return (CharacterMap.build(unicode.lowercase()),)
+
+
+def load_strip_accents(spec: Spec) -> tuple[Stage, ...]:
+    return (CharacterMap.build(dict.fromkeys(unicode.characters("mark"), "")),)

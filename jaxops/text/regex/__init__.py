@@ -1,0 +1,1 @@
+"""Regular expressions, compiled to automata that run in linear time on the device."""

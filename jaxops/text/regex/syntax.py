@@ -1,0 +1,248 @@
+"""Parsing the regular expressions that tokenizers use. Any other construct is refused."""
+
+import dataclasses
+import itertools
+import re
+from typing import NoReturn
+
+from jaxops.text import unicode
+from jaxops.text.tables.character_table import CODE_POINTS
+
+MAX_PATTERN = 4096
+MAX_DEPTH = 32
+MAX_REPEAT = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Characters:
+    """Any one character of a set, given by the code points at which membership changes."""
+
+    edges: tuple[int, ...]
+
+    @classmethod
+    def between(cls, first: int, last: int) -> "Characters":
+        return cls((first, last + 1))
+
+    @classmethod
+    def of(cls, text: str) -> "Characters":
+        return cls.union([cls.between(ord(c), ord(c)) for c in text])
+
+    @classmethod
+    def union(cls, sets: list["Characters"]) -> "Characters":
+        edges: list[int] = []
+        for start, stop in sorted({run for each in sets for run in each.runs()}):
+            if edges and start <= edges[-1]:
+                edges[-1] = max(edges[-1], stop)
+            else:
+                edges += [start, stop]
+        return cls(tuple(edges))
+
+    def runs(self) -> list[tuple[int, int]]:
+        return list(zip(self.edges[::2], self.edges[1::2], strict=True))
+
+    def __invert__(self) -> "Characters":
+        return Characters(tuple(sorted(set(self.edges) ^ {0, CODE_POINTS})))
+
+
+@dataclasses.dataclass(frozen=True)
+class Peek:
+    """Matches nothing, if the next character is (or is not) one of a set."""
+
+    characters: Characters
+    wanted: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    parts: tuple["Node", ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The first of `options` that leads to a match."""
+
+    options: tuple["Node", ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeat:
+    part: "Node"
+    least: int
+    most: int | None
+    lazy: bool = False
+
+
+Node = Characters | Peek | Chain | Choice | Repeat
+
+_ANY = ~Characters(())
+_NOT_NEWLINE = ~Characters.of("\n")
+_CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "a": "\a", "e": "\x1b"}
+_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_EXTRA_CASES = {"s": "\u017f", "k": "\u212a"}  # The only non-ASCII letters that fold to ASCII.
+_LIGATURES = ("ss", "st", "ff", "fi", "fl")  # Oniguruma folds ß and ligatures to these.
+
+
+def literal(text: str) -> Node:
+    """The expression that matches just `text`."""
+    _check_length(text)
+    return Chain(tuple(map(Characters.of, text)))
+
+
+def parse(pattern: str, *, tiktoken: bool = False) -> Node:
+    """Parse as Oniguruma does for `tokenizers`, or else as `tiktoken` does.
+
+    They differ in `$` (the end of a line; the end of the text), in `{m,n}+` (repeated; possessive)
+    and in what `\\w` holds.
+    """
+    _check_length(pattern)
+    parser = _Parser(pattern, tiktoken)
+    node = parser.choice(ignore_case=bool(parser.eat(r"\(\?i\)")), depth=0)
+    if parser.at < len(pattern):
+        parser.refuse("a closing parenthesis with no opening one")
+    return node
+
+
+def _check_length(pattern: str) -> None:
+    if len(pattern) > MAX_PATTERN:
+        raise ValueError(f"the pattern has {len(pattern)} characters; the limit is {MAX_PATTERN}")
+
+
+@dataclasses.dataclass
+class _Parser:
+    pattern: str
+    tiktoken: bool
+    at: int = 0
+
+    def refuse(self, construct: str) -> NoReturn:
+        near = self.pattern[max(self.at - 12, 0) : self.at + 4]
+        raise ValueError(f"{construct} is not supported (character {self.at}, near {near!r})")
+
+    def peek(self, expression: str) -> re.Match[str] | None:
+        return re.compile(expression, re.DOTALL | re.ASCII).match(self.pattern, self.at)
+
+    def eat(self, expression: str) -> re.Match[str] | None:
+        if match := self.peek(expression):
+            self.at = match.end()
+        return match
+
+    def choice(self, ignore_case: bool, depth: int) -> Node:
+        if depth > MAX_DEPTH:
+            self.refuse(f"nesting more than {MAX_DEPTH} groups")
+        options = [self.chain(ignore_case, depth)]
+        while self.eat(r"\|"):
+            options.append(self.chain(ignore_case, depth))
+        return options[0] if len(options) == 1 else Choice(tuple(options))
+
+    def chain(self, ignore_case: bool, depth: int) -> Node:
+        parts = []
+        while not self.peek(r"[|)]|\Z"):
+            if ignore_case and not self.tiktoken and self.peek(f"(?i:{'|'.join(_LIGATURES)})"):
+                self.refuse("ignoring case in letters that a ligature folds to")
+            parts.append(self.quantified(self.atom(ignore_case, depth)))
+        return parts[0] if len(parts) == 1 else Chain(tuple(parts))
+
+    def quantified(self, node: Node) -> Node:
+        least: int
+        most: int | None
+        if symbol := self.eat(r"[*+?]"):
+            least, most = _QUANTIFIERS[symbol[0]]
+        elif braces := self.eat(r"\{(?!,?\})(\d*)(,?)(\d*)\}"):
+            least = int(braces[1] or 0)
+            most = int(braces[3]) if braces[3] else None if braces[2] else least
+            if not least <= (least if most is None else most) <= MAX_REPEAT:
+                self.refuse(f"a count that is out of order or above {MAX_REPEAT}")
+            if not self.tiktoken and (more := self.eat(r"\+" if braces[2] else r"[+?]")):
+                return Repeat(Repeat(node, least, most), *_QUANTIFIERS[more[0]])
+        else:
+            return node
+        if not self.eat(r"\+"):
+            return Repeat(node, least, most, lazy=bool(self.eat(r"\?")))
+        if not isinstance(node, Characters):
+            self.refuse("a possessive quantifier on a group")
+        # To give nothing back is to stop only at the limit, or where no more would match.
+        exhausted = Chain((Repeat(node, least, most), Peek(node, wanted=False)))
+        return exhausted if most is None else Choice((Repeat(node, most, most), exhausted))
+
+    def atom(self, ignore_case: bool, depth: int) -> Node:
+        if self.eat(r"\("):
+            return self.group(ignore_case, depth + 1)
+        if self.eat(r"\["):
+            return self.brackets(ignore_case)
+        if self.eat(r"\."):
+            return _NOT_NEWLINE
+        if end := self.eat(r"\$|\\z"):
+            return Peek(_NOT_NEWLINE if end[0] == "$" and not self.tiktoken else _ANY, wanted=False)
+        if self.peek(r"\^"):
+            self.refuse("the anchor ^")
+        if self.peek(r"[*+?]|\{(\d+,?\d*|,\d+)\}"):
+            self.refuse("a quantifier with nothing to repeat")
+        return self.folded(self.named_class(in_brackets=False) or self.span(False), ignore_case)
+
+    def group(self, ignore_case: bool, depth: int) -> Node:
+        kind = match[1] if (match := self.eat(r"\?(:|i:|!|=)")) else None
+        if kind is None and self.peek(r"\?"):
+            self.refuse("a lookbehind, atomic, named or flag group")
+        node = self.choice(ignore_case or kind == "i:", depth)
+        if not self.eat(r"\)"):
+            self.refuse("an unclosed group")
+        if kind not in ("!", "="):
+            return node
+        if not isinstance(node, Characters):
+            self.refuse("a lookahead of more than one character")
+        return Peek(node, wanted=kind == "=")
+
+    def brackets(self, ignore_case: bool) -> Characters:
+        negated = self.eat(r"\^")
+        items: list[Characters] = []
+        while not (items and self.eat(r"\]")):
+            if self.peek(r"\[|&&|--|~~" if self.tiktoken else r"\[|&&"):
+                self.refuse("a nested, POSIX or intersected class")
+            items.append(self.named_class(in_brackets=True) or self.span(True))
+        characters = self.folded(Characters.union(items), ignore_case)
+        return ~characters if negated else characters
+
+    def named_class(self, in_brackets: bool) -> Characters | None:
+        if match := self.eat(r"\\([sdwSDW])"):
+            name, negated = "\\" + match[1].lower(), match[1].isupper()
+            if name == r"\w" and (self.tiktoken or in_brackets):
+                name = "word" if self.tiktoken else r"[\w]"
+        elif match := self.eat(r"\\([pP])\{(\^?)([^}]*)\}"):
+            name, negated = rf"\p{{{match[3]}}}", (match[1] == "P") != bool(match[2])
+        else:
+            return None
+        if not unicode.has_class(name):
+            self.refuse(f"the class {name}")
+        characters = Characters(tuple(unicode.edges(name)))
+        return ~characters if negated else characters
+
+    def span(self, in_brackets: bool) -> Characters:
+        """One character or, inside brackets, a range of them."""
+        first = last = self.character()
+        if in_brackets and self.eat(r"-(?!\])"):
+            last = self.character()
+        if not first <= last < CODE_POINTS:
+            self.refuse("a range that is out of order or past Unicode")
+        return Characters.between(first, last)
+
+    def character(self) -> int:
+        # To Oniguruma \x80 and above are bytes, not characters.
+        if code := self.eat(r"\\(?:x\{([\da-fA-F]{1,6})\}|x([0-7][\da-fA-F])|u([\da-fA-F]{4}))"):
+            return int(code[1] or code[2] or code[3], 16)
+        if control := self.eat(r"\\([tnvfrae])"):
+            return ord(_CONTROLS[control[1]])
+        if escape := self.peek(r"\\[A-Za-z\d<>]" if self.tiktoken else r"\\[A-Za-z\d]"):
+            self.refuse(f"the escape {escape[0]}")
+        if plain := self.eat(r"\\(.)|([^\\])"):
+            return ord(plain[1] or plain[2])
+        self.refuse("ending inside a class or an escape")
+
+    def folded(self, characters: Characters, ignore_case: bool) -> Characters:
+        if not ignore_case:
+            return characters
+        if characters.edges and characters.edges[-1] > 128:
+            self.refuse("ignoring case beyond ASCII")
+        points = itertools.chain.from_iterable(itertools.starmap(range, characters.runs()))
+        lower = "".join(map(chr, points)).lower()
+        return Characters.of(
+            lower + lower.upper() + "".join(_EXTRA_CASES.get(c, "") for c in lower)
+        )

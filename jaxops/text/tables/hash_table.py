@@ -1,0 +1,82 @@
+"""A perfect hash table: one probe, and a comparison of the whole key."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.text.core.arrays import once, take
+from jaxops.text.core.struct import Array, static, struct
+from jaxops.text.tables.placement import place
+
+_ODD = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+
+
+def _hash(words: Sequence[Any], seed: int, bits: int) -> tuple[Any, Any]:
+    """A key's bucket, and a second hash that tells apart the keys of one bucket."""
+    state: Any = np.uint32(seed)
+    trail: Any = np.uint32(0)
+    for word in words:
+        state = (state ^ word) * _ODD[0]
+        state ^= state >> 15
+        trail = (trail + state) * _ODD[1]
+    return (state * _ODD[2]) >> (34 - bits), trail
+
+
+def _slot(trail: Any, displacement: Any, bits: int) -> Any:
+    return ((trail ^ displacement) * _ODD[2]) >> (32 - bits)
+
+
+@struct
+class HashTable:
+    """Maps keys of a few 32-bit words to int32 values."""
+
+    displacements: Array  # uint32[slots / 4]: chosen for each bucket so that no keys collide
+    cells: Array  # uint32[slots * (words + 1)]: a key, then its value
+    seed: int = static()
+    missing: int = static()  # The value of every other key.
+
+    @classmethod
+    def build(cls, keys: np.ndarray, values: np.ndarray, missing: int = -1) -> "HashTable":
+        """From distinct `keys` [entries, words] and their `values` [entries]."""
+        keys = keys.astype(np.uint32)
+        bits = max(int(len(keys) * 1.25).bit_length(), 4)
+        for seed in itertools.count():
+            buckets, trails = _hash(list(keys.T), seed, bits)
+
+            def slot_of(items: Any, choices: np.ndarray, trails: np.ndarray = trails) -> np.ndarray:
+                return _slot(trails[items], choices.astype(np.uint32), bits)
+
+            choices = place(buckets, 1 << bits - 2, slot_of, range(1 << 32), 1 << bits)
+            if choices is not None:
+                break
+            assert len(np.unique(keys, axis=0)) == len(keys), "no seed separates equal keys"
+        cells = np.full((1 << bits, keys.shape[1] + 1), missing, np.int32).view(np.uint32)
+        cells[slot_of(slice(None), choices[buckets])] = np.column_stack([keys, values])
+        return cls(choices.astype(np.uint32), cells.reshape(-1), seed, missing)
+
+    def get(self, *words: jax.Array) -> jax.Array:
+        """The value of each key."""
+        bits = len(self.displacements).bit_length() + 1
+        words = tuple(word.astype(jnp.uint32) for word in words)
+        bucket, trail = _hash(words, self.seed, bits)
+        slot = _slot(trail, take(self.displacements, bucket.astype(jnp.int32)), bits)
+        cell = once(slot.astype(jnp.int32) * (len(words) + 1))
+        difference = jnp.zeros_like(words[0])
+        for index, word in enumerate(words):
+            difference |= take(self.cells, cell + index) ^ word
+        value = take(self.cells, cell + len(words)).astype(jnp.int32)
+        return jnp.where(difference == 0, value, self.missing)
+
+    def get_on_host(self, *words: np.ndarray) -> np.ndarray:
+        """`get` in NumPy, for building one table from another."""
+        bits = len(self.displacements).bit_length() + 1
+        words = tuple(word.astype(np.uint32) for word in words)
+        bucket, trail = _hash(words, self.seed, bits)
+        slot = _slot(trail, np.asarray(self.displacements)[bucket], bits)
+        cells = np.asarray(self.cells).reshape(-1, len(words) + 1).take(slot, axis=0)
+        found = np.logical_and.reduce([cells[..., k] == word for k, word in enumerate(words)])
+        return np.where(found, cells[..., -1].astype(np.int32), self.missing)
