@@ -56,6 +56,7 @@ class Report:
     registers: list[int]  # A thread, for each Mosaic kernel that this process had not yet compiled.
     spill_bytes: int  # The most that any of those kernels spills.
     hlo: str
+    ptxas_log: str
 
     @property
     def mosaic_launches(self) -> int:
@@ -165,6 +166,7 @@ def report(gpu: str, function: Callable[..., Any], *args: Any) -> Report:
         registers=[int(count) for count in re.findall(r"Used (\d+) registers", ptxas_log)],
         spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", ptxas_log)), default=0),
         hlo=hlo,
+        ptxas_log=ptxas_log,
     )
 
 

@@ -11,14 +11,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.matmul.block import assemble, scratch_types
 from pallas_kernels.matmul.consumer import consume
 from pallas_kernels.matmul.plan import MatmulConfig
-from pallas_kernels.matmul.problem import Extent, Problem
+from pallas_kernels.matmul.problem import Extent, Problem, stored_dtype
 from pallas_kernels.matmul.producer import produce
 from pallas_kernels.mosaic import Ref, launch
 from pallas_kernels.support import ceil_div
 
-# Three warpgroups start with 168 registers a thread. The producer hands over what it can spare.
-PRODUCER_REGISTERS = 40
-CONSUMER_REGISTERS = 232
+# Three warpgroups start with 168 registers a thread. The producer hands over what it can spare:
+# left with 40 it spills, once the compiler has unrolled a short loop over K.
+PRODUCER_REGISTERS = 72
+CONSUMER_REGISTERS = 216
 
 
 def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
@@ -75,8 +76,7 @@ def _operands(problem: Problem, padded_rows: int) -> dict[str, jax.Array]:
         **problem.norm_operands,
     }
     for name, operand in problem.epilogue_operands.items():
-        if operand.dtype == jnp.bool_:  # Mosaic cannot load booleans.
-            operand = operand.astype(jnp.int32)
+        operand = operand.astype(stored_dtype(operand))
         match Extent.of(operand):
             case Extent.SCALAR | Extent.COLUMNS:
                 operands[name] = operand.reshape(-1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_kernels.matmul.problem import Extent, Problem, why_no_matmul
+from pallas_kernels.matmul.problem import Extent, Problem, stored_dtype, why_no_matmul
 from pallas_kernels.support import Gpu, ceil_div, itemsize, power_of_two_above
 
 WGMMA_ROWS = 64  # Every `wgmma` has this many rows.
@@ -78,7 +78,7 @@ def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
     for name, operand in problem.norm_operands.items():
         buffers[name] = Buffer((*stage, VECTOR_BOX), operand.dtype)
     for name, operand in problem.epilogue_operands.items():
-        dtype = jnp.int32 if operand.dtype == jnp.bool_ else operand.dtype
+        dtype = stored_dtype(operand)
         if Extent.of(operand) is Extent.BOTH:
             buffers[name] = Buffer(slab, dtype, is_slab=True)
         elif Extent.of(operand) is Extent.COLUMNS:

@@ -37,6 +37,11 @@ class Extent(enum.Enum):
         return cls.COLUMNS if has_columns else cls.SCALAR
 
 
+def stored_dtype(operand: Shaped) -> Any:
+    """The dtype in which an epilogue operand reaches the kernel: Mosaic cannot load booleans."""
+    return jnp.dtype(jnp.int32 if operand.dtype == jnp.bool_ else operand.dtype)
+
+
 @dataclass(frozen=True)
 class Norm:
     """How to normalise the rows of `x` on their way to the tensor cores."""
@@ -107,7 +112,9 @@ class Problem:
     def widest_slab(self) -> int:
         """The most columns that the epilogue can take at once: a swizzled row of each tile."""
         tiles = [a for a in self.epilogue_operands.values() if Extent.of(a) is Extent.BOTH]
-        return SWIZZLE_BYTES // max([self.out_dtype.itemsize, *map(itemsize, tiles)])
+        return SWIZZLE_BYTES // max(
+            [self.out_dtype.itemsize, *(stored_dtype(a).itemsize for a in tiles)]
+        )
 
 
 def why_no_matmul(problem: Problem, gpu: Gpu) -> str | None:

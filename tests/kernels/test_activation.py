@@ -1,0 +1,90 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import H100, linear
+from pallas_kernels.matmul.activation import apply_to_tile, why_not_elementwise
+from tests.absent_gpu import needs_cross_compiler, report
+from tests.kernels.harness import BF16, F32, exact, shaped
+
+ACTIVATIONS = {
+    "gelu": jax.nn.gelu,
+    "exact gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "elu": jax.nn.elu,
+    "softplus": jax.nn.softplus,
+    "mish": jax.nn.mish,
+    "leaky relu": jax.nn.leaky_relu,
+    "hard swish": jax.nn.hard_swish,
+    "squareplus": jax.nn.squareplus,
+    "clamp": lambda y: jax.lax.clamp(-1.0, y, 2.0),
+    "snake": lambda y: y + jnp.sin(y) ** 2 - jnp.cos(y),
+    "powers": lambda y: y**3.0 + abs(y) ** 0.5 + (1 + jnp.square(y)) ** -2 + jnp.exp2(y),
+    "erf": lambda y: jax.lax.erf(y) * jax.lax.rsqrt(1 + y * y),
+    "steps": lambda y: jnp.floor(y) + 2 * jnp.ceil(y) + 4 * jnp.round(y) + jnp.sign(y),
+    "logic": lambda y: (((y > 1) | (y <= -1)) & ~(y == 2) ^ jnp.isfinite(y)).astype(y.dtype),
+    "integers": lambda y: jnp.maximum(-y.astype(jnp.int32) * 2 + 1, 0).astype(y.dtype),
+    "half precision": lambda y: jnp.sqrt(jnp.abs(y > 0).astype(BF16) * 4).astype(y.dtype),
+    "straight through": lambda y: y + jax.lax.stop_gradient(jnp.round(y) - y),
+    "constant": jnp.ones_like,
+}
+TILE = np.concatenate([np.linspace(-6, 6, 97), np.geomspace(1e-6, 0.3, 31)]).astype(F32)[None]
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_rewriting_keeps_the_values(name):
+    activation = ACTIVATIONS[name]
+    assert why_not_elementwise(activation, []) is None
+    with jax.enable_x64():
+        expected = exact(jax.jit(activation)(exact(TILE)))
+    y = jax.jit(functools.partial(apply_to_tile, activation))(TILE)
+    np.testing.assert_allclose(y, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("function", "reference"), [(jnp.log1p, np.log1p), (jnp.expm1, np.expm1)])
+def test_rewritten_functions_are_accurate_near_zero(function, reference):
+    tile = np.outer([-1, 1], np.geomspace(1e-12, 0.9, 200)).astype(F32)
+    y = jax.jit(functools.partial(apply_to_tile, function))(tile)
+    np.testing.assert_allclose(y, reference(exact(tile)), rtol=2e-6)
+
+
+def test_power_at_its_edges():
+    base, exponent = np.meshgrid(np.float32([-2, -1, 0, 1, 2]), np.float32([-3, 0, 0.5, 2, 3]))
+    with np.errstate(all="ignore"):
+        expected = exact(base) ** exact(exponent)
+    np.testing.assert_allclose(apply_to_tile(jnp.power, base, exponent), expected, rtol=1e-6)
+
+
+@needs_cross_compiler
+def test_all_that_is_accepted_compiles():
+    def everything(y):
+        return sum(activation(y) for activation in ACTIVATIONS.values())
+
+    operands, options = (shaped(8, 64), shaped(64, 64)), {"activation": everything}
+    config = linear.candidates(*operands, **options, gpu=H100)[0]
+    compiled = report("h100", functools.partial(linear.run, **options, config=config), *operands)
+    assert compiled.mosaic_launches == 1
+
+
+@pytest.mark.parametrize(
+    ("activation", "reason"),
+    [
+        (lambda y: y - y.mean(), "reduce_sum"),
+        (jax.nn.softmax, "reduce_max"),
+        (lambda y: y[:, ::-1], "rev"),
+        (jax.nn.glu, "argument's shape"),
+        (lambda y: y * jax.lax.broadcasted_iota(y.dtype, y.shape, 1), "iota"),
+        (lambda y: y * np.arange(y.size, dtype=np.float32).reshape(y.shape), "closes over"),
+        (lambda y: y * jnp.ones((1, 100)), "fails on a float32 tile"),
+        (jax.lax.lgamma, "lgamma"),
+        (lambda y: y.astype(jnp.int8).astype(y.dtype), "int8"),
+    ],
+)
+def test_the_rest_is_declined_with_the_reason(activation, reason):
+    assert reason in why_not_elementwise(activation, [])

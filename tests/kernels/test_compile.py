@@ -1,0 +1,146 @@
+"""Every candidate compiles to SASS as one launch with no spills. No GPU takes part."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import Gpu, linear, norm_backward, norm_linear, softmax, softmax_backward
+from tests import absent_gpu
+from tests.kernels.harness import F16, F32, shaped
+
+pytestmark = absent_gpu.needs_cross_compiler
+
+LAYER_NORM = {"subtract_mean": True, "epsilon": 1e-5}
+
+
+def norm_linear_call(m, k, n, **options):
+    operands = shaped(m, k), shaped(k, dtype=F32), shaped(k), shaped(k, n), shaped(n)
+    return norm_linear, operands, LAYER_NORM | options
+
+
+def norm_backward_call(rows, features):
+    x, statistic = shaped(rows, features), shaped(rows, dtype=F32)
+    return norm_backward, (x, statistic, statistic, shaped(features), x), {}
+
+
+ROW_CALLS = {
+    "softmax 8192x2048": (softmax, [shaped(8192, 2048)], {}),
+    "softmax, attention": (
+        softmax,
+        [shaped(3, 12, 13, 13), shaped(3, 1, 1, 13, dtype=jnp.int8), None, shaped(dtype=F32)],
+        {"is_causal": True},
+    ),
+    "softmax 256x50257": (softmax, [shaped(256, 50257, dtype=F32)], {}),
+    "softmax backward 999x197": (softmax_backward, [shaped(999, 197, dtype=F16)] * 2, {}),
+    "norm backward 999x1000": norm_backward_call(999, 1000),
+}
+H100_CALLS = ROW_CALLS | {
+    "softmax, one element": (softmax, [shaped(1, 1)], {}),
+    "softmax, the most that registers hold": (softmax, [shaped(64, 8191, dtype=F32)], {}),
+    "softmax, every operand": (
+        softmax,
+        [shaped(99, 77), shaped(99, 77, dtype=jnp.int8), shaped(77, dtype=F32), shaped(99, 1)],
+        {},
+    ),
+    "softmax, more rows than a grid's second axis": (softmax, [shaped(2**20, 128)], {}),
+    "log_softmax 64x151936": (softmax, [shaped(64, 151936)], {"log": True}),
+    "log_softmax backward 64x32003": (softmax_backward, [shaped(64, 32003)] * 2, {"log": True}),
+    "norm backward 64x16384": norm_backward_call(64, 16384),
+    "norm_linear 16384x1024x3072": norm_linear_call(16384, 1024, 3072, activation=jax.nn.gelu),
+    "norm_linear 999x1000x1512": norm_linear_call(999, 1000, 1512),
+    "norm_linear 3x2048x5632": norm_linear_call(3, 2048, 5632),
+    "linear, over 2**31 elements": (
+        linear,
+        [shaped(2**20, 768), shaped(3072, 768), shaped(3072), shaped(2**20, 3072)],
+        {"transpose_weight": True},
+    ),
+    "linear, tf32": (
+        linear,
+        [shaped(40, 1000, dtype=F32), shaped(72, 1000, dtype=F32)],
+        {"transpose_weight": True},
+    ),
+}
+
+
+def compile_candidates(card, kernel, operands, options):
+    gpu = Gpu.of(absent_gpu.devices(card)[0])
+    assert kernel.why_unsupported(*operands, **options, gpu=gpu) is None
+    configs = kernel.candidates(*operands, **options, gpu=gpu)
+    assert configs
+    for config in configs:
+        call = functools.partial(kernel.run, **options, config=config)
+        yield config, absent_gpu.report(card, call, *operands)
+
+
+def assert_one_clean_launch(config, report):
+    assert (len(report.launches), report.mosaic_launches) == (1, 1), (config, report.launches)
+    assert report.temp_bytes == 0, config  # No padded, broadcast or normalised copy.
+    assert len(report.registers) == 1, f"{config} was compiled before, so there is no log of it"
+    assert report.spill_bytes == 0, config
+
+
+@pytest.mark.parametrize("name", H100_CALLS)
+def test_h100(name):
+    for config, report in compile_candidates("h100", *H100_CALLS[name]):
+        assert_one_clean_launch(config, report)
+        # ptxas would otherwise wait for each `wgmma` before it issues the next.
+        assert "serialized" not in report.ptxas_log
+        if getattr(config, "consumers", 0) == 2:
+            # With fewer, the consumers would wait for ever for the registers that they ask for.
+            assert report.registers == [168]
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    "call",
+    [
+        (softmax, [shaped(9, 77), shaped(77, dtype=jnp.int8)], {"is_causal": True}),
+        (
+            linear,
+            [shaped(64, 200), shaped(200, 64), None, None, [shaped(64, 64, dtype=jnp.bool_)]],
+            {"activation": lambda y, keep: jnp.where(keep, y, 0.0)},
+        ),
+    ],
+)
+def test_booleans_and_python_numbers_under_x64(call):
+    for _, report in compile_candidates("h100", *call):
+        assert (report.mosaic_launches, report.spill_bytes) == (1, 0)
+
+
+def compile_row_kernels(card):
+    return [result for call in ROW_CALLS.values() for result in compile_candidates(card, *call)]
+
+
+@pytest.mark.parametrize(("card", "target"), [("a100", 80), ("l4", 89), ("b200", 100)])
+def test_row_kernels_on_other_cards(card, target):
+    for config, report in absent_gpu.in_fresh_process(compile_row_kernels, card):
+        assert_one_clean_launch(config, report)
+        assert f"for 'sm_{target}" in report.ptxas_log
+
+
+def ptx_of(kernel, operands, options):
+    config = kernel.candidates(*operands, **options, gpu=Gpu.of(absent_gpu.devices()[0]))[0]
+    call = functools.partial(kernel.run, **options, config=config)
+    with absent_gpu.mosaic_dumps() as folder:
+        absent_gpu.compile_for("h100", call, *operands)
+        (path,) = folder.glob("*.ptx")
+        return path.read_text()
+
+
+def test_rows_of_odd_length_move_in_16_byte_vectors():
+    ptx = ptx_of(softmax, [shaped(8, 32003)], {})
+    for instruction in ("ld", "st"):
+        assert re.search(rf"\b{instruction}(\.global)?\.(v4\.b32|v2\.b64)", ptx)
+
+
+@pytest.mark.parametrize(("shape", "products"), [((256, 512, 128), 1), ((8, 512, 128), 4)])
+def test_a_stage_is_released_only_after_its_products_are_awaited(shape, products):
+    """The interpreter finishes each `wgmma` at once, so it cannot see a missing wait."""
+    ptx = ptx_of(linear, [shaped(*shape[:2]), shaped(*shape[1:])], {})
+    pattern = r"wgmma\.(commit)|wgmma\.wait_group\S*\s+(\d+)|mbarrier\.(arrive)\.release"
+    events = " ".join("".join(groups) for groups in re.findall(pattern, ptx))
+    step = "commit " * products + f"{products} "  # The compiler may unroll, and peel the first.
+    assert re.fullmatch(f"({step})?({step}arrive )+0 arrive 0", events)

@@ -1,0 +1,193 @@
+"""`linear` and `norm_linear`, which share their pipeline."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import linear, norm_linear
+from pallas_kernels.matmul.plan import MatmulConfig
+from tests.absent_gpu import needs_interpreter
+from tests.kernels.harness import (
+    BF16,
+    F16,
+    F32,
+    assert_close_by_row,
+    candidates,
+    coin_flips,
+    exact,
+    normal,
+    real_gpu,
+    run,
+    run_best,
+    run_each,
+)
+
+pytestmark = needs_interpreter
+
+LAYER_NORM = {"subtract_mean": True, "epsilon": 1e-5}
+RMS_NORM = {"subtract_mean": False, "epsilon": 1e-2}
+
+
+def noise(dtype, *, is_normalized=False):
+    """The error that rounding the factors leaves, against the size of the products' sums."""
+    if dtype == F32:
+        return 1e-2 if real_gpu() else 1e-5  # The interpreter does not cut down to tf32.
+    return 2 * float(jnp.finfo(dtype).eps) if is_normalized else 2e-5
+
+
+def factors(*shape, dtype):
+    *leading, k, n = shape
+    return normal(*leading, k, dtype=dtype, mean=0.5), normal(k, n, dtype=dtype, spread=k**-0.5)
+
+
+def statistics(x, *, subtract_mean, epsilon):
+    mean = exact(x).mean(axis=-1, keepdims=True) * subtract_mean
+    return mean, (np.mean((exact(x) - mean) ** 2, axis=-1, keepdims=True) + epsilon) ** -0.5
+
+
+def normalized(x, **norm):
+    mean, rstd = statistics(x, **norm)
+    return (exact(x) - mean) * rstd
+
+
+def gelu(y):
+    return y / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "transpose_weight"),
+    [
+        ((64, 128, 256), BF16, False),  # Whole tiles, each one copy of the weight.
+        ((2, 35, 72, 136), F16, False),  # Ragged every way, the weight in strips.
+        ((70, 72, 136), BF16, True),
+        ((40, 40, 72), F32, False),
+        ((1, 8, 8), BF16, False),  # Smaller than any copy.
+        ((3, 328, 72), F16, True),  # Skinny.
+        ((20, 72, 72), F32, True),
+    ],
+)
+def test_linear(shape, dtype, transpose_weight):
+    x, weight = factors(*shape, dtype=dtype)
+    bias, residual = normal(shape[-1]), normal(*shape[:-2], shape[-1], dtype=dtype, seed=1)
+    expected = gelu(exact(x) @ exact(weight) + exact(bias)) + exact(residual)
+    operands = x, weight.T if transpose_weight else weight, bias, residual
+    y = run_best(linear, *operands, activation=jax.nn.gelu, transpose_weight=transpose_weight)
+    assert y.dtype == dtype
+    assert_close_by_row(y, expected, noise=noise(dtype))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "norm"),
+    [((67, 136, 136), F16, LAYER_NORM), ((3, 328, 72), BF16, RMS_NORM)],
+)
+def test_every_norm_linear_candidate(shape, dtype, norm):
+    (x, weight), (_, k, n) = factors(*shape, dtype=dtype), shape
+    scale, offset, bias = normal(k, mean=1), normal(k, dtype=dtype, seed=1), normal(n, dtype=dtype)
+    expected = (normalized(x, **norm) * exact(scale) + exact(offset)) @ exact(weight) + exact(bias)
+    for config, y in run_each(norm_linear, x, scale, offset, weight, bias, **norm):
+        assert_close_by_row(y, expected, noise=noise(dtype, is_normalized=True), context=config)
+
+
+@pytest.mark.parametrize(
+    ("shape", "config"),
+    [
+        # Two blocks go round two stages many times, over short bands and a short last run.
+        ((260, 136, 136), MatmulConfig(64, 64, 2, stages=2, run=2, band=2, blocks=2)),
+        ((70, 128, 320), MatmulConfig(64, 256, 2, stages=3, run=2, blocks=1)),  # The widest tile.
+        ((9, 200, 200), MatmulConfig(16, 64, 1, panels=2, stages=3, slab=64, run=3, blocks=1)),
+    ],
+)
+def test_persistent_blocks_reuse_their_pipeline(shape, config):
+    x, weight = factors(*shape, dtype=F16)
+    residual = normal(shape[0], shape[2], dtype=F16, seed=1)
+    y, mean, rstd = run(
+        norm_linear, config, x, None, None, weight, None, residual,
+        **LAYER_NORM, return_statistics=True,
+    )  # fmt: skip
+    expected = normalized(x, **LAYER_NORM) @ exact(weight) + exact(residual)
+    assert_close_by_row(y, expected, noise=noise(F16, is_normalized=True))
+    np.testing.assert_allclose([mean, rstd], np.array(statistics(x, **LAYER_NORM))[..., 0], 1e-5)
+
+
+def test_rms_norm_returns_no_mean():
+    x, weight = factors(2, 20, 40, 8, dtype=F32)
+    y, mean, rstd = run_best(norm_linear, x, None, None, weight, **RMS_NORM, return_statistics=True)
+    assert mean is None
+    np.testing.assert_allclose(rstd, statistics(x, **RMS_NORM)[1][..., 0], rtol=1e-5)
+    assert_close_by_row(y, normalized(x, **RMS_NORM) @ exact(weight), noise=noise(F32))
+
+
+@pytest.mark.parametrize(("dtype", "mean"), [(F16, 2000), (BF16, 200), (F32, 1000)])
+def test_a_mean_that_dwarfs_the_spread(dtype, mean):
+    x, weight = (
+        normal(4, 328, dtype=dtype, mean=mean, spread=2),
+        factors(4, 328, 64, dtype=dtype)[1],
+    )
+    y = run_best(norm_linear, x, None, None, weight, **LAYER_NORM, out_dtype=F32)
+    # Float32 holds a mean of 1,000 to 6e-5. `E[x²] - E[x]²` would be off by a few percent.
+    allowed = max(noise(dtype, is_normalized=True), 5e-4)
+    assert_close_by_row(y, normalized(x, **LAYER_NORM) @ exact(weight), noise=allowed)
+
+
+def test_bad_rows_spoil_no_others_and_padding_spoils_none():
+    x, weight = factors(40, 72, 64, dtype=F16)
+    x[1] = 2000  # No variance, so zeros past K would normalise to -inf in float16.
+    x[2, 70] = np.nan
+    y = run_best(norm_linear, x, None, None, weight, **LAYER_NORM)
+    assert np.all(np.isnan(y[2]))
+    good = np.arange(40) != 2
+    expected = normalized(x[good], **LAYER_NORM) @ exact(weight)
+    assert_close_by_row(np.asarray(y)[good], expected, noise=noise(F16, is_normalized=True))
+
+
+@pytest.mark.parametrize("rows", [5, 35])
+def test_captured_arrays_of_every_extent(rows):
+    x, weight = factors(2, rows, 64, 72, dtype=BF16)
+    captured = (
+        normal(),
+        normal(72, dtype=BF16),
+        normal(2, rows, 1),
+        coin_flips(2, rows, 72),
+        normal(2, 1, 72, dtype=F16),
+    )
+
+    def activation(y, slope, per_column, per_row, keep, per_batch, np=jnp):
+        y = np.where(y > 0, y, slope * y) * per_column.astype(y.dtype) + per_row
+        return np.where(keep, y, per_batch.astype(y.dtype))
+
+    y = run_best(linear, x, weight, None, None, captured, activation=activation, out_dtype=F32)
+    assert y.dtype == F32
+    expected = activation(exact(x) @ exact(weight), *captured, np=np)
+    assert_close_by_row(y, expected, noise=noise(BF16))
+
+
+@pytest.mark.usefixtures("x64")
+def test_under_x64():
+    x, weight = factors(5, 72, 8, dtype=F16)
+    y = run_best(norm_linear, x, None, None, weight, **RMS_NORM, activation=jax.nn.gelu)
+    expected = gelu(normalized(x, **RMS_NORM) @ exact(weight))
+    assert_close_by_row(y, expected, noise=2 * noise(F16, is_normalized=True))
+
+
+@pytest.mark.parametrize(("down", "across", "band"), [(7, 3, 2), (4, 5, 16), (6, 1, 3)])
+def test_banded_order(down, across, band):
+    from pallas_kernels.matmul.block import banded_order
+
+    expected = [
+        [row, column]
+        for top in range(0, down, band)
+        for column in range(across)
+        for row in range(top, min(top + band, down))
+    ]
+    order = jax.vmap(lambda index: jnp.stack(banded_order(index, down, across, band)))
+    assert jax.jit(order)(jnp.arange(down * across)).tolist() == expected
+
+
+def test_small_m_gets_the_skinny_schedule():
+    x, weight = factors(3, 2048, 5632, dtype=BF16)
+    configs = candidates(norm_linear, x, None, None, weight, **LAYER_NORM)
+    assert len(configs) > 1
+    assert all(config.is_skinny and config.tile_rows == 8 for config in configs)
