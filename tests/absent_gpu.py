@@ -13,6 +13,7 @@ import importlib.metadata
 import multiprocessing
 import os
 import re
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -93,6 +94,11 @@ needs_cross_compiler = _skip_because(why_no_cross_compiler())
 _architectures: set[str] = set()  # The cards that this process has compiled for.
 
 
+def _wheel_binaries() -> Path:
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
+    return Path(str(wheel.locate_file("nvidia/cu13/bin")))
+
+
 @functools.cache
 def devices(gpu: str = "h100", count: int = 1) -> list[Any]:
     """Compile-only devices, usable in a `Mesh` and in `jax.default_device`."""
@@ -102,6 +108,8 @@ def devices(gpu: str = "h100", count: int = 1) -> list[Any]:
             f"Compile for {gpu!r} through `in_fresh_process`."
         )
     _architectures.add(gpu)
+    # Mosaic prefers any toolkit on the machine. With the wheel's ptxas, all report the same.
+    os.environ["PATH"] = os.pathsep.join([str(_wheel_binaries()), os.environ.get("PATH", "")])
     card = CARDS[gpu]
     major, minor = card.compute_capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
@@ -138,11 +146,6 @@ def compile_for(
         return jax.jit(function).lower(*shapes).compile(compiler_options or None)
 
 
-def cuda_root() -> Path:
-    """Where the wheels put `bin/ptxas`, `bin/nvdisasm` and libdevice."""
-    return Path(str(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")))
-
-
 @contextlib.contextmanager
 def mosaic_dumps() -> Iterator[Path]:
     """A folder that receives the PTX, the ptxas log and the SASS of each new Mosaic kernel."""
@@ -163,11 +166,28 @@ def report(gpu: str, function: Callable[..., Any], *args: Any) -> Report:
     return Report(
         launches=_launches(hlo),
         temp_bytes=compiled.memory_analysis().temp_size_in_bytes,
-        registers=[int(count) for count in re.findall(r"Used (\d+) registers", ptxas_log)],
+        registers=_registers(ptxas_log),
         spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", ptxas_log)), default=0),
         hlo=hlo,
         ptxas_log=ptxas_log,
     )
+
+
+def xla_registers(gpu: str, function: Callable[..., Any], *args: Any) -> list[int]:
+    """The registers a thread of each kernel that XLA generates. Library calls have none here."""
+    with tempfile.TemporaryDirectory() as folder:
+        compile_for(gpu, function, *args, xla_dump_to=folder, xla_dump_emitter_re="ptx")
+        registers = []
+        for path in sorted(Path(folder).glob("*.ptx")):
+            (target,) = re.findall(r"^\.target (\w+)", path.read_text(), re.MULTILINE)
+            command = [_wheel_binaries() / "ptxas", "-v", f"-arch={target}", "-o", "out", path]
+            ptxas = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+            registers += _registers(ptxas.stderr)
+    return registers
+
+
+def _registers(ptxas_log: str) -> list[int]:
+    return [int(count) for count in re.findall(r"Used (\d+) registers", ptxas_log)]
 
 
 def _launches(hlo: str) -> list[str]:

@@ -4,6 +4,7 @@ A tile is only part of the output, so anything that is not elementwise would giv
 without an error. Hence a list of what is allowed, and not of what is not.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ def _expm1(x: jax.Array) -> jax.Array:
     return jnp.where(abs(x) < 1, 2 * half / (1 - half), jnp.exp(x) - 1)
 
 
+def _asinh(x: jax.Array) -> jax.Array:
+    size = abs(x)
+    beyond_one = size + x * x / (1 + jnp.sqrt(1 + x * x))
+    return jnp.sign(x) * jnp.where(size < 2**20, _log1p(beyond_one), jnp.log(size) + math.log(2))
+
+
 def _floor(x: jax.Array) -> jax.Array:
     nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
     return jnp.where(nearest > x, nearest - 1, nearest)
@@ -49,11 +56,12 @@ def _pow(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
 
 def _integer_pow(x: jax.Array, y: int) -> jax.Array:
-    power = lax.integer_pow(x, abs(y)) if y else jnp.ones_like(x)
+    # Mosaic takes no exponent below 2.
+    power = lax.integer_pow(x, abs(y)) if abs(y) > 1 else x if y else jnp.ones_like(x)
     return 1 / power if y < 0 else power
 
 
-# These are computed in float32. Mosaic lacks the last few, so they are written with the rest.
+# These are computed in float32.
 _REAL: dict[str, Callable[..., jax.Array]] = {
     "div": lax.div,
     "exp": lax.exp,
@@ -66,12 +74,23 @@ _REAL: dict[str, Callable[..., jax.Array]] = {
     "erf": lax.erf,
     "sin": lax.sin,
     "cos": lax.cos,
+    "atan2": lax.atan2,
     "round": lax.round,
+    # Mosaic lacks these, so they are written with those above.
     "integer_pow": _integer_pow,
     "erfc": lambda x: 1 - lax.erf(x),
     "log1p": _log1p,
     "expm1": _expm1,
     "pow": _pow,
+    "cbrt": lambda x: jnp.sign(x) * jnp.exp(jnp.log(abs(x)) / 3),
+    "tan": lambda x: jnp.sin(x) / jnp.cos(x),
+    "atan": lambda x: lax.atan2(x, jnp.ones_like(x)),
+    "asin": lambda x: lax.atan2(x, jnp.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: lax.atan2(jnp.sqrt((1 - x) * (1 + x)), x),
+    "sinh": lambda x: (_expm1(x) - _expm1(-x)) / 2,
+    "cosh": lambda x: (jnp.exp(x) + jnp.exp(-x)) / 2,
+    "asinh": _asinh,
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) / 2,
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "is_finite": lambda x: abs(x) < np.inf,
@@ -123,6 +142,15 @@ def _evaluate(traced: Any, tile: tuple[int, ...], *arguments: Any) -> list[Any]:
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def _convert(value: Any, dtype: Any) -> Any:
+    if not isinstance(value, jax.core.Tracer):
+        return np.asarray(value, dtype)  # A constant, which may be 64 bits wide.
+    if value.dtype == dtype:
+        return value
+    wide = value.astype(jnp.float32)  # Mosaic converts everything to and from this.
+    return wide != 0 if dtype == jnp.bool_ else wide.astype(dtype)
+
+
 def _apply(equation: Any, tile: tuple[int, ...], inputs: list[Any]) -> Any:
     name, params = equation.primitive.name, equation.params
     if name in ("stop_gradient", "copy"):
@@ -135,8 +163,8 @@ def _apply(equation: Any, tile: tuple[int, ...], inputs: list[Any]) -> Any:
     if result.dtype not in _DTYPES or (name in _REAL and result.dtype == jnp.int32):
         raise NotImplementedError(f"uses `{name}` on {result.dtype}, which the epilogue cannot")
 
-    if name == "convert_element_type" and not isinstance(inputs[0], jax.core.Tracer):
-        return np.asarray(inputs[0], result.dtype)  # A constant, which may be 64 bits wide.
+    if name == "convert_element_type":
+        return _convert(inputs[0], result.dtype)
     if name in _REAL:
         options = {key: params[key] for key in ("y", "rounding_method") if key in params}
         inputs = [jnp.asarray(value).astype(jnp.float32) for value in inputs]

@@ -8,7 +8,7 @@ import pytest
 from pallas_kernels import H100, linear
 from pallas_kernels.matmul.activation import apply_to_tile, why_not_elementwise
 from tests.absent_gpu import needs_cross_compiler, report
-from tests.kernels.harness import BF16, F32, exact, shaped
+from tests.kernels.harness import BF16, F16, F32, exact, shaped
 
 ACTIVATIONS = {
     "gelu": jax.nn.gelu,
@@ -23,10 +23,17 @@ ACTIVATIONS = {
     "leaky relu": jax.nn.leaky_relu,
     "hard swish": jax.nn.hard_swish,
     "squareplus": jax.nn.squareplus,
+    "soft sign": jax.nn.soft_sign,
+    "small powers": lambda y: y**1 + y**0 + (2 + y**2) ** -1,
+    "conversions": lambda y: y.astype(bool).astype(F16).astype(BF16).astype(jnp.int32).astype(F32),
     "clamp": lambda y: jax.lax.clamp(-1.0, y, 2.0),
     "snake": lambda y: y + jnp.sin(y) ** 2 - jnp.cos(y),
     "powers": lambda y: y**3.0 + abs(y) ** 0.5 + (1 + jnp.square(y)) ** -2 + jnp.exp2(y),
     "erf": lambda y: jax.lax.erf(y) * jax.lax.rsqrt(1 + y * y),
+    "tan and cube root": lambda y: jnp.tan(y / 5) + jnp.cbrt(y),
+    "inverse trigonometry": lambda y: jnp.arctan(y) + jnp.arcsin(y / 7) + 2 * jnp.arccos(y / 8),
+    "angle": lambda y: jnp.arctan2(-2.0, y),
+    "hyperbolic": lambda y: jnp.sinh(y) + 2 * jnp.cosh(y) + jnp.arctanh(y / 7) + jnp.arcsinh(y),
     "steps": lambda y: jnp.floor(y) + 2 * jnp.ceil(y) + 4 * jnp.round(y) + jnp.sign(y),
     "logic": lambda y: (((y > 1) | (y <= -1)) & ~(y == 2) ^ jnp.isfinite(y)).astype(y.dtype),
     "integers": lambda y: jnp.maximum(-y.astype(jnp.int32) * 2 + 1, 0).astype(y.dtype),
@@ -47,8 +54,9 @@ def test_rewriting_keeps_the_values(name):
     np.testing.assert_allclose(y, expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(("function", "reference"), [(jnp.log1p, np.log1p), (jnp.expm1, np.expm1)])
-def test_rewritten_functions_are_accurate_near_zero(function, reference):
+@pytest.mark.parametrize("name", ["log1p", "expm1", "sinh", "arcsinh", "arctanh"])
+def test_rewritten_functions_are_accurate_near_zero(name):
+    function, reference = getattr(jnp, name), getattr(np, name)
     tile = np.outer([-1, 1], np.geomspace(1e-12, 0.9, 200)).astype(F32)
     y = jax.jit(functools.partial(apply_to_tile, function))(tile)
     np.testing.assert_allclose(y, reference(exact(tile)), rtol=2e-6)
