@@ -44,6 +44,21 @@ class Choice:
     config: Any = None
 
 
+class Declined(NotImplementedError):
+    """The implementation that was named cannot take the call. Any other failure is a bug."""
+
+    reason: str
+
+
+def declined(call: Call, types: Sequence[Any], reason: str) -> Declined:
+    error = Declined(
+        f'{call.op.name}: implementation "{call.implementation}" cannot take this call '
+        f'({describe_types(call.names, types)}): {reason}. "xla" takes every call.'
+    )
+    error.reason = reason
+    return error
+
+
 def choose(call: Call, types: Sequence[Any], target: Target, *, tuning: bool) -> Choice:
     """Pick how to compute `call` on operands of these types. `tuning` insists on a full trial."""
     if call.implementation == "xla":
@@ -62,8 +77,8 @@ def _named(
 
     if not interpret and target.platforms != (kernel.platform,):
         reason = f"it runs on {kernel.platform}, and this is for {' and '.join(target.platforms)}"
-        hint = ' "interpret" runs the same kernel on the CPU.' if kernel.name == "pallas" else ""
-        raise declined(call, types, reason, hint)
+        hint = '; "interpret" runs it on the CPU' if kernel.name == "pallas" else ""
+        raise declined(call, types, reason + hint)
     if _is_empty(types):
         return Choice("xla", "an operand is empty, so there is nothing to launch")
     if target.placement is Placement.MIXED:
@@ -150,11 +165,3 @@ def _rivals(call: Call, shards: Sequence[Any], target: Target) -> tuple[list[Can
 
 def _is_empty(types: Sequence[Any]) -> bool:
     return any(size == 0 for each in types for size in each.shape)
-
-
-def declined(call: Call, types: Sequence[Any], reason: str, hint: str = "") -> NotImplementedError:
-    return NotImplementedError(
-        f'{call.op.name}: implementation "{call.implementation}" cannot take this call '
-        f"({describe_types(call.names, types)}): {reason.rstrip('.')}. "
-        f'"xla" takes every call.{hint}'
-    )

@@ -107,7 +107,7 @@ def _contest(
         try:
             function = jax.jit(call.kernel(candidate.kernel, candidate.config))
             compiled = function.lower(*types).compile()
-            error = float(_relative_error(compiled(*operands), expected))
+            error = float(relative_error(compiled(*operands), expected))
             if error <= tolerance:
                 seconds = time_in_turns(contenders | {name: compiled}, operands)
                 contenders[name] = compiled
@@ -157,14 +157,16 @@ def _sample(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array
 
 
 @jax.jit
-def _relative_error(results: Results, expected: Results) -> jax.Array:
+def relative_error(results: Results, expected: Results) -> jax.Array:
     """The worst error of any element, relative to its size plus the spread of its array."""
 
     def worst(result: jax.Array, truth: jax.Array) -> jax.Array:
+        # Below the dtype's normal numbers, where float16 puts a long softmax, error is absolute.
+        smallest = float(jnp.finfo(result.dtype).tiny)
         result, truth = result.astype(jnp.float32), truth.astype(jnp.float32)
         finite = jnp.isfinite(truth)
         same = (result == truth) | (jnp.isnan(result) & jnp.isnan(truth))
-        size = jnp.abs(truth) + jnp.std(truth, where=finite)
+        size = jnp.abs(truth) + jnp.std(truth, where=finite) + smallest
         error = jnp.where(same, 0, jnp.abs(result - truth) / size)
         return jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error))
 

@@ -1,5 +1,6 @@
 """Checks and conversions that the ops share. Each error names the op and the argument."""
 
+import contextlib
 import math
 import numbers
 from typing import Any
@@ -11,14 +12,16 @@ import numpy as np
 
 def array(op: str, name: str, value: Any) -> jax.Array:
     """`value` as a JAX array of numbers or booleans."""
-    if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.extended):
-        return value
-    convertible = np.ndarray | np.generic | bool | int | float | complex
-    if isinstance(value, convertible) or hasattr(value, "__jax_array__"):
-        try:
+    if isinstance(value, jax.Array):
+        if not jnp.issubdtype(value.dtype, jax.dtypes.extended):
+            return value
+    elif (
+        isinstance(value, numbers.Number)
+        or hasattr(value, "__array__")
+        or hasattr(value, "__jax_array__")
+    ):
+        with contextlib.suppress(TypeError):
             return jnp.asarray(value)
-        except TypeError:
-            pass
     came = f"an array of {value.dtype}" if hasattr(value, "dtype") else type(value).__name__
     fix = " Convert it with jnp.asarray." if isinstance(value, list | tuple) else ""
     raise TypeError(

@@ -93,6 +93,10 @@ def _apply(
     elif not math.isfinite(scale):
         raise ValueError(f"{op.name}: `scale` is {scale}, but must be finite.")
 
+    for name, other in others.items():
+        if jnp.iscomplexobj(other) and not jnp.iscomplexobj(x):
+            raise TypeError(f"{op.name}: `{name}` is complex, but must be real, as `x` is.")
+
     shape = _common_shape(op.name, x, others)
     queries = None
     if arguments.flag(op.name, "is_causal", is_causal):

@@ -6,7 +6,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jaxops.dispatch import Op, Results, Signature, bind
 from jaxops.ops.arguments import accumulator_dtype
 from jaxops.ops.mosaic import mosaic_kernel
+from jaxops.ops.softmax import forms
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
 from pallas_kernels import softmax_backward as backward_kernel
 
@@ -22,19 +22,15 @@ from pallas_kernels import softmax_backward as backward_kernel
 class JacobianOptions:
     axes: tuple[int, ...]
     log: bool
+    masked: bool
 
 
 def tangent_of(
-    y: jax.Array, logits_tangent: jax.Array, forward_options: Any, implementation: str | None
+    y: jax.Array, logits_tangent: jax.Array, options: JacobianOptions, implementation: str | None
 ) -> jax.Array:
     """The tangent of `y`, given that of the logits in the same shape and dtype."""
-    options = JacobianOptions(forward_options.axes, forward_options.log)
     op = _LOG_SOFTMAX_TANGENT if options.log else _SOFTMAX_TANGENT
     return bind(op, options, implementation, y=y, tangent=logits_tangent)[0]
-
-
-def is_dropped(y: jax.Array, log: bool) -> jax.Array:
-    return y == (-jnp.inf if log else 0)
 
 
 def _signature(options: JacobianOptions) -> Signature:
@@ -42,18 +38,16 @@ def _signature(options: JacobianOptions) -> Signature:
 
 
 def _xla(options: JacobianOptions, tangent: jax.Array, y: jax.Array, *, backward: bool) -> Results:
-    dtype, dropped = accumulator_dtype(y.dtype), is_dropped(y, options.log)
-    total = functools.partial(jnp.sum, axis=options.axes, keepdims=True)
-    kept = jnp.where(dropped, 0, tangent.astype(dtype))
-    probabilities = jnp.exp(y.astype(dtype)) if options.log else y.astype(dtype)
-
-    if not options.log:  # diag(p) - outer(p, p), which is its own transpose.
-        result = probabilities * (kept - total(probabilities * kept))
-    elif backward:
-        result = kept - probabilities * total(kept)
-    else:
-        result = kept - total(probabilities * kept)
-    return (jnp.where(dropped, 0, result).astype(y.dtype),)
+    dtype = accumulator_dtype(y.dtype)
+    product = forms.jacobian_product(
+        y.astype(dtype),
+        tangent.astype(dtype),
+        options.axes,
+        log=options.log,
+        masked=options.masked,
+        transposed=backward,
+    )
+    return (product.astype(y.dtype),)
 
 
 def _adapt(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
 from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.mosaic import mosaic_kernel
-from jaxops.ops.softmax import derivative
+from jaxops.ops.softmax import derivative, forms
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
 from pallas_kernels import softmax as softmax_kernel
 
@@ -58,19 +58,7 @@ def _xla(
         logits *= options.scale
     if bias is not None:
         logits += bias.astype(dtype)
-    masked = logits if keep is None else jnp.where(keep, logits, -jnp.inf)
-
-    # A row with nothing to keep is shifted by 0 and divided by 1, and so makes no NaN.
-    peak = jnp.max(masked, options.axes, keepdims=True, initial=-jnp.inf)
-    shifted = masked - jnp.where(peak == -jnp.inf, 0, peak)
-    weights = jnp.exp(shifted)
-    total = jnp.sum(weights, options.axes, keepdims=True)
-    total = jnp.where(total == 0, 1, total)
-    y = shifted - jnp.log(total) if options.log else weights * (1 / total)
-
-    if keep is not None:  # A NaN that is kept spoils its row, but not what is masked in it.
-        y = jnp.where(keep, y, -jnp.inf if options.log else 0)
-    return (y.astype(x.dtype),)
+    return (forms.softmax(logits, keep, options.axes, options.log).astype(x.dtype),)
 
 
 def _keep(x: jax.Array, where: jax.Array | None, positions: jax.Array | None) -> jax.Array | None:
@@ -99,13 +87,15 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
             tangents["x"] if options.scale == 1 else cast(tangents["x"], dtype) * options.scale
         )
     if "scale" in tangents:
-        kept_x = jnp.where(derivative.is_dropped(y, options.log), 0, x)  # It may hold NaN or -inf.
+        kept_x = jnp.where(forms.is_dropped(y, options.log), 0, x)  # It may hold NaN or -inf.
         terms.append(cast(kept_x, dtype) * cast(tangents["scale"], dtype))
     if "bias" in tangents:
         # The product broadcasts it, and makes the sum in its gradient one of float32.
         terms.append(cast(tangents["bias"], dtype) * jnp.ones_like(x, dtype))
     total = functools.reduce(lambda a, b: cast(a, dtype) + cast(b, dtype), terms)
-    return (y,), (derivative.tangent_of(y, cast(total, y.dtype), options, call.implementation),)
+    masked = "where" in operands or "positions" in operands
+    jacobian = derivative.JacobianOptions(options.axes, options.log, masked)
+    return (y,), (derivative.tangent_of(y, cast(total, y.dtype), jacobian, call.implementation),)
 
 
 def _adapt(
