@@ -1,0 +1,22 @@
+"""The `jaxops` command. A subcommand is a module here, with a summary, arguments and `run`."""
+
+import argparse
+import importlib.metadata
+
+from jaxops.cli import check
+
+_COMMANDS = {"check": check}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jaxops")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxops"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = module.SUMMARY
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return _COMMANDS[args.command].run(args)
+    except KeyboardInterrupt:
+        return 130
