@@ -1,0 +1,151 @@
+"""GPT-2 written with jaxops ops, for the other examples to share."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+import jaxops
+
+
+class Affine(NamedTuple):
+    """A linear layer's weight and bias, or a LayerNorm's scale and offset."""
+
+    weight: jax.Array
+    bias: jax.Array
+
+
+class Block(NamedTuple):
+    attention_norm: Affine
+    query_key_value: Affine
+    attention_out: Affine
+    mlp_norm: Affine
+    mlp_in: Affine
+    mlp_out: Affine
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Model:
+    """A pytree of weights. The token embedding is the output layer too."""
+
+    token_embedding: jax.Array  # [vocab_size rounded up to a multiple of 8, width]
+    position_embedding: jax.Array  # [context, width]
+    blocks: tuple[Block, ...]
+    final_norm: Affine
+    heads: int = field(metadata={"static": True})
+    vocab_size: int = field(metadata={"static": True})
+
+    @property
+    def context(self) -> int:
+        return self.position_embedding.shape[0]
+
+
+def embed(model: Model, ids: jax.Array) -> jax.Array:
+    """`int[batch, length]` to `[batch, length, width]`."""
+    return model.token_embedding[ids] + model.position_embedding[None, : ids.shape[1]]
+
+
+def apply_block(block: Block, x: jax.Array, heads: int) -> jax.Array:
+    """One transformer block on `[batch, length, width]`: five ops and two einsums."""
+    projected = jaxops.layer_norm_linear(x, *block.attention_norm, *block.query_key_value)
+    query, key, value = jnp.unstack(projected.reshape(*x.shape[:2], 3, heads, -1), axis=2)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
+    weights = jaxops.softmax(scores, scale=query.shape[-1] ** -0.5, is_causal=True)
+    attended = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), value).reshape(x.shape)
+    x = jaxops.linear(attended, *block.attention_out, residual=x)
+
+    hidden = jaxops.layer_norm_linear(x, *block.mlp_norm, *block.mlp_in, activation=jax.nn.gelu)
+    return jaxops.linear(hidden, *block.mlp_out, residual=x)
+
+
+def hidden_states(model: Model, ids: jax.Array) -> jax.Array:
+    """`[batch, length, width]`. Attention is causal, so padding on the right needs no mask."""
+    x = embed(model, ids)
+    for block in model.blocks:
+        x = apply_block(block, x, model.heads)
+    return x
+
+
+def logits(model: Model, hidden: jax.Array) -> jax.Array:
+    """`[..., width]` to `float32[..., vocab_size]`."""
+    padded = jaxops.layer_norm_linear(
+        hidden,
+        *model.final_norm,
+        model.token_embedding,
+        transpose_weight=True,
+        out_dtype=jnp.float32,
+    )
+    return padded[..., : model.vocab_size]
+
+
+def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
+    """A GPT-2 checkpoint in safetensors, from a name on the Hugging Face Hub or from a folder."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    def fetch(name: str) -> Path:
+        return Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
+
+    config = json.loads(fetch("config.json").read_bytes())
+    if config.get("model_type") != "gpt2":
+        raise ValueError(f"{source} is of type {config.get('model_type')!r}, not 'gpt2'")
+    stored = load_file(fetch("model.safetensors"))
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in stored.items()}
+
+    def array(name: str) -> jax.Array:
+        return jnp.asarray(tensors[name].astype(dtype))
+
+    def affine(name: str) -> Affine:
+        return Affine(array(f"{name}.weight"), array(f"{name}.bias"))
+
+    layers = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
+    return Model(
+        token_embedding=_padded(array("wte.weight")),
+        position_embedding=array("wpe.weight"),
+        blocks=tuple(
+            Block(*(affine(f"h.{index}.{layer}") for layer in layers))
+            for index in range(config["n_layer"])
+        ),
+        final_norm=affine("ln_f"),
+        heads=config["n_head"],
+        vocab_size=config["vocab_size"],
+    )
+
+
+def initialize(
+    key: jax.Array, *, vocab_size: int, context: int, width: int, heads: int, layers: int
+) -> Model:
+    """An untrained model in float32."""
+    keys = iter(jax.random.split(key, 2 + 4 * layers))
+
+    def matrix(rows: int, columns: int) -> jax.Array:
+        return 0.02 * jax.random.normal(next(keys), (rows, columns))
+
+    def linear(inputs: int, outputs: int) -> Affine:
+        return Affine(matrix(inputs, outputs), jnp.zeros(outputs))
+
+    def norm() -> Affine:
+        return Affine(jnp.ones(width), jnp.zeros(width))
+
+    def block() -> Block:
+        attention = norm(), linear(width, 3 * width), linear(width, width)
+        return Block(*attention, norm(), linear(width, 4 * width), linear(4 * width, width))
+
+    return Model(
+        token_embedding=_padded(matrix(vocab_size, width)),
+        position_embedding=matrix(context, width),
+        blocks=tuple(block() for _ in range(layers)),
+        final_norm=norm(),
+        heads=heads,
+        vocab_size=vocab_size,
+    )
+
+
+def _padded(embedding: jax.Array) -> jax.Array:
+    """The matmul kernels need a multiple of 8 outputs, which 50,257 is not."""
+    return jnp.pad(embedding, ((0, -len(embedding) % 8), (0, 0)))
