@@ -1,0 +1,1 @@
+"""Benchmarks against peers, on whatever device is there. Run `python -m benchmarks --help`."""

@@ -1,0 +1,66 @@
+"""Timing rivals fairly, and printing the results."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+_BURST_SECONDS = 0.01  # Calls are queued for about this long, so one wait is spread over many.
+
+
+def compile_timed(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], float]:
+    """`function` compiled for `args`, and the seconds that tracing, trials and compiling took."""
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*args).compile()
+    return compiled, time.perf_counter() - start
+
+
+def time_interleaved(rivals: Mapping[str, Callable[[], Any]], rounds: int = 15) -> dict[str, float]:
+    """The median seconds of one call of each rival.
+
+    Rivals take turns, in an order that flips each round, so that drift in the machine's speed and
+    whatever one leaves in the caches fall on all alike.
+    """
+
+    def burst(rival: Callable[[], Any], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            rival()
+        jax.block_until_ready(rival())
+        return (time.perf_counter() - start) / calls
+
+    quickest = min(burst(rival, 1) for rival in rivals.values() for _ in range(2))  # Warms up, too.
+    calls = math.ceil(_BURST_SECONDS / quickest)
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for turn in range(rounds):
+        for name in list(rivals)[:: -1 if turn % 2 else 1]:
+            times[name].append(burst(rivals[name], calls))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Flat rows as a Markdown table, with numbers to the right."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
+    widths = [max(3, *(len(line[index]) for line in lines)) for index in range(len(columns))]
+    numeric = [any(isinstance(row.get(column), int | float) for row in rows) for column in columns]
+    layout = list(zip(widths, numeric, strict=True))
+    lines.insert(1, ["-" * (width - 1) + (":" if right else "-") for width, right in layout])
+
+    def render(line: Sequence[str]) -> str:
+        cells = (
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, (width, right) in zip(line, layout, strict=True)
+        )
+        return f"| {' | '.join(cells)} |"
+
+    return "\n".join(map(render, lines))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+    return "" if value is None else str(value)
