@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxops.text import unicode
 from jaxops.text.core.arrays import (
+    any_true,
     indices,
     lane_count,
     neighbours,
@@ -88,7 +89,9 @@ class AddedTokens:
         byte = neighbours(stream.data, GAP)
         pairs = byte(0).astype(jnp.int32) << 8 | byte(1).astype(jnp.int32)
         candidates = once(take(self.beginnings, pairs))
-        return lax.cond(candidates.any(), lambda: self._extract(stream, candidates), lambda: stream)
+        return lax.cond(
+            any_true(candidates), lambda: self._extract(stream, candidates), lambda: stream
+        )
 
     def _extract(self, stream: Stream, candidates: jax.Array) -> Stream:
         lanes = lane_count(256, stream.size, share=32)
@@ -127,7 +130,7 @@ class AddedTokens:
         if self.whitespace is None:
             return stream
         flags = jnp.where(begins, values & (_LSTRIP | _RSTRIP), 0)
-        return lax.cond(flags.any(), lambda: self._strip(stream, flags), lambda: stream)
+        return lax.cond(any_true(flags != 0), lambda: self._strip(stream, flags), lambda: stream)
 
     def _strip(self, stream: Stream, flags: jax.Array) -> Stream:
         """Swallow the whitespace that leads up to a token or away from one, as its flags say."""

@@ -100,14 +100,21 @@ def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _on_device(pipeline: Pipeline, device: Any) -> Pipeline:
+    table = jax.tree.leaves(pipeline)[0]
+    if isinstance(table, jax.core.Tracer):
+        raise TypeError("tokenize takes Python strings on the host; inside jit, use encode")
+    is_there = isinstance(table, jax.Array) and table.devices() == {device}
+    return pipeline if is_there else jax.device_put(pipeline, device)
+
+
 def tokenize_texts(
     pipeline: Pipeline, texts: list[bytes], device: Any, batch_size: int | None, **options: bool
 ) -> Tokenized:
     """Tokenize valid UTF-8 `texts` on `device`, without special tokens."""
     platform = "cpu" if device.platform == "cpu" else "other"
     planner = _Planner(texts, _USUAL_SIZE[platform], batch_size)
-    if any(leaf.devices() != {device} for leaf in jax.tree.leaves(pipeline)[:1]):
-        pipeline = jax.device_put(pipeline, device)
+    pipeline = _on_device(pipeline, device)
     results: dict[int, dict[str, np.ndarray]] = {}
 
     def work() -> None:

@@ -138,7 +138,8 @@ def _stripped(
     tables: DecoderTables, strip: Strip, addresses: jax.Array, starts: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """How many bytes of each row's text to drop from its start, and from its end."""
-    lengths, size = starts[:, -1:], len(strip.content)
+    content = np.frombuffer(strip.content.encode(), np.uint8)
+    lengths, size = starts[:, -1:], len(content)
 
     def repeats(positions: jax.Array) -> jax.Array:
         """The bytes in the leading copies of the content, at positions[rows, copy] of the text."""
@@ -148,9 +149,7 @@ def _stripped(
             tables.pool, jnp.take_along_axis(addresses - starts, tokens, axis=1) + positions
         )
         inside = (positions >= 0) & (positions < lengths)
-        same = inside & (
-            data == np.resize(np.frombuffer(strip.content, np.uint8), (1, data.shape[1]))
-        )
+        same = inside & (data == np.resize(content, (1, data.shape[1])))
         copies = same.reshape(len(starts), -1, size).all(axis=-1)
         return size * jnp.cumprod(copies.astype(jnp.int32), axis=1).sum(axis=1)
 

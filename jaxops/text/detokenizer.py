@@ -1,19 +1,16 @@
-"""`detokenize`: from ids to Python strings."""
+"""`detokenize`: from ids to Python strings, on the host, with nothing to compile."""
 
+import itertools
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxops.batching.ragged import Ragged
-from jaxops.text.batch import as_list, to_strings
-from jaxops.text.decoder import decode, known_ids
+from jaxops.batching.ragged import run_indices
+from jaxops.text.batch import as_list
+from jaxops.text.decoder import known_ids
+from jaxops.text.decoders.tables import ABSENT, ORDINARY, DecoderTables
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
-
-# Rows are grouped by length, in powers of eight, so that few shapes are compiled.
-_SHORTEST = 64
-_IDS_A_CALL = 1 << 14
-_BYTES_A_TOKEN = 8  # A first guess. Rows that need more are decoded again.
 
 
 def detokenize(
@@ -25,40 +22,18 @@ def detokenize(
     """
     check_tokenizer(tokenizer)
     rows = _rows(ids, "ids")
-    masks = [None] * len(rows) if mask is None else _rows(mask, "mask")
+    masks: list[Any] = [None] * len(rows) if mask is None else _rows(mask, "mask")
     if len(masks) != len(rows):
         raise ValueError(f"mask must have the {len(rows)} rows of ids, but it has {len(masks)}")
-    rows = [known_ids(tokenizer, row, own) for row, own in zip(rows, masks, strict=True)]
-    rows = [row[row >= 0] for row in rows]
-
-    strings = [""] * len(rows)
-    pending, length = list(range(len(rows))), _SHORTEST
-    while pending:
-        group = [index for index in pending if len(rows[index]) <= length]
-        pending = [index for index in pending if len(rows[index]) > length]
-        count = max(_IDS_A_CALL // length, 1)
-        for first in range(0, len(group), count):
-            chosen = group[first : first + count]
-            padded = np.full((count, length), -1, np.int32)
-            for slot, index in enumerate(chosen):
-                padded[slot, : len(rows[index])] = rows[index]
-            width = length * _BYTES_A_TOKEN
-            batch = jax.device_get(
-                decode(tokenizer, padded, width=width, skip_special_tokens=skip_special_tokens)
-            )
-            for index, string, cut in zip(chosen, to_strings(batch), batch.truncated, strict=False):
-                strings[index] = string
-                if cut:
-                    pending.append(index)
-        length *= 8
-    return strings
+    tables = jax.device_get(tokenizer._decoder)
+    return [
+        _text(tables, known_ids(tokenizer, row, row_mask), skip_special_tokens)
+        for row, row_mask in zip(rows, masks, strict=True)
+    ]
 
 
 def _rows(values: Any, name: str) -> list[np.ndarray]:
-    if isinstance(values, jax.Array):
-        values = np.asarray(values)
-    rows = list(values) if isinstance(values, Ragged) else as_list(values, name, "rows")
-    rows = [np.asarray(row) for row in rows]
+    rows = [np.asarray(row) for row in as_list(jax.device_get(values), name, "rows")]
     for row in rows:
         if row.ndim != 1:
             raise ValueError(
@@ -66,3 +41,30 @@ def _rows(values: Any, name: str) -> list[np.ndarray]:
                 f"For a single sequence, pass [{name}]."
             )
     return rows
+
+
+def _text(tables: DecoderTables, ids: np.ndarray, skip_special_tokens: bool) -> str:
+    ids = ids[ids >= 0]
+    kinds = tables.kinds[ids]
+    ids = ids[kinds == ORDINARY if skip_special_tokens else kinds != ABSENT]
+    places = np.zeros_like(ids)
+    places[:1] += 1
+    places[-1:] += 2
+    entries = ids + np.take(tables.variants, places) * len(tables.kinds)
+
+    def joined(entries: Any) -> bytes:
+        return tables.pool[run_indices(*np.asarray(tables.spans[entries]).T)].tobytes()
+
+    if tables.is_byte is None:
+        text = joined(entries).decode(errors="replace")
+    else:
+        runs = itertools.groupby(entries, tables.is_byte.__getitem__)
+        text = "".join(_whole_or_replaced(joined(list(run))) for _, run in runs)
+    return text if tables.strip is None else tables.strip.apply(text)
+
+
+def _whole_or_replaced(run: bytes) -> str:
+    try:
+        return run.decode()
+    except UnicodeDecodeError:
+        return "\ufffd" * len(run)

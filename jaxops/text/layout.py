@@ -53,8 +53,8 @@ class Layout:
             and check_integer("max_length", self.max_length, 1) < self.specials
         ):
             raise ValueError(
-                f"max_length is {self.max_length}, but the special tokens alone take {self.specials}. "
-                "Raise it, or pass add_special_tokens=False."
+                f"max_length is {self.max_length}, but the special tokens alone take "
+                f"{self.specials}. Raise it, or pass add_special_tokens=False."
             )
 
     @property
@@ -68,7 +68,7 @@ class Layout:
     def kept_lengths(self, lengths: Sequence[Any]) -> list[Any]:
         """How many tokens of each sequence stay, for arrays of either NumPy or JAX.
 
-        If the only sequence that may be cut cannot make room, it keeps nothing and the other is cut.
+        If the only sequence that may be cut cannot make room, it keeps nothing and both are cut.
         """
         if self.max_length is None:
             return list(lengths)

@@ -1,6 +1,7 @@
 """Indexing, and loops over chunks, in the forms that XLA compiles well."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from jaxops.text.core.struct import Array
 
 State = TypeVar("State")
 
+_MARGIN = 32
 _on_cpu = ContextVar("on_cpu", default=True)
 
 
@@ -81,10 +83,17 @@ def once(values: State) -> State:
     return lax.optimization_barrier(values)
 
 
-def neighbours(array: jax.Array, fill: Any, reach: int = 1) -> Callable[[int], jax.Array]:
-    """A function from `k` in `[-reach, reach]` to `array[i + k]` for all `i`; `fill` outside."""
-    padded = once(jnp.pad(array, reach, constant_values=jnp.asarray(fill, array.dtype)))
-    return lambda k: lax.slice_in_dim(padded, reach + k, reach + k + array.shape[0])
+def neighbours(array: jax.Array, fill: Any) -> Callable[[int], jax.Array]:
+    """A function from a small `k` to `array[i + k]` for all `i`; `fill` outside."""
+    # XLA:CPU vectorises neither `pad` nor a margin of odd size.
+    margin = jnp.full(_MARGIN, fill, array.dtype)
+    padded = once(jnp.concatenate([margin, array, margin]))
+    return lambda k: lax.slice_in_dim(padded, _MARGIN + k, _MARGIN + k + array.shape[0])
+
+
+def any_true(mask: jax.Array) -> jax.Array:
+    """`mask.any()` over a stream, in a form that XLA:CPU compiles ten times as fast."""
+    return mask.astype(jnp.uint8).reshape(-1, math.gcd(mask.size, 1024)).max(axis=0).max() > 0
 
 
 def indices(size: int) -> jax.Array:

@@ -50,10 +50,7 @@ def map_rows(function: RowFunction, tables: Any, rows: Any, row_result: Any, ran
     row_leaves, row_tree = jax.tree.flatten(rows)
     results, result_tree = jax.tree.flatten(row_result)
     # Its values are unused. Its type has the leading axes, sharded and varying as any operand's.
-    frame = sum(
-        jnp.zeros_like(leaf, jnp.int32).sum(range(rank, leaf.ndim), dtype=jnp.int32)
-        for leaf in row_leaves
-    )
+    frame = sum(leaf.astype(jnp.int32).sum(range(rank, leaf.ndim)) for leaf in row_leaves)
     call = _Call(function, table_tree, row_tree, result_tree, tuple(results))
     return result_tree.unflatten(_map_rows_p.bind(frame, *row_leaves, *table_leaves, call=call))
 

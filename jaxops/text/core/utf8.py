@@ -38,7 +38,7 @@ def decode(lead: jax.Array, second: jax.Array, third: jax.Array, fourth: jax.Arr
 
 def code_points(data: jax.Array) -> jax.Array:
     """For each byte of valid text, the code point of the character that it is part of."""
-    byte = neighbours(data, 0, reach=3)
+    byte = neighbours(data, 0)
     past_first, past_second, past_third = (is_continuation(byte(-k)) for k in range(3))
 
     def from_lead(k: int) -> jax.Array:
@@ -50,9 +50,11 @@ def code_points(data: jax.Array) -> jax.Array:
 
 def errors(data: jax.Array) -> jax.Array:
     """True at a byte that cannot follow those before it. End each text with an ASCII byte."""
-    byte = neighbours(data, 0, reach=3)
+    byte = neighbours(data, 0)
     previous, current = byte(-1), byte(0)
-    expected = (previous >= 0xC0) | (byte(-2) >= 0xE0) | (byte(-3) >= 0xF0)
+    # Only an unbroken character expects more, so that no error shows past an ASCII byte.
+    fourth = (byte(-3) >= 0xF0) & is_continuation(byte(-2))
+    expected = (previous >= 0xC0) | (is_continuation(previous) & ((byte(-2) >= 0xE0) | fourth))
     overlong = (
         (current & 0xFE == 0xC0)
         | ((previous == 0xE0) & (current < 0xA0))

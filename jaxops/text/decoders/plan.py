@@ -20,9 +20,14 @@ PLACES = Place(False, False), Place(True, False), Place(False, True), Place(True
 class Strip(NamedTuple):
     """Up to so many of a character, from each end."""
 
-    content: bytes
+    content: str
     start: int
     stop: int
+
+    def apply(self, text: str) -> str:
+        leading = len(text) - len(text.lstrip(self.content))
+        trailing = len(text) - len(text.rstrip(self.content))
+        return text[min(leading, self.start) : len(text) - min(trailing, self.stop)]
 
 
 @dataclasses.dataclass(frozen=True)

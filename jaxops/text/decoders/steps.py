@@ -62,19 +62,11 @@ def _replaced(plan: Plan, old: str, new: str) -> Plan:
 
 
 def strip(spec: Spec, plan: Plan) -> Plan:
-    content = spec.character("content")
-    start, stop = spec.count("start", _MAX_STRIP), spec.count("stop", _MAX_STRIP)
-    if plan.fused and plan.strip is None and content != "\ufffd":
-        return dataclasses.replace(plan, strip=Strip(content.encode(), start, stop))
-
-    def stripped(text: str) -> str:
-        leading, trailing = (
-            len(text) - len(text.lstrip(content)),
-            len(text) - len(text.rstrip(content)),
-        )
-        return text[min(leading, start) : len(text) - min(trailing, stop)]
-
-    return plan.map(lambda texts, _: list(map(stripped, texts)))
+    counts = spec.count("start", _MAX_STRIP), spec.count("stop", _MAX_STRIP)
+    rule = Strip(spec.character("content"), *counts)
+    if plan.fused and plan.strip is None and rule.content != "\ufffd":
+        return dataclasses.replace(plan, strip=rule)
+    return plan.map(lambda texts, _: list(map(rule.apply, texts)))
 
 
 def byte_level(spec: Spec, plan: Plan) -> Plan:

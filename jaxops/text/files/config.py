@@ -60,13 +60,14 @@ class Config:
             tokens[_content(listed[key])] = listed[key].expect(dict) | {"id": int(key)}
         return list(tokens.values())
 
-    def expect_class(self, classes: tuple[str, ...], path: Path) -> None:
+    def expect_class(self, classes: tuple[str, ...], path: Path) -> str:
         """A bare vocabulary does not say how its text is split; only known classes are trusted."""
-        name = self.spec.get("tokenizer_class", str, classes[0])
-        if name.removesuffix("Fast") not in classes:
+        name = self.spec.get("tokenizer_class", str, "").removesuffix("Fast")
+        if name and name not in classes:
             self.spec["tokenizer_class"].refuse(
                 f"{name} cannot be rebuilt from {path.name} alone; load the model's tokenizer.json"
             )
+        return name
 
 
 def _content(field: Spec) -> str:

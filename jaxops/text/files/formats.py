@@ -16,23 +16,24 @@ from jaxops.text.files.spec import Spec
 Json = dict[str, Any]
 
 _BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-_GPT2_CLASSES = "GPT2Tokenizer", "RobertaTokenizer", "BartTokenizer", "CodeGenTokenizer"
+_GPT2_CLASSES = "GPT2Tokenizer", "CodeGenTokenizer"
+_ROBERTA_CLASSES = "RobertaTokenizer", "BartTokenizer"
 _BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
 
 
 def from_vocab_and_merges(path: Path, vocab: Json, sibling: Sibling, config: Config) -> Json:
-    """GPT-2's byte-level BPE; RoBERTa's if the vocabulary has its `<s>` and `</s>`."""
+    """GPT-2's byte-level BPE; RoBERTa's if the vocabulary has its special tokens."""
     merges_path = sibling("merges.txt")
     if merges_path is None:
         raise FileNotFoundError(f"{path} looks like a vocab.json, but has no merges.txt beside it")
-    config.expect_class(_GPT2_CLASSES, path)
+    named_class = config.expect_class(_GPT2_CLASSES + _ROBERTA_CLASSES, path)
     if "\u0120" not in vocab:
         raise ValueError(f"{path} is not a byte-level vocabulary; load the model's tokenizer.json")
     prefix_space = config.spec.get("add_prefix_space", bool, False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False}
     post_processor: Json = byte_level
     defaults = {"eos": "<|endoftext|>"}
-    if "<s>" in vocab and "</s>" in vocab and "<|endoftext|>" not in vocab:
+    if named_class not in _GPT2_CLASSES and {"<s>", "</s>", "<mask>"} <= vocab.keys():
         defaults = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
         ends = {"cls": ["<s>", vocab["<s>"]], "sep": ["</s>", vocab["</s>"]]}
         post_processor = byte_level | ends | {"type": "RobertaProcessing", "trim_offsets": True}

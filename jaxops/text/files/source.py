@@ -1,5 +1,6 @@
 """Finding a tokenizer's files, in a folder or on the Hugging Face Hub."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -63,8 +64,8 @@ def _on_hub(name: str, revision: str | None) -> tuple[Path, Sibling]:
 
     for file in MAIN_FILES:
         if path := download(file, revision):
-            commit = path.parent.name  # The other files must be of the same snapshot.
-            return path, lambda sibling: download(sibling, commit)
+            # The other files must be of the same commit, which names the folder.
+            return path, functools.partial(download, revision=path.parent.name)
     cause = failures[0] if failures else None
     raise FileNotFoundError(
         f"{name!r} is not a local path, and neither the Hub nor its cache gave its "

@@ -1,4 +1,4 @@
-"""Byte-pair encoding: start from single symbols, and merge the pair of lowest rank until none is."""
+"""Byte-pair encoding: from single symbols, merge the pair of lowest rank until none is left."""
 
 import functools
 from typing import Any
@@ -103,7 +103,7 @@ class Bpe:
     def _cuts(self, symbols: jax.Array) -> jax.Array:
         """Where no merge can span two symbols, cutting changes nothing but the work."""
         reach = 1 if self.alphabet.reads_bytes else 4
-        symbol = neighbours(symbols, DROPPED, reach)
+        symbol = neighbours(symbols, DROPPED)
         previous = symbol(-reach)
         for k in range(reach - 1, 0, -1):
             previous = jnp.where(symbol(-k) == INSIDE, previous, symbol(-k))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import indices, once, put, read_chunk, take
+from jaxops.text.core.arrays import any_true, indices, once, put, read_chunk, take
 from jaxops.text.core.scans import WORD, positions_of
 from jaxops.text.core.stream import ID_BITS, NO_TOKEN
 from jaxops.text.core.struct import Array, struct
@@ -14,9 +14,7 @@ from jaxops.text.tables.hash_table import HashTable
 NO_MERGE = (1 << ID_BITS) - 1  # The rank of a pair that does not merge.
 _ID_MASK = (1 << ID_BITS) - 1
 _SLOT_BITS = 8
-_FAN_OUT = (
-    64  # Of the queue's tree: a level costs a few ops, and 64 values cost little more than 2.
-)
+_FAN_OUT = 32  # Of the queue's tree. A level costs a few ops; XLA splits a wider minimum in two.
 
 
 @struct
@@ -160,17 +158,22 @@ def merge_long_pieces(
 
         return lax.fori_loop(0, length, link_symbol, (jnp.int32(-1), state))[1]
 
+    def next_merge(state: tuple) -> tuple:
+        """All that a merge reads. Were it read between the writes, XLA would copy the arrays."""
+        tokens, before, after, queue = state
+        rank, at = _lowest(queue)
+        absorbed = take(after, at)
+        outer = jnp.stack([take(before, at), take(after, absorbed)])
+        return rank, at, absorbed, outer, jnp.where(outer < 0, -1, take(tokens, outer)), state
+
     def merge_once(carry: tuple) -> tuple:
-        (rank, at), (tokens, before, after, queue) = carry
-        left, absorbed = once((take(before, at), take(after, at)))
-        right = once(take(after, absorbed))
+        rank, at, absorbed, (left, right), (left_id, right_id), state = carry
+        tokens, before, after, queue = state
         merged = take(merges.results, rank)
-        outer = jnp.stack([left, right])
-        left_id, right_id = once(jnp.where(outer < 0, -1, take(tokens, outer)))
         ranks = merges.ranks.get(jnp.stack([left_id, merged]), jnp.stack([merged, right_id]))
         queue = _set_ranks(queue, jnp.stack([left, at, absorbed]), jnp.append(ranks, NO_MERGE))
         tokens = put(tokens, jnp.stack([at, absorbed]), jnp.stack([merged, NO_TOKEN]))
-        return _lowest(queue), (tokens, put(before, right[None], at), put(after, at, right), queue)
+        return next_merge((tokens, put(before, right[None], at), put(after, at, right), queue))
 
     def merge_all() -> jax.Array:
         chosen, count = positions_of(jnp.pad(is_long, (0, -is_long.size % WORD)))
@@ -183,7 +186,6 @@ def merge_long_pieces(
         state = lax.fori_loop(
             0, count, link, (tokens, unlinked, unlinked, _empty_queue(tokens.size))
         )
-        carry = _lowest(state[3]), state
-        return lax.while_loop(lambda c: c[0][0] != NO_MERGE, merge_once, carry)[1][0]
+        return lax.while_loop(lambda c: c[0] != NO_MERGE, merge_once, next_merge(state))[-1][0]
 
-    return lax.cond(is_long.any(), merge_all, lambda: tokens)
+    return lax.cond(any_true(is_long), merge_all, lambda: tokens)

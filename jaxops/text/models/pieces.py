@@ -113,7 +113,7 @@ class WholePieces:
     ) -> tuple[Pieces, jax.Array]:
         """Write the tokens of the pieces that are here, and mark those pieces as done."""
         lanes = _lookup_lanes(data.size)
-        byte = neighbours(data, GAP, reach=3)
+        byte = neighbours(data, GAP)
         quads = once(sum(byte(k).astype(jnp.uint32) << 8 * k for k in range(4)))
 
         def look_up_chunk(first: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -82,7 +82,7 @@ def _read_entries(spec: Spec) -> tuple[list[str], np.ndarray]:
                 costs.append(abs(score))
             case _:
                 Spec(entry, f"{spec.path}[{index}]").refuse(
-                    f"expected a token and a log-probability (0 or less), found {reprlib.repr(entry)}"
+                    f"expected a token and a log-probability <= 0, found {reprlib.repr(entry)}"
                 )
     if not tokens:
         spec.refuse("is empty")

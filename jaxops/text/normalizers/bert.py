@@ -5,6 +5,7 @@ from jax import lax
 
 from jaxops.text import unicode
 from jaxops.text.core import utf8
+from jaxops.text.core.arrays import any_true
 from jaxops.text.core.stream import Stage, Stream, run_stages
 from jaxops.text.core.struct import struct
 from jaxops.text.files.spec import Spec
@@ -29,7 +30,7 @@ class AccentStripping:
         width = stream.grown_width(self.at_once.growth)
         narrow = stream.replace(max_width=width)
         normalized = lax.cond(
-            self.lasting_marks.get(points).any(),
+            any_true(self.lasting_marks.get(points)),
             lambda: run_stages(self.steps, narrow).widen(width),
             lambda: self.at_once.apply(narrow, self.at_once.edits.get(points)),
         )

@@ -10,6 +10,7 @@ from jax import lax
 from jaxops.text import unicode
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import (
+    any_true,
     for_chunks,
     indices,
     lane_count,
@@ -45,7 +46,7 @@ class Reorder:
     def __call__(self, stream: Stream) -> Stream:
         classes = self.classes.of_bytes(stream.data)
         unsorted = (classes > 0) & (classes < neighbours(classes, 0)(-1))
-        return lax.cond(unsorted.any(), lambda: _sort_marks(stream, classes), lambda: stream)
+        return lax.cond(any_true(unsorted), lambda: _sort_marks(stream, classes), lambda: stream)
 
 
 def _sort_marks(stream: Stream, classes: jax.Array) -> Stream:
@@ -58,7 +59,8 @@ def _sort_marks(stream: Stream, classes: jax.Array) -> Stream:
     origins = jnp.where(stream.is_text, stream.origins, -1)
     begins = origins != neighbours(origins, -2)(-1)
     source = take(positions_of(begins)[0], running_count(take(begins, order)) - 1)
-    return stream.replace(data=data, origins=take(stream.origins, source))
+    origins = jnp.where(classes > 0, take(stream.origins, source), stream.origins)
+    return stream.replace(data=data, origins=origins)
 
 
 @struct
@@ -137,8 +139,8 @@ class ComposedForm:
         in_doubt = self.in_doubt.of_bytes(stream.data)
 
         def normalize() -> Stream:
-            doubt = neighbours(in_doubt, False, reach=4)
-            continues = neighbours(utf8.is_continuation(stream.data), False, reach=4)
+            doubt = neighbours(in_doubt, False)
+            continues = neighbours(utf8.is_continuation(stream.data), False)
             next_in_doubt = doubt(4)
             for k in (3, 2, 1):
                 next_in_doubt = jnp.where(continues(k), next_in_doubt, doubt(k))
@@ -147,7 +149,7 @@ class ComposedForm:
             return self.compose(self.reorder(self.decompose.apply(stream, edits)))
 
         width = stream.grown_width(self.decompose.growth)
-        return lax.cond(in_doubt.any(), normalize, lambda: stream.widen(width))
+        return lax.cond(any_true(in_doubt), normalize, lambda: stream.widen(width))
 
 
 def _set_of(characters: Iterable[str]) -> CharacterTable:

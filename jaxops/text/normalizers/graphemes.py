@@ -62,7 +62,7 @@ class Graphemes:
             return (positions >= 0) & take(mask, positions)
 
         follows_picture = is_at(last_before(classes != _EXTEND), classes == _PICTURE)
-        after_joiner = neighbours(follows_picture & (classes == _ZWJ), False, reach=3)(-3)
+        after_joiner = neighbours(follows_picture & (classes == _ZWJ), False)(-3)
         base = last_before(parts < _BETWEEN)
         linked = is_at(base, parts == _CONSONANT) & (last_before(parts == _LINKER) > base)
         return ((classes == _PICTURE) & after_joiner) | ((parts == _CONSONANT) & linked)

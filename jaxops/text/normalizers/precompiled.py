@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import (
+    any_true,
     for_chunks,
     indices,
     lane_count,
@@ -58,7 +59,7 @@ class Precompiled:
             inner = joined | self.graphemes.joined_from_afar(kinds)
             return self._edit_clusters(stream, inner & stream.is_lead, edits)
 
-        edits = lax.cond(joined.any(), with_clusters, lambda: edits)
+        edits = lax.cond(any_true(joined), with_clusters, lambda: edits)
         if stream.origins is not None:
             stream, edits = self._misalign_deletions(stream, edits)
         return rewrite(stream, edits, self.pool, self.growth)
@@ -66,7 +67,7 @@ class Precompiled:
     def _edit_clusters(self, stream: Stream, joined: jax.Array, edits: jax.Array) -> jax.Array:
         """Edit the short clusters, whose characters after the first are `joined`."""
         begins = ~joined & ~utf8.is_continuation(stream.data)
-        begin, join = neighbours(begins, True, _SHORT), neighbours(joined, False, _SHORT)
+        begin, join = neighbours(begins, True), neighbours(joined, False)
         sizes, several = jnp.zeros(stream.size, jnp.uint8), jnp.zeros(stream.size, bool)
         for k in range(_SHORT, 0, -1):
             sizes, several = jnp.where(begin(k), k, sizes), ~begin(k) & (join(k) | several)
@@ -104,7 +105,7 @@ class Precompiled:
         survivor = take(next_marked(~stream.is_text | (edits != DELETE)), marker + 1)
         seen = running_count(deleted)
         skipped = take(seen, survivor) - jnp.where(marker < 0, 0, take(seen, marker))
-        stream = stream.replace(origins=stream.origins - skipped)
+        stream = stream.replace(origins=stream.origins - jnp.where(stream.is_text, skipped, 0))
 
         # A deleted character lends its place to the last character of an expansion before it.
         size, address = edits & MAX_REPLACEMENT, edits >> SIZE_BITS

@@ -18,7 +18,7 @@ class Prepend:
 
     @classmethod
     def build(cls, text: str, unless_there: bool = False) -> "Prepend":
-        """With `unless_there`, `text` is one byte, and a piece that begins with it is left alone."""
+        """With `unless_there`, `text` is one byte, and a piece that begins with it stays."""
         prefix = text.encode()
         pool, edits = pool_of([prefix + bytes([byte]) for byte in range(256)])
         if unless_there:

@@ -36,9 +36,9 @@ class Gpt2Split:
         return cls(CharacterTable.build(kinds))
 
     def __call__(self, stream: Stream) -> Stream:
-        byte = neighbours(stream.data, GAP, reach=3)
-        kind = neighbours(self.kinds.of_bytes(stream.data), _OTHER, reach=3)
-        split = None if stream.splits is None else neighbours(stream.splits, False, reach=3)
+        byte = neighbours(stream.data, GAP)
+        kind = neighbours(self.kinds.of_bytes(stream.data), _OTHER)
+        split = None if stream.splits is None else neighbours(stream.splits, False)
 
         def joined(k: int) -> jax.Array:
             """Whether the bytes at `k - 1` and `k` are in one piece."""
@@ -64,7 +64,7 @@ class Gpt2Split:
         short = spells("s") | spells("t") | spells("m") | spells("d")
         long = spells("re") | spells("ve") | spells("ll")
         sizes = jnp.where(short, jnp.uint8(2), jnp.where(long, jnp.uint8(3), 0))
-        contraction = neighbours(jnp.where(apostrophe, sizes, 0), 0, reach=3)
+        contraction = neighbours(jnp.where(apostrophe, sizes, 0), 0)
         splits = (splits & (contraction(-1) == 0)) | (contraction(-2) == 2) | (contraction(-3) == 3)
         return stream.split_at(once(splits))
 

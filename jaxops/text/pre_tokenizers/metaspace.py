@@ -29,7 +29,7 @@ class Metaspace:
         return stream.split_at(self._at_replacement(stream)) if self.split else stream
 
     def _at_replacement(self, stream: Stream) -> Array:
-        byte = neighbours(stream.data, GAP, reach=3)
+        byte = neighbours(stream.data, GAP)
         found = byte(0) == self.replacement[0]
         for offset, expected in enumerate(self.replacement[1:], start=1):
             found &= byte(offset) == expected

@@ -57,12 +57,12 @@ class Regex:
 
     def find(self, stream: Stream) -> Matches:
         # The automata step on each character's last byte, where a piece's end is known.
-        continues = neighbours(utf8.is_continuation(stream.data), False, reach=3)
+        continues = neighbours(utf8.is_continuation(stream.data), False)
         classes = self.classes.of_bytes(stream.data).astype(jnp.int32)
         symbols = 2 * classes + stream.piece_edges()[1].astype(jnp.int32)
         symbols = jnp.where(stream.is_text & ~continues(1), symbols, self.backward.idle)
         reports = self.forward.run(self.backward.run(symbols, reverse=True))
-        report = neighbours(reports.astype(jnp.uint8), 0, reach=3)
+        report = neighbours(reports.astype(jnp.uint8), 0)
         spread = report(3)
         for k in (2, 1, 0):
             spread = jnp.where(continues(k + 1), spread, report(k))
@@ -75,7 +75,7 @@ def one_character(character: str) -> AnyOf:
 
 
 def load_pattern(spec: Spec) -> Pattern:
-    """From `{"String": ...}` or `{"Regex": ...}`; `{"Tiktoken": ...}` is a regex in that dialect."""
+    """From `{"String": ...}` or `{"Regex": ...}`; `{"Tiktoken": ...}` is a regex of tiktoken."""
     with spec.blamed():
         if spec["String"].value is not None:
             text = spec.get("String", str)

@@ -65,8 +65,9 @@ class HashTable:
         bucket, trail = _hash(words, self.seed, bits)
         slot = _slot(trail, take(self.displacements, bucket.astype(jnp.int32)), bits)
         cell = once(slot.astype(jnp.int32) * (len(words) + 1))
-        difference = jnp.zeros_like(words[0])
-        for index, word in enumerate(words):
+        # A gather on its own has many cache misses in flight, and brings in the rest of each cell.
+        difference = once(take(self.cells, cell)) ^ words[0]
+        for index, word in enumerate(words[1:], start=1):
             difference |= take(self.cells, cell + index) ^ word
         value = take(self.cells, cell + len(words)).astype(jnp.int32)
         return jnp.where(difference == 0, value, self.missing)

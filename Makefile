@@ -1,0 +1,46 @@
+# Each target sets up its own environment under .venv/ on first use.
+PYTHON ?= $(shell sh scripts/find_python.sh)
+VENV ?= .venv/dev
+DEMO := .venv/demo
+# Further requirements, such as jax==0.11.2.
+PINS ?=
+# The CUDA extra, where there is an NVIDIA driver.
+PACKAGE := $(if $(wildcard /dev/nvidiactl),.[cuda],.)
+
+.PHONY: demo test lint bench clean
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/python examples/next_word.py "The capital of France is" \
+		"She poured the tea and opened the"
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/installed .venv/tokenizers-1
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv
+
+# $(call environment,FOLDER,REQUIREMENTS). Dependency groups need pip 25.1.
+define environment
+	$(or $(PYTHON),$(error jaxops needs Python 3.11 or later)) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet "pip>=25.1"
+	$(1)/bin/python -m pip install --quiet --no-compile --editable "$(PACKAGE)" $(2)
+	touch $(1)/installed
+endef
+
+$(DEMO)/installed: pyproject.toml
+	$(call environment,$(DEMO),--group examples)
+
+$(VENV)/installed: pyproject.toml
+	$(call environment,$(VENV),--group test --group lint $(PINS))
+
+# A peer in the benchmarks, kept apart from the 0.23 that the tests compare with.
+.venv/tokenizers-1: | $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ "tokenizers>=1,<2"

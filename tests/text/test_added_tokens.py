@@ -1,0 +1,69 @@
+import pytest
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+from jaxops import text
+from scripts.compare_tokenizers import random_strings
+from tests.text.reference import GPT2, assert_same, hub, paired
+
+TOKENS = [
+    AddedToken("<l>", lstrip=True, special=True),
+    AddedToken("<r>", rstrip=True, special=True),
+    AddedToken("<LR>", lstrip=True, rstrip=True, normalized=True),
+    AddedToken("Ab", single_word=True, normalized=True),
+    AddedToken("abe", normalized=True),
+    AddedToken("be", single_word=True, normalized=False),
+    AddedToken("bes", normalized=False, special=True),
+    AddedToken("es", normalized=False),
+    AddedToken("日", normalized=False, lstrip=True),
+    AddedToken("!", normalized=True),
+]
+STRINGS = random_strings(3000, [token.content for token in TOKENS] + ["<lr>", " ", "\n"])
+
+
+def with_tokens(tokens):
+    reference = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2, "<": 3}, unk_token="?"))
+    reference.normalizer = normalizers.Lowercase()
+    reference.pre_tokenizer = pre_tokenizers.Punctuation()
+    reference.post_processor = processors.ByteLevel()
+    reference.add_tokens(tokens)
+    return paired(reference)
+
+
+def test_every_flag_before_and_after_normalizing():
+    assert_same(*with_tokens(TOKENS), STRINGS)
+
+
+def test_offsets_take_in_stripped_whitespace():
+    ours, reference = with_tokens(TOKENS[:2])
+    ours = text.tokenize(ours, ["a  <l><r>\u3000 b"], return_offsets=True)
+    expected = reference.encode("a  <l><r>\u3000 b")
+    assert ours.offsets[0].tolist() == [list(span) for span in expected.offsets]
+
+
+def test_split_special_tokens_and_overlapping_runs_of_spaces():
+    ours, reference = with_tokens(
+        [*TOKENS, *(AddedToken(" " * n, normalized=False) for n in (2, 3, 7))]
+    )
+    reference.encode_special_tokens = True
+    strings = STRINGS + [" " * count for count in (*range(30), 1000, 1001)]
+    found = text.tokenize_ragged(ours, strings, split_special_tokens=True)
+    assert found.ids.tolist() == [encoding.ids for encoding in reference.encode_batch(strings)]
+
+
+def test_users_text_need_not_become_a_control_token():
+    ours, _ = hub(GPT2)
+    assert text.tokenize(ours, ["a<|endoftext|>"]).ids.tolist() == [[64, 50256]]
+    plain = text.tokenize(ours, ["a<|endoftext|>"], split_special_tokens=True).ids
+    assert plain.tolist() == [[64, 27, 91, 437, 1659, 5239, 91, 29]]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "reason"),
+    [
+        ([AddedToken("\n", lstrip=True, rstrip=True)], "with lstrip, beside a token with rstrip"),
+        ([AddedToken("Xy"), AddedToken("xY")], "both normalize to 'xy'"),
+    ],
+)
+def test_refuses_what_the_reference_gets_wrong_or_leaves_to_chance(tokens, reason):
+    with pytest.raises(ValueError, match=f"added_tokens: .*{reason}"):
+        with_tokens(tokens)

@@ -1,0 +1,226 @@
+"""`encode` under JAX's transformations, and on rows that are bad or do not fit."""
+
+import dataclasses
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxops import text
+from jaxops.text.core import rowwise
+from tests import absent_gpu
+from tests.text.reference import BERT, CASES, GPT2, from_json, hub
+
+STRINGS = ["b a", "", "a c b b", "c", "a a a a a a a", "b", "é a", "a b"]
+IDS = [[2, 1], [], [1, 0, 2, 2], [0], [1, 1, 1, 1, 1], [2], [0, 1], [1, 2]]
+
+
+@functools.cache
+def tiny(normalizer=None):
+    """Compiles in a second, for the tests that are not about a model."""
+    return from_json(
+        {
+            "normalizer": normalizer and {"type": normalizer},
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "model": {"type": "WordLevel", "vocab": {"?": 0, "a": 1, "b": 2}, "unk_token": "?"},
+        }
+    )
+
+
+def encode(tokenizer, batch):
+    return text.encode(tokenizer, batch, max_length=5)
+
+
+def rows_of(encoding):
+    ids, mask = (np.asarray(a).reshape(-1, a.shape[-1]) for a in (encoding.ids, encoding.mask))
+    return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
+
+
+def batch_of(*leading):
+    return jax.tree.map(lambda a: a.reshape(*leading, *a.shape[1:]), text.from_strings(STRINGS))
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True)
+    def test_gives_ids_mask_lengths_and_flags(self):
+        found = self.variant(encode)(tiny(), batch_of(8))
+        assert rows_of(found) == IDS
+        assert found.lengths.tolist() == list(map(len, IDS))
+        assert found.truncated.tolist() == [index == 4 for index in range(8)]
+        assert found.valid.all()
+        chex.assert_type([found.ids, found.type_ids, found.mask], [jnp.int32, jnp.int32, bool])
+
+
+def test_vmap_only_adds_an_axis():
+    twice = jax.vmap(jax.vmap(encode, (None, 0)), (None, 1), 1)
+    assert rows_of(twice(tiny(), batch_of(2, 4))) == IDS
+    text_of = [jax.jit(f).lower(tiny(), batch_of(2, 4)).as_text() for f in (encode, twice)]
+    assert text_of[0].count("stablehlo.while") == text_of[1].count("stablehlo.while")
+
+
+def test_vmap_over_lengths_alone():
+    data = text.from_strings(["a b a"]).data[0]
+    found = jax.vmap(lambda length: encode(tiny(), text.TextBatch(data, length)))(jnp.arange(8))
+    assert rows_of(found)[:6] == [[], [1], [1], [1, 2], [1, 2], [1, 2, 1]]
+
+
+def test_pmap():
+    assert (
+        rows_of(jax.pmap(encode, in_axes=(None, 0), backend="cpu")(tiny(), batch_of(4, 2))) == IDS
+    )
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
+def test_sharded_rows(axis_type):
+    is_manual, rows = axis_type == AxisType.Manual, PartitionSpec("rows")
+    mesh = jax.sharding.Mesh(
+        jax.devices("cpu"), "rows", axis_types=(AxisType.Auto if is_manual else axis_type,)
+    )
+    function = encode
+    if is_manual:
+        function = jax.shard_map(
+            encode, mesh=mesh, in_specs=(PartitionSpec(), rows), out_specs=rows
+        )
+    batch = jax.device_put(batch_of(8), NamedSharding(mesh, rows))
+    tokenizer = jax.device_put(tiny(), NamedSharding(mesh, PartitionSpec()))
+    compiled = jax.jit(function).lower(tokenizer, batch).compile()
+    assert rows_of(compiled(tokenizer, batch)) == IDS
+    assert axis_type == AxisType.Auto or "all-gather" not in compiled.as_text()
+
+
+def test_inside_grad_with_x64_and_without_jit():
+    def loss(table):
+        found = encode(tiny(), batch_of(8))
+        return jnp.where(found.mask, table[found.ids], 0.0).sum()
+
+    with jax.enable_x64(), jax.disable_jit():
+        assert jax.grad(loss)(jnp.zeros(3)).tolist() == [3, 9, 5]
+
+
+def test_many_rows_go_in_steps(monkeypatch):
+    monkeypatch.setitem(rowwise.STEP_BYTES, "cpu", 3 * 20)
+    assert rows_of(jax.jit(lambda *args: encode(*args))(tiny(), batch_of(8))) == IDS
+
+
+def test_export_with_a_symbolic_batch():
+    def ids(data, lengths):
+        return encode(tiny(), text.TextBatch(data, lengths)).ids
+
+    batch = batch_of(8)
+    shapes = jax.export.symbolic_args_specs((batch.data, batch.lengths), ("rows, _", "rows"))
+    exported = jax.export.export(jax.jit(ids))(*shapes)
+    assert exported.call(batch.data[:3], batch.lengths[:3])[2].tolist() == [1, 0, 2, 2, 0]
+
+
+def test_no_rows_and_no_width():
+    assert encode(tiny(), text.from_strings([])).ids.shape == (0, 5)
+    assert encode(tiny(), text.from_strings([""], width=0)).lengths.tolist() == [0]
+
+
+def test_a_bad_row_is_flagged_and_changes_no_other():
+    bad = [
+        b"\xff",
+        b"a\xc3",
+        b"\x80a",
+        b"\xc0\xaf",
+        b"\xed\xa0\x80",
+        b"\xf4\x90\x80\x80",
+        b"\xfb",
+        b"a" * 29 + b"\xf0",
+    ]
+    for first in (0, 4):
+        rows = [row for pair in zip(bad[first : first + 4], STRINGS, strict=False) for row in pair]
+        found = encode(tiny(), text.from_strings(rows, width=30))
+        assert found.valid.tolist() == [False, True] * 4
+        assert rows_of(found) == [row for ids in IDS[:4] for row in ([], ids)]
+
+
+def test_lengths_out_of_range_are_flagged_and_padding_is_ignored():
+    data = np.frombuffer(b"a b \xff\xfe\x80 junk...." * 6 + b"a b a" + b" " * 27, np.uint8).reshape(
+        8, 16
+    )
+    found = encode(tiny(), text.TextBatch(data, np.array([3, -1, 0, 0, 0, 0, 17, 16], np.int32)))
+    assert (rows_of(found)[0], rows_of(found)[6]) == ([1, 2], [1, 2, 1])
+    assert np.flatnonzero(~found.valid).tolist() == [1]
+    assert np.flatnonzero(found.truncated).tolist() == [6]
+
+
+def test_text_that_outgrows_its_row_is_flagged():
+    batch = text.from_strings(["ﷺ" * 20 + " a", "b"], width=63)
+    cut = text.encode(tiny("NFKD"), batch, max_length=70)
+    assert cut.truncated.tolist() == [True, False]
+    assert 0 < cut.lengths[0] < 62
+    assert rows_of(cut)[1] == [2]
+    whole = text.encode(tiny("NFKD"), batch, max_length=70, max_growth=11)
+    assert rows_of(whole) == [[0] * 61 + [1], [2]]
+    assert not whole.truncated.any()
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, "google-t5/t5-small"])
+def test_the_accelerator_schedule_gives_the_same_ids(name, monkeypatch):
+    """It runs on the CPU here, where the other tests take the CPU's."""
+    schedule_for = rowwise.schedule_for
+    monkeypatch.setattr(rowwise, "schedule_for", lambda platform: schedule_for("cuda"))
+    ours, reference = hub(name)
+    strings = [case for case in CASES if len(case.encode()) <= 320] + ["ab" * 150 + "<|endoftext|>"]
+    found = jax.jit(lambda *args: text.encode(*args, max_length=300))(
+        ours, text.from_strings(strings, 320)
+    )
+    assert rows_of(found) == [encoding.ids for encoding in reference.encode_batch(strings)]
+
+
+def test_lowers_for_cuda_with_no_callback():
+    traced = jax.jit(encode).trace(hub(GPT2)[0], batch_of(8))
+    module = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in module
+    assert not re.search("callback|custom_call", module)
+
+
+@absent_gpu.needs_cross_compiler
+def test_decode_compiles_for_an_h100():
+    function = functools.partial(text.decode, width=64)
+    assert absent_gpu.report("h100", function, hub(GPT2)[0], np.zeros((8, 16), np.int32)).launches
+
+
+BATCH = text.from_strings(["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "reason"),
+    [
+        ({"batch": ["a"]}, TypeError, "from_strings"),
+        ({"tokenizer": "gpt2"}, TypeError, "load_tokenizer"),
+        (
+            {"batch": dataclasses.replace(BATCH, data=BATCH.data.astype(np.int32))},
+            TypeError,
+            "uint8",
+        ),
+        ({"batch": dataclasses.replace(BATCH, lengths=np.ones(2))}, TypeError, "integers"),
+        (
+            {"batch": dataclasses.replace(BATCH, lengths=np.ones(3, int))},
+            ValueError,
+            r"\(2, 16\) and \(3,\)",
+        ),
+        ({"pair": text.from_strings(["a"])}, ValueError, "same leading axes"),
+        ({"max_length": 0}, ValueError, "max_length must be at least 1"),
+        ({"max_length": None}, TypeError, "max_length must be a Python integer"),
+        ({"padding_side": "top"}, ValueError, "padding_side must be one of"),
+        ({"truncation": True}, ValueError, "truncation must be one of"),
+        ({"truncation": "only_second"}, ValueError, "needs a second"),
+        ({"max_growth": 0.5}, ValueError, "max_growth"),
+    ],
+)
+def test_bad_arguments(arguments, error, reason):
+    with pytest.raises(error, match=reason):
+        text.encode(**{"tokenizer": tiny(), "batch": BATCH, "max_length": 4} | arguments)
+
+
+def test_vmap_over_tokenizers_is_refused():
+    stacked = jax.tree.map(lambda table: table[None], tiny())
+    with pytest.raises(ValueError, match="in_axes=None"):
+        jax.vmap(encode, (0, None))(stacked, BATCH)

@@ -1,0 +1,53 @@
+import itertools
+
+import pytest
+from tokenizers import Regex, normalizers
+
+from jaxops.text import unicode
+from jaxops.text.normalizers import LOADERS
+from jaxops.text.normalizers.on_host import normalize_strings
+from tests.text.reference import hub, sample_texts, stages_of
+
+
+def every_changed_character():
+    """Alone and before a mark, with every pair that composes."""
+    changed = unicode.decompositions(compatible=True).keys() | unicode.lowercase().keys()
+    characters = [c for c in sorted(changed) if not "\uac40" < c < "\ud780"]
+    marks = itertools.cycle(unicode.combining_classes())
+    return [f"{c} {c}{next(marks)}" for c in characters] + sorted(unicode.compositions())
+
+
+NORMALIZERS = {
+    "NFC": normalizers.NFC,
+    "NFD": normalizers.NFD,
+    "NFKC": normalizers.NFKC,
+    "NFKD": normalizers.NFKD,
+    "BERT": normalizers.BertNormalizer,
+    "BERT, lower case only": lambda: normalizers.BertNormalizer(False, False, False, True),
+    "Precompiled": lambda: hub("google-t5/t5-small")[1].normalizer,
+    "Strip": normalizers.Strip,
+    "Strip left, Prepend": lambda: normalizers.Sequence(
+        [normalizers.Strip(right=False), normalizers.Prepend("▁x")]
+    ),
+    "StripAccents, Lowercase": lambda: normalizers.Sequence(
+        [normalizers.StripAccents(), normalizers.Lowercase(), normalizers.Strip(left=False)]
+    ),
+    "Replace": lambda: normalizers.Sequence(
+        [
+            normalizers.Replace(Regex(" {2,}"), " "),
+            normalizers.Replace("''", ""),
+            normalizers.Replace("é", "eé"),
+        ]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMALIZERS)
+def test_same_as_the_reference(name):
+    reference = NORMALIZERS[name]()
+    strings = sample_texts(count=4000) + every_changed_character()
+    found = normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)
+    expected = map(reference.normalize_str, strings)
+    assert [each for each in zip(strings, found, expected, strict=True) if each[1] != each[2]][
+        :3
+    ] == []

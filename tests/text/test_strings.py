@@ -1,0 +1,132 @@
+"""From Python strings: conversion, chunking, and texts of extreme shapes."""
+
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from jaxops import text
+from jaxops.text import chunks
+from tests.text.reference import BERT, GPT2, PROSE, assert_same, hub
+from tests.text.test_encode import tiny
+
+MEGABYTE = 1 << 20
+
+
+def test_strings_round_trip():
+    strings = ["", "a\0", "héllo 中 👩", "x" * 17]
+    batch = text.from_strings(strings)
+    assert (batch.data.shape, batch.data.dtype, batch.lengths.dtype) == (
+        (4, 32),
+        np.uint8,
+        np.int32,
+    )
+    assert text.to_strings(batch) == strings
+    assert text.to_strings(text.from_strings(iter(strings), width=17)) == strings
+    assert text.to_strings(text.TextBatch(batch.data[2], np.int32(2))) == "h\ufffd"
+
+
+@pytest.mark.parametrize(
+    "function", [text.from_strings, lambda strings: text.tokenize(tiny(), strings)]
+)
+@pytest.mark.parametrize(
+    ("strings", "error", "reason"),
+    [
+        ("abc", TypeError, r"one string. Pass \[strings\]"),
+        (b"abc", TypeError, "one string"),
+        ({"a"}, TypeError, "it is a set"),
+        (["a", None], TypeError, r"strings\[1\] must be str or bytes, but it is a NoneType"),
+        (
+            ["a", "b\udc80"],
+            ValueError,
+            r"strings\[1\] has a lone surrogate, U\+DC80 at character 1",
+        ),
+    ],
+)
+def test_bad_strings(function, strings, error, reason):
+    with pytest.raises(error, match=reason):
+        function(strings)
+
+
+def test_a_string_wider_than_width_is_refused():
+    with pytest.raises(ValueError, match=r"strings\[1\] has 4 bytes, but width is 3"):
+        text.from_strings(["a", "éé"], width=3)
+
+
+def test_no_strings_and_invalid_bytes():
+    assert text.tokenize(tiny(), []).ids.shape == (0, 0)
+    found = text.tokenize(tiny(), [b"a \xfb b", "b", b"a"])
+    assert (found.ids.tolist(), found.valid.tolist()) == ([[0], [2], [1]], [False, True, True])
+    assert found.lengths.tolist() == [0, 1, 1]
+
+
+@pytest.fixture
+def chunk_sizes(monkeypatch):
+    """The size of each chunk that is sent to the device."""
+    sizes, run = [], chunks._tokenize_chunk
+
+    def noting(pipeline, chunk, *args, **options):
+        sizes.append(chunk.size)
+        return run(pipeline, chunk, *args, **options)
+
+    monkeypatch.setattr(chunks, "_tokenize_chunk", noting)
+    return sizes
+
+
+def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes):
+    rng = np.random.default_rng(0)
+    for count in (1, 2, 7, 50, 300, 2000, 9000):
+        words = rng.integers(0, 60, count)
+        found = text.tokenize(tiny(), ["b " * n for n in words])
+        assert found.lengths.tolist() == (found.ids == 2).sum(axis=1).tolist() == words.tolist()
+    assert set(chunk_sizes) == set(chunks.CHUNK_SIZES[:3])
+
+
+def test_one_long_document_does_not_pad_the_others(chunk_sizes):
+    found = text.tokenize_ragged(tiny(), ["a b"] * 5000 + ["b " * 140_000] + ["a"] * 5000)
+    assert found.lengths.tolist() == [2] * 5000 + [140_000] + [1] * 5000
+    assert sum(chunk_sizes) < 3 * MEGABYTE
+
+
+def test_batch_size_and_device(chunk_sizes):
+    found = text.tokenize(tiny(), ["a", "b"] * 5, batch_size=4, device=jax.devices("cpu")[1])
+    assert (found.ids[:, 0].tolist(), len(chunk_sizes)) == ([1, 2] * 5, 3)
+
+
+def test_text_that_grows_elevenfold_is_whole():
+    found = text.tokenize(tiny("NFKD"), ["a", "ﷺ" * 600 + " b", *["ﷺ"] * 400])
+    assert found.lengths.tolist() == [1, 1802, *[4] * 400]
+    assert not found.truncated.any()
+
+
+def test_a_text_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_SIZES", chunks.CHUNK_SIZES[:1])
+    for long in ("a" * 4095, "ﷺ" * 200):
+        with pytest.raises(ValueError, match=r"text 1 has \d+ bytes; the limit is 4094"):
+            text.tokenize(tiny("NFKD"), ["a", long])
+
+
+def test_threads_pickling_and_other_settings():
+    copy = pickle.loads(pickle.dumps(tiny()))
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda n: text.tokenize(copy, ["a " * n]).lengths[0], range(20))
+        assert list(found) == list(range(20))
+    with jax.enable_x64(), jax.disable_jit():
+        assert text.tokenize(jax.device_get(copy), ["b"]).ids.dtype == np.int32
+
+
+def test_tokenize_inside_jit_points_to_encode():
+    with pytest.raises(TypeError, match="use encode"):
+        jax.jit(lambda tokenizer: text.tokenize(tokenizer, ["a"]).ids)(tiny())
+
+
+@pytest.mark.parametrize("name", [GPT2, "EleutherAI/pythia-70m", BERT, "google-t5/t5-small"])
+def test_a_megabyte_with_nowhere_to_split(name):
+    ours, reference = hub(name)
+    word = re.sub("[^a-z]", "", PROSE)
+    marks = "a" + "\u0301\u0316" * (MEGABYTE // 4)
+    strings = [(word * (MEGABYTE // len(word) + 1))[:MEGABYTE], " " * MEGABYTE, marks]
+    assert_same(ours, reference, strings, decode=False)
