@@ -81,14 +81,18 @@ def differences(
     for row, encoding in enumerate(expected):
         for name, wanted in fields_of(encoding, offsets).items():
             if (got := getattr(found, name)[row].tolist()) != wanted:
-                yield f"{name} of {strings[row]!a}:\n  jaxops    {got}\n  reference {wanted}"
+                yield _describe(f"{name} of {strings[row]!a}", got, wanted)
                 break
     ids = [encoding.ids for encoding in expected]
     for skip in (True, False) if decode else ():
         decoded = text.detokenize(ours, ids, skip_special_tokens=skip)
         for row, wanted_text in enumerate(reference.decode_batch(ids, skip_special_tokens=skip)):
             if decoded[row] != wanted_text:
-                yield f"text of {ids[row]}:\n  jaxops    {decoded[row]!a}\n  reference {wanted_text!a}"
+                yield _describe(f"text of {ids[row]}", decoded[row], wanted_text)
+
+
+def _describe(what: str, found: object, expected: object) -> str:
+    return f"{what}:\n  jaxops    {found!a}\n  reference {expected!a}"
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -99,7 +99,7 @@ class AddedTokens:
         seen = running_count(candidates)
         is_word = None if self.word is None else self.word.of_bytes(stream.data)
 
-        def match_chunk(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def match_chunk(carry: tuple) -> tuple:
             first, values, stop_at = carry
             starts = read_chunk(positions, first, lanes)
             is_real = first + indices(lanes) < count

@@ -1,7 +1,7 @@
 """Arranging tokenized texts in rows on the host: truncation, windows and special tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,17 +26,18 @@ def assemble(
     totals = [sequence.lengths for sequence in sequences]
     kept = layout.kept_lengths(totals)
     _check_room(totals, kept, layout, stride)
-    truncated = sum(kept) < sum(totals)
+    truncated = np.sum(kept, axis=0) < np.sum(totals, axis=0)
     windows = _windows(totals, kept, stride, from_left=layout.truncation_side == "left")
     lengths = sum(windows.kept) + layout.specials
     row_splits = np.concatenate([[0], np.cumsum(lengths)])
 
     has_offsets = "start" in sequences[0].fields
     blanks = {"ids": 0} | (BLANK if has_offsets else {"type_ids": 0})
-    result = {name: np.zeros(row_splits[-1], np.int32) for name in blanks}
+    result: dict[str, np.ndarray] = {name: np.zeros(row_splits[-1], np.int32) for name in blanks}
     cursors = row_splits[:-1]
     for part in layout.template:
         targets: np.ndarray | slice
+        values: dict[str, Any]
         if part.sequence is None:
             values = blanks | {"ids": part.token, "type_ids": part.type_id}
             targets, cursors = cursors, cursors + 1
@@ -53,19 +54,15 @@ def assemble(
             if np.ndim(value) or value:
                 result[name][targets] = value
 
-    located = []
     if has_offsets:
-        offsets = np.column_stack([result["start"], result["end"]])
-        located = [offsets, result["word_ids"], result["sequence_ids"]]
+        result["offsets"] = np.column_stack([result.pop("start"), result.pop("end")])
+    result["mask"] = np.ones(row_splits[-1], bool)
     return Encoding(
-        Ragged(result["ids"], row_splits),
-        Ragged(np.ones(row_splits[-1], bool), row_splits),
-        Ragged(result["type_ids"], row_splits),
-        np.asarray(lengths, np.int32),
-        truncated[windows.inputs],
-        valid[windows.inputs],
-        *(Ragged(values, row_splits) for values in located),
+        lengths=np.asarray(lengths, np.int32),
+        truncated=truncated[windows.inputs],
+        valid=valid[windows.inputs],
         source_rows=None if stride is None else windows.inputs.astype(np.int32),
+        **{name: Ragged(values, row_splits) for name, values in result.items()},
     )
 
 

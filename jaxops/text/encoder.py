@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxops.text.batch import TextBatch, check_batch
 from jaxops.text.core import utf8
@@ -116,7 +117,7 @@ class _Encode:
     max_growth: float
 
     def row_result(self) -> Encoding:
-        def of(dtype: type, *shape: int | None) -> jax.ShapeDtypeStruct:
+        def of(dtype: DTypeLike, *shape: int | None) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype)
 
         length = self.layout.max_length
@@ -129,7 +130,7 @@ class _Encode:
         assert layout.max_length is not None
         sequences = [self._tokenize(pipeline, *text) for text in texts]
         kept = layout.kept_lengths([sequence.lengths for sequence in sequences])
-        lengths = sum(kept) + layout.specials
+        lengths = sum(kept, jnp.int32(layout.specials))
 
         # `slots` counts from the start of the part at hand.
         shape = len(lengths), layout.max_length
@@ -140,6 +141,7 @@ class _Encode:
         blanks = BLANK | {"ids": layout.pad_id}
         result = {name: jnp.full(shape, blank, jnp.int32) for name, blank in blanks.items()}
         for part in layout.template:
+            values: dict[str, Any]
             if part.sequence is None:
                 size, values = jnp.int32(1), {"ids": part.token, "type_ids": part.type_id}
             else:

@@ -1,6 +1,7 @@
 """`load_tokenizer`."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from jaxops.text.building import build_tokenizer
 from jaxops.text.files import formats
 from jaxops.text.files.config import Config
-from jaxops.text.files.reading import read_json, reference_float
+from jaxops.text.files.reading import read_json, read_text, reference_float
 from jaxops.text.files.source import Sibling, locate
 from jaxops.text.files.spec import Spec, SpecError
 from jaxops.text.tokenizer import Tokenizer
@@ -38,27 +39,29 @@ def load_tokenizer(
         ValueError: a file is malformed, or has something that is not supported.
     """
     path, sibling = locate(source, revision)
-    digest = hashlib.sha256(repr((add_prefix_space, pattern, special_tokens)).encode())
+    files = [path]
 
     def noted(name: str) -> Path | None:
         if found := sibling(name):
-            _add_file(digest, found)
+            files.append(found)
         return found
 
     try:
         config = Config.read(noted)
         description, is_native = _describe(path, noted, config, pattern, special_tokens)
-        _add_file(digest, path)
         if add_prefix_space is not None:
             formats.set_prefix_space(description, bool(add_prefix_space))
-        return build_tokenizer(description, config, digest.hexdigest(), renumber=is_native)
+        fingerprint = _fingerprint(files, [add_prefix_space, pattern, dict(special_tokens or {})])
+        return build_tokenizer(description, config, fingerprint, renumber=is_native)
     except SpecError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def _add_file(digest: "hashlib._Hash", path: Path) -> None:
-    with path.open("rb") as file:
-        digest.update(hashlib.file_digest(file, "sha256").digest())
+def _fingerprint(files: list[Path], options: list[object]) -> str:
+    """Stored with tokenized corpora, so the recipe is fixed. How a file was saved plays no part."""
+    texts = [json.dumps(options, sort_keys=True), *(read_text(file).rstrip() for file in files)]
+    digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts)
+    return hashlib.sha256(digests).hexdigest()
 
 
 def _describe(

@@ -44,6 +44,11 @@ class Tokenizer:
         """One more than the highest id, added tokens included."""
         return len(self._vocabulary.tokens)
 
+    @property
+    def fingerprint(self) -> str:
+        """A SHA-256, in hexadecimal, of the files and the options that it was loaded from."""
+        return self._vocabulary.fingerprint
+
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it (`"Ġthe"`, `"##ing"`), or None."""
         return self._vocabulary.ids.get(token)

@@ -126,7 +126,9 @@ def test_how_a_file_was_saved_changes_nothing(kind, tmp_path):
         1,
     )
     for save in SAVED_AS.values():
-        assert_same_tables(load(save), expected)
+        found = load(save)
+        assert_same_tables(found, expected)
+        assert found.fingerprint == expected.fingerprint
 
 
 def changed(path, value):
@@ -142,8 +144,16 @@ def test_merges_as_pairs_and_stored_padding_change_nothing():
     assert_same_tables(from_json(description), from_json(SMALL))
 
 
+def test_the_fingerprint_follows_the_files_and_stays_across_releases():
+    assert (
+        from_json(SMALL).fingerprint
+        == "89e023aaaa738751fda43a095689aad068e060c21194c70b5d7f0d5c527f2ebc"
+    )
+    assert from_json(changed("model.merges", ["a b"])).fingerprint != from_json(SMALL).fingerprint
+
+
 def test_scores_are_read_as_the_reference_reads_them():
-    scores = (-np.random.default_rng(0).random(3000) * 20).tolist() + [-1e-7, -3.0]
+    scores = [*(-np.random.default_rng(0).random(3000) * 20).tolist(), -1e-7, -3.0]
     model = {"type": "Unigram", "unk_id": 0, "vocab": [[str(i), s] for i, s in enumerate(scores)]}
     saved = json.loads(tokenizers.Tokenizer.from_str(json.dumps({"model": model})).to_str())
     expected = [score for _, score in saved["model"]["vocab"]]

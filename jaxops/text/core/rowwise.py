@@ -52,7 +52,7 @@ def map_rows(function: RowFunction, tables: Any, rows: Any, row_result: Any, ran
     # Its values are unused. Its type has the leading axes, sharded and varying as any operand's.
     frame = sum(leaf.astype(jnp.int32).sum(range(rank, leaf.ndim)) for leaf in row_leaves)
     call = _Call(function, table_tree, row_tree, result_tree, tuple(results))
-    return result_tree.unflatten(_map_rows_p.bind(frame, *row_leaves, *table_leaves, call=call))
+    return call.result.unflatten(_map_rows_p.bind(frame, *row_leaves, *table_leaves, call=call))
 
 
 def _result_types(frame: Any, *operands: Any, call: _Call) -> list[Any]:

@@ -86,8 +86,8 @@ def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]
     words = pack_bits(mask)
     count = lax.population_count(words).astype(jnp.int32).sum()
 
-    def visit_word(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-        def emit_lowest(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def visit_word(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
+        def emit_lowest(carry: tuple) -> tuple:
             word, found, positions = carry
             bit = lax.population_count(~word & (word - 1)).astype(jnp.int32)
             return word & (word - 1), found + 1, put(positions, found, index * WORD + bit)

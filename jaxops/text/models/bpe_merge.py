@@ -50,7 +50,7 @@ def merge_short_pieces(
     slots = lax.broadcasted_iota(jnp.int32, shape, 0)
     used = lengths.max()
 
-    def load_slot(count: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def load_slot(count: jax.Array, carry: tuple) -> tuple:
         cells, ranks, following = carry
         slot = used - 1 - count
         symbol = once(jnp.where(slot < lengths, take(symbols, starts + slot), -1))
@@ -62,7 +62,7 @@ def merge_short_pieces(
     carry = empty, jnp.full(shape, NO_MERGE, jnp.int32), empty[0]
     cells, ranks, _ = lax.fori_loop(0, used, load_slot, carry)
 
-    def merge_once(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def merge_once(carry: tuple) -> tuple:
         cells, ranks, best = carry
 
         def cell_after(slot: jax.Array) -> jax.Array:  # Unsigned, an empty cell is the greatest.
@@ -91,7 +91,7 @@ def merge_short_pieces(
         )
         return cells, ranks, _best(ranks)
 
-    def can_merge(carry: tuple[jax.Array, ...]) -> jax.Array:
+    def can_merge(carry: tuple) -> jax.Array:
         return carry[2].min() >> _SLOT_BITS != NO_MERGE
 
     cells = lax.while_loop(can_merge, merge_once, (cells, ranks, _best(ranks)))[0]
@@ -139,7 +139,7 @@ def merge_long_pieces(
 
     Symbols form a linked list, and pieces are independent, so one queue serves them all.
     """
-    is_long = (pieces.lengths > longer_than) & (indices(pieces.lengths.size) < pieces.count)
+    is_long = (pieces.lengths > longer_than) & (indices(pieces.lengths.size) < pieces.total)
 
     def link_piece(
         start: jax.Array, length: jax.Array, state: tuple[jax.Array, jax.Array, jax.Array, Queue]

@@ -30,11 +30,11 @@ _LENGTH_KEYS = 256
 
 
 class Pieces(NamedTuple):
-    """The first `count` entries are pieces. One that has its tokens is given a length of 0."""
+    """The first `total` entries are pieces. One that has its tokens is given a length of 0."""
 
     starts: jax.Array
     lengths: jax.Array
-    count: jax.Array
+    total: jax.Array
 
 
 def _lookup_lanes(size: int) -> int:
@@ -69,7 +69,7 @@ def for_each_piece(pieces: Pieces, buckets: Sequence[Bucket], state: State) -> S
     A chunk takes as many rounds as its longest piece needs, so pieces are sorted by length. Lanes
     past the last piece have a length of 0.
     """
-    order, ends = group_by_key(_length_key(pieces.lengths), pieces.count, _LENGTH_KEYS)
+    order, ends = group_by_key(_length_key(pieces.lengths), pieces.total, _LENGTH_KEYS)
     start = ends[0]
     for bucket in buckets:
         stop = ends[-1] if bucket.longest is None else take(ends, _length_key(bucket.longest))
@@ -114,12 +114,12 @@ class WholePieces:
         """Write the tokens of the pieces that are here, and mark those pieces as done."""
         lanes = _lookup_lanes(data.size)
         byte = neighbours(data, GAP)
-        quads = once(sum(byte(k).astype(jnp.uint32) << 8 * k for k in range(4)))
+        quads = once(sum((byte(k).astype(jnp.uint32) << 8 * k for k in range(4)), jnp.uint32(0)))
 
-        def look_up_chunk(first: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def look_up_chunk(first: jax.Array, carry: tuple) -> tuple:
             all_lengths, tokens = carry
             starts = read_chunk(pieces.starts, first, lanes)
-            is_real = first + indices(lanes) < pieces.count
+            is_real = first + indices(lanes) < pieces.total
             lengths = once(jnp.where(is_real, read_chunk(all_lengths, first, lanes), 0))
             words = [
                 take(quads, starts + offset)
@@ -136,6 +136,6 @@ class WholePieces:
             return all_lengths, put(tokens, starts, found, where=is_real)
 
         lengths, tokens = for_chunks(
-            0, pieces.count, lanes, look_up_chunk, (pieces.lengths, tokens)
+            0, pieces.total, lanes, look_up_chunk, (pieces.lengths, tokens)
         )
         return pieces._replace(lengths=lengths), tokens

@@ -86,7 +86,7 @@ class Unigram:
         carry = jnp.int32(0), starts, Bits(zero, zero), history, choices
         choices = lax.while_loop(lambda c: (c[1] < stops).any(), add_character, carry)[-1]
 
-        def step_back(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def step_back(carry: tuple) -> tuple:
             end, before_unknown, tokens = carry
             choice, active = take(choices, end - 1), end > starts
             token, start = choice >> SIZE_BITS, end - (choice & MAX_TOKEN_BYTES)

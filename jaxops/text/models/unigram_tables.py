@@ -49,7 +49,7 @@ def load(spec: Spec, byte_level: bool) -> Model:
     costs = np.append(costs, costs.max() + _UNKNOWN_PENALTY)
     node_costs = np.where(trie.values == NO_VALUE, np.inf, costs[trie.values >> SIZE_BITS])
 
-    words = {}
+    words: dict[bytes, int] = {}
     for length in range(1, KEY_BYTES + 1):
         group = np.flatnonzero((lengths == length) & (sizes <= KEY_BYTES))
         spellings = labels[(lengths.cumsum() - lengths)[group] + np.arange(length)[:, None]]

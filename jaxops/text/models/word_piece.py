@@ -31,7 +31,7 @@ class WordPiece:
             stops = starts + lengths
             too_long = take(characters, stops - 1) - take(characters, starts) >= self.max_characters
 
-            def next_token(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            def next_token(carry: tuple) -> tuple:
                 active, at, tokens = carry
                 root = jnp.where(at == starts, ROOT, self.continuation)
                 found, ends = self.trie.longest_match(

@@ -77,7 +77,7 @@ class Compose:
     @classmethod
     def build(cls, classes: CharacterTable, attaching: Iterable[str]) -> "Compose":
         compositions = unicode.compositions()
-        pairs = np.array([(ord(first), ord(second)) for first, second in compositions])
+        pairs = np.array([list(map(ord, pair)) for pair in compositions])
         composites = np.array(list(map(ord, compositions.values())), np.int32)
         pool, edits = pool_of([composite.encode() for composite in compositions.values()])
         table = HashTable.build(pairs, np.arange(len(pairs)))
@@ -92,7 +92,7 @@ class Compose:
         runs, count = positions_of(heads, spare=lanes)
         leads = last_marked(~utf8.is_continuation(stream.data))
 
-        def compose_run(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def compose_run(carry: tuple) -> tuple:
             active, at, starter_at, starter, blocking_class, edits = carry
             point = take(points, at)
             own_class = self.classes.get(point).astype(jnp.int32)
@@ -165,7 +165,7 @@ def load(spec: Spec) -> tuple[Stage, ...]:
     if form.endswith("D"):
         return decompose, reorder
     compositions, canonical = unicode.compositions(), unicode.decompositions(compatible=False)
-    attaching = unicode.combining_classes().keys() | {second for _, second in compositions}
+    attaching = unicode.combining_classes().keys() | {pair[1] for pair in compositions}
     restored = {c for c in compositions.values() if decompositions[c] == canonical[c]}
     in_doubt = _set_of(attaching | (decompositions.keys() - restored))
     return (ComposedForm(in_doubt, decompose, reorder, Compose.build(reorder.classes, attaching)),)

@@ -81,7 +81,7 @@ class Precompiled:
             found = (first + indices(lanes) < count) & (rest != NO_VALUE)
 
             # For the offsets' sake each old character gets one new one, and the last the rest.
-            def edit_byte(offset: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            def edit_byte(offset: jax.Array, carry: tuple) -> tuple:
                 edits, rest = carry
                 at = starts + offset
                 byte, left = take(stream.data, at), rest & MAX_REPLACEMENT

@@ -1,5 +1,6 @@
 """SentencePiece's way with spaces: they become a visible character that begins each word."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxops.text.core.arrays import neighbours, take
@@ -28,7 +29,7 @@ class Metaspace:
         stream = rewrite(stream, edits, self.pool, growth=len(self.replacement) + 1)
         return stream.split_at(self._at_replacement(stream)) if self.split else stream
 
-    def _at_replacement(self, stream: Stream) -> Array:
+    def _at_replacement(self, stream: Stream) -> jax.Array:
         byte = neighbours(stream.data, GAP)
         found = byte(0) == self.replacement[0]
         for offset, expected in enumerate(self.replacement[1:], start=1):

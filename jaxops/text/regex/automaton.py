@@ -46,7 +46,7 @@ class Automaton:
         return outputs[::-1] if reverse else outputs
 
     def _run_serially(self, inputs: jax.Array, reverse: bool) -> jax.Array:
-        def step(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        def step(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
             index = inputs.size - 1 - count if reverse else count
             cell = carry[0] + take(inputs, index)
             return take(self.transitions, cell), put(carry[1], index, take(self.outputs, cell))

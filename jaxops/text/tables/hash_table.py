@@ -1,6 +1,5 @@
 """A perfect hash table: one probe, and a comparison of the whole key."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxops.text.core.arrays import once, take
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.tables.placement import place
 
+_SEEDS = 8  # One fails if two keys share both hashes, which is rare even among millions.
 _ODD = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
@@ -44,7 +44,7 @@ class HashTable:
         """From distinct `keys` [entries, words] and their `values` [entries]."""
         keys = keys.astype(np.uint32)
         bits = max(int(len(keys) * 1.25).bit_length(), 4)
-        for seed in itertools.count():
+        for seed in range(_SEEDS):
             buckets, trails = _hash(list(keys.T), seed, bits)
 
             def slot_of(items: Any, choices: np.ndarray, trails: np.ndarray = trails) -> np.ndarray:
@@ -52,11 +52,10 @@ class HashTable:
 
             choices = place(buckets, 1 << bits - 2, slot_of, range(1 << 32), 1 << bits)
             if choices is not None:
-                break
-            assert len(np.unique(keys, axis=0)) == len(keys), "no seed separates equal keys"
-        cells = np.full((1 << bits, keys.shape[1] + 1), missing, np.int32).view(np.uint32)
-        cells[slot_of(slice(None), choices[buckets])] = np.column_stack([keys, values])
-        return cls(choices.astype(np.uint32), cells.reshape(-1), seed, missing)
+                cells = np.full((1 << bits, keys.shape[1] + 1), missing, np.int32).view(np.uint32)
+                cells[slot_of(slice(None), choices[buckets])] = np.column_stack([keys, values])
+                return cls(choices.astype(np.uint32), cells.reshape(-1), seed, missing)
+        raise ValueError(f"no perfect hash was found for its {len(keys)} entries")
 
     def get(self, *words: jax.Array) -> jax.Array:
         """The value of each key."""

@@ -76,7 +76,7 @@ class Trie:
         Where there is none they are `NO_VALUE` and `start`.
         """
 
-        def advance(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def advance(carry: tuple) -> tuple:
             depth, nodes, values, ends = carry
             at = starts + depth
             nodes = once(jnp.where(at < stops, self.step(nodes, take(data, at)), DEAD))

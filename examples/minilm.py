@@ -1,0 +1,89 @@
+"""all-MiniLM-L6-v2, a small BERT that embeds sentences, written with jaxops ops."""
+
+import functools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_LENGTH = 256  # Tokens. The model's makers cut longer texts too.
+
+Affine = tuple[jax.Array, jax.Array]  # A weight as PyTorch's [out, in] and a bias; or a LayerNorm.
+
+
+class Block(NamedTuple):
+    query_key_value: Affine
+    attention_out: Affine
+    attention_norm: Affine
+    mlp_in: Affine
+    mlp_out: Affine
+    mlp_norm: Affine
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Model:
+    token_embedding: jax.Array
+    position_embedding: jax.Array
+    type_embedding: jax.Array
+    embedding_norm: Affine
+    blocks: tuple[Block, ...]
+    heads: int = field(metadata={"static": True})
+    epsilon: float = field(metadata={"static": True})
+
+
+def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
+    """`[batch, length]` ids, padded on the right, to unit vectors `[batch, width]`."""
+    linear = functools.partial(jaxops.linear, transpose_weight=True)
+    norm = functools.partial(jaxops.layer_norm, epsilon=model.epsilon)
+    gelu = functools.partial(jax.nn.gelu, approximate=False)
+
+    positions = model.position_embedding[: ids.shape[1]] + model.type_embedding[:1]
+    x = norm(model.token_embedding[ids] + positions[None], *model.embedding_norm)
+    for block in model.blocks:
+        projected = linear(x, *block.query_key_value).reshape(*ids.shape, 3, model.heads, -1)
+        query, key, value = jnp.unstack(projected, axis=2)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key)
+        weights = jaxops.softmax(scores, where=mask[:, None, None], scale=query.shape[-1] ** -0.5)
+        attended = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+        x = linear(attended.reshape(x.shape), *block.attention_out, residual=x)
+        x = norm(x, *block.attention_norm)
+        hidden = linear(x, *block.mlp_in, activation=gelu)
+        x = norm(linear(hidden, *block.mlp_out, residual=x), *block.mlp_norm)
+    pooled = x.sum(axis=1, where=mask[..., None])  # The mean points the same way.
+    return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
+
+
+def load(name: str = NAME) -> Model:
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    config = json.loads(Path(hf_hub_download(name, "config.json")).read_bytes())
+    tensors = load_file(hf_hub_download(name, "model.safetensors"))
+
+    def affine(*layers: str) -> Affine:
+        weight, bias = (
+            [tensors[f"{each}.{part}"] for each in layers] for part in ("weight", "bias")
+        )
+        return jnp.concatenate(weight), jnp.concatenate(bias)
+
+    def block(prefix: str) -> Block:
+        inputs = (f"{prefix}.attention.self.{each}" for each in ("query", "key", "value"))
+        rest = "attention.output.dense", "attention.output.LayerNorm", "intermediate.dense"
+        rest += "output.dense", "output.LayerNorm"
+        return Block(affine(*inputs), *(affine(f"{prefix}.{layer}") for layer in rest))
+
+    kinds = "word", "position", "token_type"
+    return Model(
+        *(jnp.asarray(tensors[f"embeddings.{kind}_embeddings.weight"]) for kind in kinds),
+        embedding_norm=affine("embeddings.LayerNorm"),
+        blocks=tuple(block(f"encoder.layer.{i}") for i in range(config["num_hidden_layers"])),
+        heads=config["num_attention_heads"],
+        epsilon=config["layer_norm_eps"],
+    )
