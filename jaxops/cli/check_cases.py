@@ -80,7 +80,8 @@ def _masked(op: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 def _rows(function: Any, reference: Any, columns: int, **operands: str) -> Case:
     sizes = {"m": 2**24 // columns, "k": columns}
-    return Case(function, reference, {"x": "mk", **operands}, sizes, {"m": 5, "k": 197})
+    small_sizes = {"m": 2, "k": 20011} if columns > 20011 else {"m": 5, "k": 197}
+    return Case(function, reference, {"x": "mk", **operands}, sizes, small_sizes)
 
 
 def _product(function: Any, reference: Any, **operands: str) -> Case:

@@ -99,7 +99,7 @@ def _read(path: Path, key: dict[str, Any]) -> Trial | None:
         sound = all(0 < value < math.inf for value in seconds.values())
         if stored["key"] == key and sound and (not seconds or "xla" in seconds):
             return Trial(seconds, dict(stored["rejections"]), bool(stored["complete"]))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass
     return None
 

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.dispatch.call import Call, Labels
-from jaxops.dispatch.op import Op
+from jaxops.dispatch.op import Op, Operands
 
 Splits = dict[str | None, tuple[str, ...]]  # The mesh axes that split the axes of each label.
 
@@ -25,17 +25,22 @@ def align(op: Op, options: Any, **operands: jax.Array | None) -> dict[str, Any]:
         return present
 
     splits = splits_of(call, types)
+    specs = [spec_for(labels, splits) for labels in call.labels(types)[0]]
+    moves = tuple(
+        (name, NamedSharding(mesh_of(types), spec))
+        for name, each, spec in zip(call.names, types, specs, strict=True)
+        if mesh_axes_by_axis(spec) != mesh_axes_by_axis(each.sharding.spec)
+    )
+    if moves:
+        present |= _resharded(present, moves)
     varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
-    for name, each, labels in zip(call.names, types, call.labels(types)[0], strict=True):
-        spec = spec_for(labels, splits)
-        if mesh_axes_by_axis(spec) != mesh_axes_by_axis(each.sharding.spec):
-            present[name] = _reshard(present[name], NamedSharding(mesh_of(types), spec))
-        present[name] = vary_over(present[name], varying)
-    return present
+    return {name: vary_over(operand, varying) for name, operand in present.items()}
 
 
-# Under `jit`, resharding needs no mesh in context: the operand brings its devices.
-_reshard = functools.partial(jax.jit, static_argnums=1)(lambda x, to: jax.reshard(x, to))
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
+def _resharded(operands: Operands, moves: tuple[tuple[str, NamedSharding], ...]) -> Operands:
+    """Needs no mesh in context, because one of the operands brings its devices to the `jit`."""
+    return {name: jax.reshard(operands[name], sharding) for name, sharding in moves}
 
 
 def vary_over(x: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:

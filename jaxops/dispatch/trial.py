@@ -89,12 +89,12 @@ def _contest(
     deadline: float,
     report: Callable[[Trial], None],
 ) -> None:
-    xla = jax.jit(call.xla).lower(*types).compile()
-    needed, allowed = _bytes_needed(xla, types), _bytes_allowed(device)
-    if needed > allowed:
+    needed, allowed = _bytes_needed(call, types), _bytes_allowed(device)
+    if needed > allowed:  # Before compiling, since XLA's own autotuning allocates too.
         why = f"needs {needed / 2**20:.0f} MiB, and may take {allowed / 2**20:.0f} MiB"
         return report(Trial(rejections={"the trial": why}, repeatable=False))
 
+    xla = jax.jit(call.xla).lower(*types).compile()
     operands = jax.jit(functools.partial(_sample, call, types))()
     expected = xla(*operands)
     tolerance = _tolerance(call, (*types, *expected))
@@ -180,11 +180,10 @@ def _tolerance(call: Call, arrays: Sequence[Any]) -> float:
     return max(4 * rounding, 1e-4, call.op.tolerance(call.options))
 
 
-def _bytes_needed(xla: jax.stages.Compiled, types: Sequence[jax.ShapeDtypeStruct]) -> int:
-    """The operands; XLA's scratch; and the results as expected, as compared and as queued."""
-    memory: Any = xla.memory_analysis()
-    operand_bytes = sum(each.size * each.dtype.itemsize for each in types)
-    return operand_bytes + memory.temp_size_in_bytes + 4 * memory.output_size_in_bytes
+def _bytes_needed(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> int:
+    """Each array four times over: as itself, as a rival's, and as scratch that may be wider."""
+    arrays = (*types, *jax.eval_shape(call.xla, *types))
+    return 4 * sum(each.size * each.dtype.itemsize for each in arrays)
 
 
 def _bytes_allowed(device: Any) -> int:

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import train
 
+from tests.ops.conftest import compile_quickly  # noqa: F401
+
 TEXT = "The café opens at nine.\nIt closes at five, and then the cat sleeps on the counter.\n" * 20
 
 

@@ -1,0 +1,1 @@
+from tests.ops.conftest import compile_quickly  # noqa: F401

@@ -1,0 +1,14 @@
+import pytest
+
+from jaxops.dispatch import measurements
+from tests.ops.conftest import compile_quickly  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    """Each test starts as a new process would, with an empty cache and default settings."""
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("JAXOPS_TRIALS", raising=False)
+    monkeypatch.delenv("JAXOPS_TRIAL_SECONDS", raising=False)
+    monkeypatch.setattr(measurements, "_remembered", {})
+    return tmp_path / "cache"

@@ -1,0 +1,100 @@
+"""Trials on disk: reused by the next process, and harmless when they cannot be."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.dispatch import measurements
+from jaxops.dispatch.trial import Trial
+from tests.dispatch.contest import Contest
+
+X = np.ones((8, 32), np.float32)
+
+
+def trial_runs_in_a_new_process(x=X, **keywords):
+    """Whether an op that nothing in memory knows of is measured. The kernel must win either way."""
+    measurements._remembered.clear()
+    double = Contest("broken", "quick", **keywords)
+    assert jaxops.explain(double, x).groups[0].implementation == "rival"
+    return ("broken", x.shape) in double.launched
+
+
+def test_a_trial_is_reused_even_with_trials_off(monkeypatch):
+    assert trial_runs_in_a_new_process()
+    assert not trial_runs_in_a_new_process()
+    monkeypatch.setenv("JAXOPS_TRIALS", "off")
+    assert not trial_runs_in_a_new_process()
+
+
+def test_the_key_has_the_call_and_every_version(monkeypatch, cache_folder):
+    assert trial_runs_in_a_new_process()
+    (path,) = cache_folder.iterdir()
+    assert json.loads(path.read_text())["key"]["device"] == jax.devices()[0].device_kind
+
+    assert trial_runs_in_a_new_process(X[:4])
+    assert trial_runs_in_a_new_process(version=2)
+    monkeypatch.setattr(jax, "__version__", "99.0")
+    assert trial_runs_in_a_new_process()
+    monkeypatch.setattr(measurements, "_FORMAT", 99)
+    assert trial_runs_in_a_new_process()
+
+
+def test_the_key_of_an_activation_is_what_it_computes():
+    def key(activation):
+        jaxpr = jax.make_jaxpr(lambda x: jaxops.linear(x, x.T, activation=activation))(X)
+        return repr(jaxpr.eqns[-1].params["call"])
+
+    assert key(jax.nn.gelu) == key(lambda y: jax.nn.gelu(y))
+    assert " at 0x" not in key(jax.nn.gelu)
+    assert key(lambda y: y * 0.1) != key(lambda y: y * 0.10000001)
+
+
+def edited(**changes):
+    return lambda stored: json.dumps(json.loads(stored) | changes).encode()
+
+
+DAMAGE = {
+    "empty": lambda stored: b"",
+    "cut off": lambda stored: stored[: len(stored) // 2],
+    "binary": lambda stored: bytes(range(256)),
+    "a list": lambda stored: b"[]",
+    "nested without end": lambda stored: b"[" * 100_000,
+    "another call's": edited(key={}),
+    "times that are no numbers": edited(seconds={"xla": "soon"}),
+    "a time that is NaN": edited(seconds={"xla": 1.0, "rival 'broken'": float("nan")}),
+    "no time for XLA": edited(seconds={"rival 'broken'": 1.0}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_measured_again_and_repaired(damage, cache_folder):
+    trial_runs_in_a_new_process()
+    (path,) = cache_folder.iterdir()
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert trial_runs_in_a_new_process()
+    assert not trial_runs_in_a_new_process()
+
+
+def test_a_cache_that_cannot_be_written_costs_one_trial_a_process(cache_folder):
+    cache_folder.write_text("A file is in the way, which unlike permissions stops root too.")
+    assert trial_runs_in_a_new_process()
+
+    double = Contest("broken", "quick")
+    jaxops.explain(double, X)
+    assert double.launched == [("quick", X.shape)]
+
+
+def test_a_reader_never_sees_half_of_what_others_write(cache_folder):
+    path, key = cache_folder / "trial.json", {"call": "x" * 100_000}
+
+    def write_and_read(number):
+        measurements._write(path, key, Trial({"xla": float(number)}))
+        return measurements._read(path, key)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert None not in list(pool.map(write_and_read, range(1, 200)))
+    assert list(cache_folder.iterdir()) == [path]
