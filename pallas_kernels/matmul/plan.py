@@ -118,10 +118,12 @@ def schedules(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
 def _fit(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfig | None:
     """Give a tile the deepest pipeline that fits, and share its work out among the blocks."""
     room = gpu.shared_bytes - SHARED_ALIGNMENT  # For the barriers.
+    # The widest accumulator leaves a long activation too few registers for a wide slab.
+    is_crowded = problem.activation is not None and tile.columns > 128
     options = (
         replace(tile, stages=stages, slab=slab)
         for stages in range(MIN_STAGES, MAX_STAGES + 1)
-        for slab in {NARROW_SLAB, problem.widest_slab}
+        for slab in {NARROW_SLAB, NARROW_SLAB if is_crowded else problem.widest_slab}
     )
     fitting = [
         config

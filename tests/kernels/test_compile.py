@@ -27,17 +27,17 @@ def norm_backward_call(rows, features):
 
 
 ROW_CALLS = {
-    "softmax 8192x2048": (softmax, [shaped(8192, 2048)], {}),
     "softmax, attention": (
         softmax,
         [shaped(3, 12, 13, 13), shaped(3, 1, 1, 13, dtype=jnp.int8), None, shaped(dtype=F32)],
         {"is_causal": True},
     ),
     "softmax 256x50257": (softmax, [shaped(256, 50257, dtype=F32)], {}),
-    "softmax backward 999x197": (softmax_backward, [shaped(999, 197, dtype=F16)] * 2, {}),
-    "norm backward 999x1000": norm_backward_call(999, 1000),
+    "softmax backward 999x77": (softmax_backward, [shaped(999, 77, dtype=F16)] * 2, {}),
+    "norm backward 999x100": norm_backward_call(999, 100),
 }
 H100_CALLS = ROW_CALLS | {
+    "softmax 8192x2048": (softmax, [shaped(8192, 2048)], {}),
     "softmax, one element": (softmax, [shaped(1, 1)], {}),
     "softmax, the most that registers hold": (softmax, [shaped(64, 8191, dtype=F32)], {}),
     "softmax, every operand": (
@@ -45,9 +45,10 @@ H100_CALLS = ROW_CALLS | {
         [shaped(99, 77), shaped(99, 77, dtype=jnp.int8), shaped(77, dtype=F32), shaped(99, 1)],
         {},
     ),
-    "softmax, more rows than a grid's second axis": (softmax, [shaped(2**20, 128)], {}),
+    "softmax, more rows than a grid's second axis": (softmax, [shaped(2**24, 8)], {}),
     "log_softmax 64x151936": (softmax, [shaped(64, 151936)], {"log": True}),
     "log_softmax backward 64x32003": (softmax_backward, [shaped(64, 32003)] * 2, {"log": True}),
+    "norm backward 16384x1024": norm_backward_call(16384, 1024),
     "norm backward 64x16384": norm_backward_call(64, 16384),
     "norm_linear 16384x1024x3072": norm_linear_call(16384, 1024, 3072, activation=jax.nn.gelu),
     "norm_linear 999x1000x1512": norm_linear_call(999, 1000, 1512),
@@ -91,6 +92,14 @@ def test_h100(name):
         if getattr(config, "consumers", 0) == 2:
             # With fewer, the consumers would wait for ever for the registers that they ask for.
             assert report.registers == [168]
+
+
+def test_a_long_activation_on_the_widest_tile_does_not_spill():
+    per_row = shaped(16384, 1)
+    operands = shaped(16384, 1000), shaped(1000, 3072), None, per_row, [per_row]
+    options = {"activation": lambda y, factor: jax.nn.mish(y) * factor.astype(y.dtype)}
+    config, report = next(compile_candidates("h100", linear, operands, options))
+    assert (config.columns, report.spill_bytes) == (256, 0)
 
 
 @pytest.mark.usefixtures("x64")

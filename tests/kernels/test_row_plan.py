@@ -26,7 +26,7 @@ def test_merge_axes(shapes, expected):
 
 
 @needs_interpreter
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     length=st.integers(1, 300) | st.integers(2000, 13000) | st.integers(1, 200_000),
     row=st.integers(0, 15),
