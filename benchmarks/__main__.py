@@ -16,6 +16,12 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument("--only", choices=["ops", "tokenizer"], help="run just this part")
+    parser.add_argument(
+        "--tokenizer",
+        action="append",
+        metavar="NAME",
+        help="a Hub name or a path; may be repeated (default: GPT-2's)",
+    )
     parser.add_argument("--json", type=Path, metavar="PATH", help="write the results here too")
     parser.add_argument(
         "--dtype",
@@ -25,8 +31,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     # Whatever would fail at the end of a long run fails here instead.
-    if args.only == "tokenizer" and not args.files:
-        parser.error("--only tokenizer needs at least one text file")
+    if (args.only == "tokenizer" or args.tokenizer) and not args.files:
+        parser.error("timing a tokenizer needs at least one text file")
     for path in args.files:
         if not path.is_file():
             parser.error(f"{path} is not a file")
@@ -54,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.only != "ops" and args.files:
         from benchmarks import tokenizer  # Its peers need not be installed to time the ops.
 
-        report("tokenizer", tokenizer.run(args.files))
+        report("tokenizer", tokenizer.run(args.files, args.tokenizer or [tokenizer.GPT2]))
 
 
 if __name__ == "__main__":
