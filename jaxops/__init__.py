@@ -1,11 +1,13 @@
 """From raw bytes to model output inside one `jax.jit`."""
 
 from jaxops.dispatch import explain, tune, use_implementation
+from jaxops.ops.attention import attention
 from jaxops.ops.linear import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.norm import layer_norm, rms_norm
 from jaxops.ops.softmax import log_softmax, softmax
 
 __all__ = [
+    "attention",
     "explain",
     "layer_norm",
     "layer_norm_linear",

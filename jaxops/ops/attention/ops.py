@@ -1,0 +1,90 @@
+"""The three attention ops: forward, its tangent, and the transpose of that, which is the backward.
+
+Both derivatives recompute the weights from the log-sum-exp, so no score is ever saved.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
+from jaxops.dispatch.primitive import _primitive_of
+from jaxops.ops.attention import forms
+from jaxops.ops.attention.problem import (
+    INPUTS,
+    KEY_AXES,
+    QUERY_AXES,
+    ROW_AXES,
+    SCORE_AXES,
+    WHOLE_AXES,
+    AttentionOptions,
+)
+
+_DIFFERENTIABLE = ("query", "key", "value", "bias")
+_SAVED = {"output": QUERY_AXES, "residual": ROW_AXES}
+
+
+def _forward_signature(options: AttentionOptions) -> Signature:
+    return Signature(INPUTS, (QUERY_AXES, ROW_AXES)[: 1 + options.residual], WHOLE_AXES)
+
+
+def _tangent_signature(options: AttentionOptions) -> Signature:
+    tangents = {f"{name}_tangent": INPUTS[name] for name in _DIFFERENTIABLE}
+    return Signature(INPUTS | _SAVED | tangents, (QUERY_AXES, ROW_AXES), WHOLE_AXES)
+
+
+def _backward_signature(options: AttentionOptions) -> Signature:
+    cotangents = {"cotangent": QUERY_AXES, "residual_cotangent": ROW_AXES}
+    results = (QUERY_AXES, KEY_AXES, KEY_AXES, SCORE_AXES)[: 3 + options.bias_gradient]
+    return Signature(INPUTS | _SAVED | cotangents, results, (*WHOLE_AXES, "g"))
+
+
+def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
+    options, implementation = replace(call.options, residual=True), call.implementation
+    results = bind(ATTENTION, options, implementation, **operands)
+    saved = dict(zip(_SAVED, results, strict=True))
+    tangents = {f"{name}_tangent": tangent for name, tangent in tangents.items()}
+    result_tangents = bind(_TANGENT, options, implementation, **operands, **saved, **tangents)
+    count = 1 + call.options.residual
+    return results[:count], result_tangents[:count]
+
+
+def _pull_back(call: Call, known: Operands, cotangents: Any) -> Operands:
+    """The cotangent of each tangent of an unmapped call. That of the residual is mostly None."""
+    options = replace(call.options, bias_gradient="bias_tangent" in call.names)
+    of_output, of_residual = cotangents
+    gradients = bind(
+        _BACKWARD,
+        options,
+        call.implementation,
+        **known,
+        cotangent=jax.numpy.zeros_like(known["output"]) if of_output is None else of_output,
+        residual_cotangent=of_residual,
+    )
+    return {f"{name}_tangent": g for name, g in zip(_DIFFERENTIABLE, gradients, strict=False)}
+
+
+def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+    named = call.named(operands)
+    known = {name: each for name, each in named.items() if not name.endswith("_tangent")}
+    present = [None if isinstance(each, ad.Zero) else each for each in cotangents]
+    with_results = replace(call, mapped=tuple((*names, "results") for names in call.mapped))
+    pulled = with_results.vmapped(
+        lambda known, results: _pull_back(call, known, results["results"]),
+        known,
+        {"results": present},  # type: ignore[dict-item]
+    )
+
+    def summed(name: str) -> jax.Array:
+        unmapped = [depth for depth, names in enumerate(call.mapped) if name not in names]
+        return pulled[name].sum(unmapped) if unmapped else pulled[name]
+
+    return [summed(name) if ad.is_undefined_primal(each) else None for name, each in named.items()]
+
+
+ATTENTION = Op("attention", _forward_signature, forms.forward, _jvp)
+_TANGENT = Op("attention_tangent", _tangent_signature, forms.tangent)
+_BACKWARD = Op("attention_backward", _backward_signature, forms.backward)
+ad.primitive_transposes[_primitive_of(_TANGENT)] = _transpose
