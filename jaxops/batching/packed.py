@@ -1,0 +1,141 @@
+"""Packed rows: filling them from a plan, and taking them apart again."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.batching.fields import as_given
+from jaxops.batching.planning import Pieces
+from jaxops.batching.ragged import Ragged, run_indices
+
+# Rows are filled this many tokens at a time: few enough that the indices stay in the CPU's cache.
+_BLOCK_TOKENS = 1 << 15
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packed:
+    """Several sequences to a row.
+
+    It is a pytree of its first three attributes, so a jitted function that takes it compiles once
+    a shape. The others have one item for each entry of `unpack`. They stay on the host, and are
+    None in a copy that JAX has made.
+
+    Attributes:
+        values: `[rows, length, ...]`, or a dict of such arrays.
+        segment_ids: int32 `[rows, length]`. They count from 1 in each row, and padding is 0.
+        positions: int32 `[rows, length]`. They count from 0 in each segment, and padding is 0.
+        truncated: bool `[entries]`: the sequence was cut.
+        sources: int64 `[entries, 2]`: the sequence's index in the input, and the offset in it at
+            which the entry begins. Only `pack_stream` gives offsets other than 0.
+    """
+
+    values: Any
+    segment_ids: Any
+    positions: Any
+    truncated: Any = None
+    sources: Any = None
+    _pieces: Pieces | None = dataclasses.field(default=None, repr=False)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        names = "values", "segment_ids", "positions"
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Packed":
+        return cls(*children)
+
+
+def unpack(packed: Packed, outputs: Any) -> list[Any]:
+    """Each sequence's part of `outputs`, in the order in which the sequences were given.
+
+    Args:
+        packed: what `pack` or `pack_stream` gave.
+        outputs: `[rows, length, ...]`, such as a model's result, or a pytree of such arrays.
+
+    Returns:
+        For each sequence a NumPy array `[its length, ...]`, or a pytree of them. The pieces of a
+        sequence that `pack` split are joined again.
+    """
+    if not isinstance(packed, Packed):
+        raise TypeError(f"packed must come from pack, but it is a {type(packed).__name__}")
+    if (pieces := packed._pieces) is None:
+        raise ValueError(
+            "packed has been through jit, device_put or tree.map, which keep its rows only. "
+            "Pass the one that pack returned."
+        )
+    shape = packed.segment_ids.shape
+    tokens = run_indices(pieces.rows * shape[1] + pieces.columns, pieces.sizes)
+    first_pieces = np.searchsorted(pieces.sequences, np.arange(len(packed.sources) + 1))
+    row_splits = np.concatenate([[0], pieces.sizes.cumsum()])[first_pieces]
+
+    def take_apart(output: Any) -> Ragged:
+        if isinstance(output, jax.core.Tracer):
+            raise TypeError("outputs is traced, but unpack gives many shapes: call it outside jit")
+        array = np.asarray(output)
+        if array.shape[:2] != shape:
+            raise ValueError(
+                f"outputs must begin with the axes [rows, length] = {list(shape)}, but one has "
+                f"shape {list(array.shape)}"
+            )
+        return Ragged(array.reshape(shape[0] * shape[1], *array.shape[2:])[tokens], row_splits)
+
+    leaves, structure = jax.tree.flatten(outputs)
+    if not leaves:
+        raise ValueError(f"outputs must hold an array, but it is {outputs!r}")
+    entries = zip(*map(take_apart, leaves), strict=True)
+    return [jax.tree.unflatten(structure, entry) for entry in entries]
+
+
+def fill_rows(
+    values: dict[Any, np.ndarray],
+    fills: dict[Any, np.ndarray],
+    starts: np.ndarray,
+    pieces: Pieces,
+    shape: tuple[int, int],
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    """Packed values, segment ids and positions. Piece `i` is read from `starts[i]` of `values`."""
+    rows, length = shape
+    run_starts, run_sizes, run_ids, row_splits = _runs(starts, pieces, shape)
+    run_firsts = (run_sizes.cumsum() - run_sizes) % length
+
+    packed = {key: np.empty(shape + flat.shape[1:], flat.dtype) for key, flat in values.items()}
+    segment_ids, positions = np.empty(shape, np.int32), np.empty(shape, np.int32)
+    columns = np.arange(length)
+    step = max(_BLOCK_TOKENS // length, 1)
+    for first in range(0, rows, step):
+        block = slice(first, first + step)
+        runs = slice(row_splits[first], row_splits[min(first + step, rows)])
+        ids, firsts, sources = (
+            np.repeat(each[runs], run_sizes[runs]).reshape(-1, length)
+            for each in (run_ids, run_firsts, run_starts)
+        )
+        is_padding = ids == 0
+        within = columns - firsts
+        within[is_padding] = 0
+        segment_ids[block], positions[block] = ids, within
+        sources += within
+        for key, flat in values.items():
+            flat.take(sources, axis=0, out=packed[key][block], mode="clip")  # "raise" would buffer.
+            packed[key][block][is_padding] = fills[key]
+    return as_given(packed), segment_ids, positions
+
+
+def _runs(starts: np.ndarray, pieces: Pieces, shape: tuple[int, int]) -> tuple[np.ndarray, ...]:
+    """Start, size and segment id of the runs that tile the rows, and where each row's runs begin.
+
+    A row is its pieces from left to right, then one run of padding, which may be empty.
+    """
+    rows, length = shape
+    order = np.argsort(pieces.rows * length + pieces.columns)
+    row_of = pieces.rows[order]
+    row_splits = np.concatenate([[0], (np.bincount(row_of, minlength=rows) + 1).cumsum()])
+    slots = np.arange(len(order)) + row_of
+    run_starts, run_sizes = np.zeros((2, row_splits[-1]), np.int64)
+    run_ids = np.zeros(row_splits[-1], np.int32)
+    run_starts[slots], run_sizes[slots] = starts[order], pieces.sizes[order]
+    run_ids[slots] = slots - row_splits[row_of] + 1
+    run_sizes[row_splits[1:] - 1] = length - np.bincount(pieces.rows, pieces.sizes, rows)
+    return run_starts, run_sizes, run_ids, row_splits

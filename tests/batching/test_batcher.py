@@ -1,0 +1,202 @@
+"""`DynamicBatcher`. Events decide what happens when; no test depends on the machine's speed."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import queue
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from jaxops.batching import DynamicBatcher
+
+PATIENCE = 120  # Seconds after which a test has hung.
+
+
+def double(items):
+    for item in items:
+        if item < 0:
+            raise ValueError(item)
+    return [2 * item for item in items]
+
+
+@contextlib.contextmanager
+def busy(**options):
+    """A batcher that is stuck in the item 0 until `release` is set, and the batches it got."""
+    started, release, seen = threading.Event(), threading.Event(), []
+
+    def fn(items):
+        seen.append(items)
+        started.set()
+        release.wait(PATIENCE)
+        return double(items)
+
+    with DynamicBatcher(fn, timeout_ms=0, **options) as batcher:
+        try:
+            running = batcher.submit(0)
+            assert started.wait(PATIENCE)
+            assert not running.cancel()
+            yield batcher, release, seen
+        finally:
+            release.set()
+    assert running.result(0) == 0
+
+
+def test_32_threads_each_get_their_own_answer_or_error():
+    def caller(first):
+        items = [-item if item % 97 == 1 else item for item in range(first, 20_000, 32)]
+        for item, future in [(item, batcher.submit(item)) for item in items]:
+            if item < 0:
+                assert future.exception(PATIENCE).args == (item,)
+            else:
+                assert future.result(PATIENCE) == 2 * item
+
+    with (
+        DynamicBatcher(double, batch_sizes=[1, 8, 32], max_queue_size=100) as batcher,
+        concurrent.futures.ThreadPoolExecutor(32) as pool,
+    ):
+        list(pool.map(caller, range(32)))
+    assert (batcher.stats().items, batcher.stats().failed) == (20_000, 207)
+
+
+def test_it_flushes_when_full_or_after_the_timeout_or_on_close():
+    with DynamicBatcher(double, max_batch_size=2, timeout_ms=math.inf) as batcher:
+        futures = [batcher.submit(item) for item in (1, 2, 3)]
+        assert futures[1].result(PATIENCE) == 4
+        assert not futures[2].done()
+    assert futures[2].result(0) == 6
+    with DynamicBatcher(double, timeout_ms=1) as batcher:
+        assert batcher.submit(1).result(PATIENCE) == 2
+    with pytest.raises(RuntimeError, match="closed"):
+        batcher.submit(1)
+
+
+def test_batches_and_their_halves_are_filled_up_and_counted():
+    with busy(batch_sizes=[4, 2]) as (batcher, _, seen):
+        assert batcher.stats().throughput is None
+        futures = [batcher.submit(item) for item in (1, 2, -3, 4, 5, 6, 7)]
+    assert seen == [[0, 0], [1, 2, -3, 4], [1, 2], [-3, 4], [-3, -3], [4, 4], [5, 6, 7, 7]]
+    assert [future.result() for future in futures if not future.exception()] == [
+        2,
+        4,
+        8,
+        10,
+        12,
+        14,
+    ]
+    stats = batcher.stats()
+    assert (stats.items, stats.failed, stats.batches, stats.fill) == (8, 1, 7, 14 / 18)
+    assert 0 < stats.latency_p50_ms <= stats.latency_p95_ms <= stats.latency_p99_ms
+    assert 0 < stats.throughput <= 8 / (stats.latency_p99_ms / 1e3)
+
+
+def test_a_jitted_function_compiles_once_a_size():
+    shapes = []
+    negate = jax.jit(lambda x: shapes.append(x.shape) or -x)
+    with DynamicBatcher(lambda items: negate(np.array(items)), batch_sizes=[4, 16]) as batcher:
+        for count in range(1, 12):
+            futures = [batcher.submit(item) for item in range(count)]
+            assert [-future.result(PATIENCE) for future in futures] == list(range(count))
+    assert sorted(shapes) in ([(4,)], [(4,), (16,)])
+
+
+@pytest.mark.parametrize(
+    ("fn", "kind"),
+    [
+        (lambda items: [], ValueError),
+        (lambda items: None, TypeError),
+        (lambda items: {"a": items}, TypeError),
+        (lambda items: next(iter([])), RuntimeError),
+        (lambda items: sys.exit(), SystemExit),
+    ],
+)
+def test_a_broken_fn_fails_its_items_and_not_the_batcher(fn, kind):
+    with DynamicBatcher(fn, timeout_ms=0) as batcher:
+        for item in range(2):
+            assert type(batcher.submit(item).exception(PATIENCE)) is kind
+
+
+def test_the_queue_is_bounded_and_cancelling_frees_a_place():
+    with busy(max_queue_size=2) as (batcher, _, seen):
+        first, _ = batcher.submit(1), batcher.submit(2)
+        for timeout in (0, 0.001):
+            with pytest.raises(queue.Full, match="2 items"):
+                batcher.submit(9, timeout=timeout)
+        assert first.cancel()
+        assert concurrent.futures.wait([first], 0).done == {first}
+        batcher.submit(3, timeout=0)
+    assert seen == [[0], [2, 3]]
+
+
+def test_a_blocked_caller_goes_on_when_there_is_room():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, busy(max_queue_size=1) as state:
+        batcher, release, _ = state
+        batcher.submit(1)
+        blocked = pool.submit(batcher.submit, 2)
+        assert not concurrent.futures.wait([blocked], 0.05).done
+        release.set()
+        assert blocked.result(PATIENCE).result(PATIENCE) == 4
+
+
+def test_close_can_cancel_what_has_not_started():
+    with busy() as (batcher, release, seen):
+        pending = [batcher.submit(item) for item in (1, 2)]
+        pending[-1].add_done_callback(lambda _: release.set())
+        batcher.close(cancel_pending=True)
+        assert all(future.cancelled() for future in pending)
+        assert not concurrent.futures.wait(pending, 0).not_done
+    assert seen == [[0]]
+
+
+def test_a_callback_may_submit_and_close():
+    later = []
+
+    def callback(_):
+        later.extend(batcher.submit(item) for item in (2, 3, 4))
+        batcher.close()
+        done.set()
+
+    done = threading.Event()
+    with busy(max_queue_size=1) as (batcher, release, _):
+        batcher.submit(1).add_done_callback(callback)
+        release.set()
+        assert done.wait(PATIENCE)
+    assert [future.result(0) for future in later] == [4, 6, 8]
+
+
+def test_a_full_queue_does_not_block_the_event_loop():
+    async def main(batcher, release):
+        async with batcher:
+            tasks = [asyncio.create_task(batcher.submit_async(item)) for item in (1, -2, 3, 4)]
+            await asyncio.sleep(0)
+            tasks[2].cancel()
+            await asyncio.wait([tasks[2]])
+            release.set()
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    with busy(max_queue_size=1) as (batcher, release, seen):
+        one, bad, cancelled, four = asyncio.run(main(batcher, release))
+    assert (one, bad.args, type(cancelled), four) == (2, (-2,), asyncio.CancelledError, 8)
+    assert seen[1] == [1, -2, 4]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fn": None},
+        {"fn": asyncio.sleep},
+        {"max_batch_size": 0},
+        {"timeout_ms": math.nan},
+        {"batch_sizes": 8},
+        {"batch_sizes": []},
+        {"batch_sizes": [0, 8]},
+        {"max_queue_size": 0},
+    ],
+)
+def test_bad_arguments(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        DynamicBatcher(**{"fn": double} | options)

@@ -1,0 +1,142 @@
+"""`pad` and `group_by_length`, and the forms that `sequences` may take."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxops.batching import Ragged, group_by_length, pack, pad
+
+ROWS = [[1, 2, 3, 4, 5], [], [6, 7]]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "multiple_of", "length"),
+    [("longest", 1, 5), ("longest", 3, 6), ("power_of_two", 1, 8), (7, 1, 7), ([16, 4, 6], 4, 8)],
+)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_each_strategy(strategy, multiple_of, length, side):
+    values, mask = pad(ROWS, strategy, multiple_of=multiple_of, value=-1, side=side)
+    gaps = [[-1] * (length - len(row)) for row in ROWS]
+    pairs = zip(ROWS, gaps, strict=True)
+    assert values.tolist() == [row + gap if side == "right" else gap + row for row, gap in pairs]
+    np.testing.assert_array_equal(mask, values != -1, strict=True)
+
+
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        [np.array([1, 2], np.uint16), [], np.array([3], np.uint16)],
+        (jnp.array(row, jnp.uint16) for row in ([1, 2], [], [3])),
+        Ragged(np.array([9, 1, 2, 3, 9], np.uint16), np.array([1, 3, 3, 4])),
+        Ragged(jnp.array([1, 2, 3], jnp.uint16), jnp.array([0, 2, 2, 3])),
+    ],
+)
+def test_every_form_keeps_its_dtype(sequences):
+    expected = np.array([[1, 2], [0, 0], [3, 0]], np.uint16)
+    np.testing.assert_array_equal(pad(sequences).values, expected, strict=True)
+
+
+def test_trailing_axes_and_fields():
+    frames = [np.ones((2, 3), jnp.bfloat16), [], np.ones((1, 3), jnp.bfloat16)]
+    values, _ = pad({"frames": frames, "labels": [[1, 2], [], [3]]}, value={"labels": -100})
+    assert values["frames"].dtype == jnp.bfloat16
+    assert values["frames"].astype(int).sum(-1).tolist() == [[3, 3], [0, 0], [3, 0]]
+    assert values["labels"].tolist() == [[1, 2], [-100, -100], [3, -100]]
+
+
+def test_nothing_to_pad():
+    assert pad([], 4).values.shape == (0, 4)
+    assert pad([np.zeros((0, 3))], 4).values.shape == (1, 4, 3)
+
+
+@pytest.mark.parametrize("strategy", [3, [2, 3]])
+@pytest.mark.parametrize(("side", "kept"), [("right", [1, 2, 3]), ("left", [3, 4, 5])])
+def test_too_long_is_an_error_or_is_flagged(strategy, side, kept):
+    with pytest.raises(ValueError, match=r"length 5.*truncate=True.*sequence 0"):
+        pad(ROWS, strategy)
+    padded = pad(ROWS, strategy, truncate=True, truncation_side=side)
+    assert padded.values.tolist() == [kept, [0, 0, 0], [6, 7, 0]]
+    assert padded.truncated.tolist() == [True, False, False]
+
+
+def test_padded_goes_into_jit():
+    total = jax.jit(lambda padded: padded.values.sum(1, where=padded.mask))
+    assert total(pad(ROWS, value=100)).tolist() == [15, 0, 13]
+
+
+@pytest.mark.parametrize("function", [pad, pack])
+@pytest.mark.parametrize(
+    ("sequences", "options", "message"),
+    [
+        ([1, 2], {}, r"sequences\[0\] must be an array.*pass \[sequence\]"),
+        (["a b"], {}, "Tokenize text first"),
+        ([{"ids": [1]}], {}, "pass a dict of lists"),
+        ("ab", {}, "must be a list of arrays"),
+        ({}, {}, "no fields"),
+        ([[[1], [2, 3]]], {}, "differ in shape"),
+        ([np.ones((1, 2)), np.ones((1, 3))], {}, r"sequence 1 has shape \(1, 3\)"),
+        ([np.ones(1, np.uint64), [1]], {}, "mixes uint64"),
+        ({"a": [[1]], "b": [[1], [2]]}, {}, "have 1 and 2 sequences"),
+        ({"a": [[1], [2]], "b": [[1], [2, 3]]}, {}, "sequence 1 has lengths 1 and 2"),
+        (Ragged(np.ones(2), np.array([0, 3])), {}, "between 0 and its 2 values"),
+        (Ragged(np.ones(2), np.array([0, 2, 1], np.uint32)), {}, "must never fall"),
+        (Ragged(np.ones(2), np.array([0.0, 2.0])), {}, "integer row_splits"),
+        ([np.ones(1, np.uint16)], {"value": -100}, "does not fit.*uint16"),
+        ([[1]], {"value": 0.5}, "does not fit"),
+        ([[1]], {"value": None}, "value must be a number"),
+        ({"a": [[1]]}, {"value": {"b": 1}}, "the field 'b'"),
+    ],
+)
+def test_bad_sequences(function, sequences, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        function(sequences, 8, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"strategy": "long"}, {"strategy": 0}, {"strategy": []}, {"side": "top"}, {"multiple_of": 0}],
+)
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+        pad(ROWS, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, list, lambda x: Ragged(x, np.array([0, 2]))])
+def test_inside_jit_is_refused(wrap):
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: pad(wrap(x)))(np.ones((2, 2)))
+
+
+@given(
+    st.lists(st.integers(0, 20), max_size=40),
+    st.sampled_from(["longest", "power_of_two", 20, (4, 12, 24)]),
+    st.none() | st.integers(0, 3),
+)
+def test_groups_cover_everything_and_use_their_budget(lengths, strategy, seed):
+    groups = group_by_length(lengths, 64, strategy, multiple_of=2, seed=seed)
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    with_room = 0
+    for group in groups:
+        mask = pad([[1] * lengths[index] for index in group], strategy, multiple_of=2).mask
+        assert mask.size <= 64
+        with_room += mask.size + mask.shape[1] <= 64
+    assert with_room <= 1
+
+
+def test_a_seed_shuffles_groups_reproducibly():
+    def groups(seed):
+        return [group.tolist() for group in group_by_length(np.arange(50) % 9, 16, seed=seed)]
+
+    assert groups(0) == groups(0) != groups(1)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [([3, 9], "sequence 1 alone has length 9"), (ROWS, "one integer a sequence"), ([-1], "negat")],
+)
+def test_bad_lengths(lengths, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        group_by_length(lengths, 8)
