@@ -3,9 +3,9 @@
 import argparse
 import importlib.metadata
 
-from jaxops.cli import check
+from jaxops.cli import check, tokenize
 
-_COMMANDS = {"check": check}
+_COMMANDS = {"check": check, "tokenize": tokenize}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,0 +1,161 @@
+"""The input formats. Each reads a file as records, and gives a record's document."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from jaxops.corpus import parquet
+from jaxops.corpus.streams import DamagedStreamError, read_lines
+
+Format = Literal["text", "jsonl", "parquet"]
+Unit = Literal["line", "paragraph", "file"]
+
+# The number of its first line or its row, from 1, and its content: None if too long to hold.
+Record = tuple[int, Any]
+
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".jsonlines", ".json"
+_COMPRESSION_SUFFIXES = ".gz", ".gzip", ".zst", ".zstd"
+
+
+class BadRecordError(Exception):
+    """One record is unusable, and the message says why. Those after it can still be read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How files are read. See `tokenize_files`."""
+
+    field: str
+    unit: Unit
+    max_document_bytes: int
+
+    def records(self, file: IO[bytes], format: Format, skip: int = 0) -> Iterator[Record]:
+        """The records after the first `skip`. Blank lines are not records."""
+        if format == "parquet":
+            return parquet.rows(file, self.field, skip)
+        # JSON may spend six characters on a byte, and has other fields beside the text.
+        limit = self.max_document_bytes
+        lines = _numbered_lines(file, 6 * limit + (1 << 20) if format == "jsonl" else limit + 1)
+        if format == "text" and self.unit != "line":
+            records = _joined(lines, limit, at_blank_lines=self.unit == "paragraph")
+        else:
+            records = (each for each in lines if each[1] is None or each[1].strip())
+        return itertools.islice(records, skip, None)
+
+    def count(self, path: Path, format: Format) -> int:
+        with path.open("rb") as file:
+            if format == "parquet":
+                return parquet.open_table(file, self.field).metadata.num_rows
+            return sum(1 for _ in self.records(file, format))
+
+    def document(self, content: Any, format: Format) -> tuple[str, int]:
+        """A record's text, and its size in UTF-8."""
+        if content is None:
+            raise BadRecordError(
+                f"{self.field!r} is null" if format == "parquet" else self._too_long("more")
+            )
+        if format == "parquet":
+            text = content.decode(errors="surrogateescape")
+        elif "\0" in content:
+            raise BadRecordError("it holds NUL bytes, like a binary file or UTF-16 with no BOM")
+        elif format == "jsonl":
+            _utf8_size(content, _NOT_UTF8)
+            text = self._json_field(content)
+        else:
+            text = content if self.unit == "file" else content.removesuffix("\n")
+        size = _utf8_size(text, _LONE_SURROGATE if format == "jsonl" else _NOT_UTF8)
+        if size > self.max_document_bytes:
+            raise BadRecordError(self._too_long(f"{size:,}"))
+        return text, size
+
+    def _json_field(self, line: str) -> str:
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+            raise BadRecordError(f"broken JSON ({cause}); expected one object a line") from None
+        except (RecursionError, ValueError):
+            raise BadRecordError("JSON that is nested too deeply, or has a huge number") from None
+        if not isinstance(record, dict):
+            raise BadRecordError(f"expected one JSON object a line, found {line.strip():.40}")
+        if self.field not in record:
+            raise BadRecordError(f"there is no field {self.field!r}, only {list(record)!s:.200}")
+        if not isinstance(text := record[self.field], str):
+            raise BadRecordError(f"{self.field!r} must be a string, found {json.dumps(text):.40}")
+        return text
+
+    def _too_long(self, size: str) -> str:
+        limit = self.max_document_bytes
+        return f"a document may have {limit:,} bytes (--max-document-bytes), and this has {size}"
+
+    def detect(self, path: Path, format: Format | None) -> Format:
+        """The file's format. Whatever shows that none of it can be read is raised now."""
+        name = Path(path.name.lower())
+        suffix = Path(name.stem).suffix if name.suffix in _COMPRESSION_SUFFIXES else name.suffix
+        with path.open("rb") as file:
+            if not file.read(1):
+                return "text"
+            is_parquet = suffix == ".parquet" or parquet.has_magic(file)
+            if format == "parquet" or (format is None and is_parquet):
+                parquet.open_table(file, self.field)
+                return "parquet"
+            file.seek(0)
+            first = next(self.records(file, "jsonl"), (1, ""))[1] or ""
+        if format is not None:
+            return format
+        if suffix in (".csv", ".tsv"):
+            raise ValueError(
+                f"{path} is a table. Convert it to JSONL or Parquet, or pass --format text to "
+                "take its lines as they are."
+            )
+        if suffix in (".txt", ".text", ".md"):
+            if first.lstrip().startswith('{"') and first.rstrip().endswith("}"):
+                raise ValueError(
+                    f"{path} is named as text but begins as JSON. Pass --format jsonl or "
+                    "--format text."
+                )
+            return "text"
+        return "jsonl" if suffix in _JSON_SUFFIXES or first.lstrip().startswith("{") else "text"
+
+
+_NOT_UTF8 = "invalid UTF-8; the file must be UTF-8, or UTF-16 with a BOM"
+_LONE_SURROGATE = "the text has an escape such as \\ud83d that is only half of a character"
+
+
+def _utf8_size(text: str, problem: str) -> int:
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError:
+        raise BadRecordError(problem) from None
+
+
+def _numbered_lines(file: IO[bytes], limit: int) -> Iterator[Record]:
+    number = 0
+    try:
+        for number, line in enumerate(read_lines(file, limit), 1):
+            yield number, line
+    except DamagedStreamError as error:
+        raise ValueError(
+            f"{file.name}, line {number + 1}: the compressed data is corrupt or cut short ({error})"
+        ) from None
+
+
+def _joined(lines: Iterator[Record], limit: int, *, at_blank_lines: bool) -> Iterator[Record]:
+    """Paragraphs, or the whole file as one record. No more than `limit` characters are held."""
+
+    def is_break(record: Record) -> bool:
+        return at_blank_lines and record[1] is not None and not record[1].strip()
+
+    for is_gap, group in itertools.groupby(lines, is_break):
+        if is_gap:
+            continue
+        first, size, held = 0, 0, []
+        for number, line in group:
+            first = first or number
+            size += limit + 2 if line is None else len(line)
+            if size <= limit + 1:
+                held.append(line)
+        yield first, "".join(held) if size <= limit + 1 else None

@@ -1,0 +1,137 @@
+"""The stored format: the names in a folder, and a part's `manifest.json`. See docs/corpus.md."""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT = "jaxops-corpus"
+VERSION = 1
+MANIFEST = "manifest.json"
+SKIPPED = "skipped.jsonl"
+SPLITS_DTYPE = np.dtype("<i8")
+
+_PART_NAME = re.compile(r"part-(\d{5,})-of-(\d{5,})")
+
+
+def part_folder(folder: Path, index: int, count: int) -> Path:
+    return folder / f"part-{index:05}-of-{count:05}"
+
+
+def part_counts(folder: Path) -> set[int]:
+    """Into how many parts the runs that have a manifest in `folder` were divided."""
+    names = (_PART_NAME.fullmatch(path.parent.name) for path in folder.glob(f"*/{MANIFEST}"))
+    return {int(name[2]) for name in names if name}
+
+
+def shard_files(part: Path, index: int) -> tuple[Path, Path]:
+    """The files of a shard's ids and of its document boundaries."""
+    return part / f"{index:05}.ids.npy", part / f"{index:05}.splits.npy"
+
+
+@dataclasses.dataclass
+class Manifest:
+    """What a part was made from, and how much of it is safely on disk."""
+
+    tokenizer: dict[str, Any]
+    dtype: str
+    settings: dict[str, Any]
+    inputs: list[dict[str, Any]]
+    shards: list[dict[str, int]] = dataclasses.field(default_factory=list)
+    skipped: int = 0
+    # Where an unfinished run goes on. None once it is complete.
+    resume: dict[str, int] | None = None
+
+    @property
+    def ids_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype).newbyteorder("<")
+
+    def total(self, what: str) -> int:
+        """Of `"documents"` or of `"tokens"`."""
+        return sum(shard[what] for shard in self.shards)
+
+    @classmethod
+    def load(cls, part: Path) -> "Manifest":
+        path = part / MANIFEST
+        try:
+            stored = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise ValueError(f"{path} was not written by jaxops tokenize")
+        if stored.get("version") != VERSION:
+            raise ValueError(
+                f"{path} has format version {stored.get('version')!r}, but this jaxops reads "
+                f"version {VERSION}. Upgrade jaxops."
+            )
+        fields = {field.name: stored.get(field.name) for field in dataclasses.fields(cls)}
+        manifest = cls(**fields)  # type: ignore[arg-type]
+        if not _has_shape(fields, _SHAPE) or manifest.dtype not in ("uint16", "uint32"):
+            raise ValueError(f"{path} is damaged: a field is missing or has the wrong type")
+        if stored.get("complete") is not (manifest.resume is None):
+            raise ValueError(f"{path} is damaged: 'complete' and 'resume' disagree")
+        return manifest
+
+    def save(self, part: Path) -> None:
+        """Replace the manifest in one step: whenever this is killed, one of the two is whole."""
+        head = {"format": FORMAT, "version": VERSION, "complete": self.resume is None}
+        draft = part / f"{MANIFEST}.tmp"
+        with draft.open("wb") as file:
+            file.write(json.dumps(head | vars(self), indent=1).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_names(part)  # The shards that it lists must be there first.
+        draft.replace(part / MANIFEST)
+        _sync_names(part)
+
+    def difference(self, other: "Manifest") -> str | None:
+        """How the two differ in what decides their tokens, if they do."""
+        if self.tokenizer["fingerprint"] != other.tokenizer["fingerprint"]:
+            return "the tokenizer is different"
+        for name, value in self.settings.items():
+            if value != other.settings.get(name):
+                return f"{name} is {other.settings.get(name)!r}, not {value!r}"
+        if len(self.inputs) != len(other.inputs):
+            return f"there are {len(other.inputs)} input files, not {len(self.inputs)}"
+        for number, (own, theirs) in enumerate(zip(self.inputs, other.inputs, strict=True), 1):
+            if own["name"] != theirs["name"]:
+                return f"input file {number} is {theirs['name']}, not {own['name']}"
+            both_read = own["sha256"] and theirs["sha256"]
+            if own["bytes"] != theirs["bytes"] or (both_read and own["sha256"] != theirs["sha256"]):
+                return f"the content of {own['name']} is different"
+            if both_read and own["format"] != theirs["format"]:
+                return f"{own['name']} is read as {theirs['format']}, not {own['format']}"
+        return None
+
+
+_SHAPE = {
+    "tokenizer": {"fingerprint": str, "vocab_size": int},
+    "settings": {"separator_id": int | None, "max_document_bytes": int},
+    "inputs": [{"name": str, "bytes": int, "format": str | None, "sha256": str | None}],
+    "shards": [{"documents": int, "tokens": int}],
+    "skipped": int,
+    "resume": dict | None,
+}
+
+
+def _has_shape(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            key in value and _has_shape(value[key], inner) for key, inner in shape.items()
+        )
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
+    return isinstance(value, shape)
+
+
+def _sync_names(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

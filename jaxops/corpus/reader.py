@@ -1,0 +1,147 @@
+"""`Corpus`: the documents in a folder of shards."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxops.batching import Ragged
+from jaxops.corpus.arrays import map_array
+from jaxops.corpus.manifest import (
+    MANIFEST,
+    SPLITS_DTYPE,
+    Manifest,
+    part_counts,
+    part_folder,
+    shard_files,
+)
+from jaxops.corpus.writer import check_shards
+
+# Each mapped shard holds two file descriptors, of which a process may have as few as 256.
+_MAPPED_SHARDS = 64
+
+
+class _Shard(NamedTuple):
+    ids: Path
+    splits: Path
+    dtype: np.dtype
+
+
+class Corpus:
+    """The documents that `tokenize_files` wrote, of all its parts in order, mapped into memory.
+
+    `corpus[i]` is a read-only array of document `i`'s ids, with its separator. A pickle holds only
+    the folder's path, so a corpus is cheap to send to workers, and can be the source of a Grain
+    pipeline.
+
+    Attributes:
+        folder: its absolute path.
+        token_count: of all documents together.
+        dtype: of the ids, uint16 or uint32.
+        vocab_size: the tokenizer's.
+        fingerprint: the tokenizer's, to compare with `Tokenizer.fingerprint`.
+        separator_id: the token that ends each document, or None.
+
+    Raises:
+        FileNotFoundError: there is no corpus in `folder`.
+        ValueError: a part is missing, unfinished or damaged, or the parts are of different runs.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).resolve()
+        parts = _load_parts(self.folder)
+        first = next(iter(parts.values()))
+        self.token_count = sum(manifest.total("tokens") for manifest in parts.values())
+        self.dtype = first.ids_dtype
+        self.vocab_size: int = first.tokenizer["vocab_size"]
+        self.fingerprint: str = first.tokenizer["fingerprint"]
+        self.separator_id: int | None = first.settings["separator_id"]
+
+        self._shards = [
+            _Shard(*shard_files(part, index), self.dtype)
+            for part, manifest in parts.items()
+            for index in range(len(manifest.shards))
+        ]
+        counts = (shard["documents"] for manifest in parts.values() for shard in manifest.shards)
+        self._first_documents = list(itertools.accumulate(counts, initial=0))
+        self._identity = hashlib.sha256(repr(list(parts.values())).encode()).hexdigest()
+        self._mapped = functools.lru_cache(_MAPPED_SHARDS)(_map_shard)
+
+    def __len__(self) -> int:
+        return self._first_documents[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        """A document's ids; for a slice, a list of documents."""
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        if not -len(self) <= (number := operator.index(index)) < len(self):
+            raise IndexError(f"there is no document {number} in a corpus of {len(self)}")
+        number %= len(self)
+        shard = bisect.bisect_right(self._first_documents, number) - 1
+        return self._mapped(self._shards[shard])[number - self._first_documents[shard]]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for shard in self._shards:
+            yield from self._mapped(shard)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """int64 `[documents]`: the tokens in each, found without reading any ids."""
+        lengths = [self._mapped(shard).lengths for shard in self._shards]
+        return np.concatenate([np.zeros(0, np.int64), *lengths])
+
+    def __getstate__(self) -> tuple[Path, str]:
+        return self.folder, self._identity
+
+    def __setstate__(self, state: tuple[Path, str]) -> None:
+        folder, identity = state
+        Corpus.__init__(self, folder)
+        if self._identity != identity:
+            raise ValueError(f"{folder} has been written again since this Corpus was pickled")
+
+    def __repr__(self) -> str:
+        # Grain compares this when it restores a checkpoint, so it holds no memory address.
+        return f"Corpus({str(self.folder)!r}, documents={len(self)}, tokens={self.token_count})"
+
+
+def _map_shard(shard: _Shard) -> Ragged:
+    return Ragged(map_array(shard.ids, shard.dtype), map_array(shard.splits, SPLITS_DTYPE))
+
+
+def _load_parts(folder: Path) -> dict[Path, Manifest]:
+    counts = part_counts(folder)
+    if not counts:
+        if (folder / MANIFEST).exists() and part_counts(folder.parent):
+            raise ValueError(f"{folder} is one part of a corpus; open {folder.parent}")
+        if any(folder.glob("part-*-of-*")):
+            raise ValueError(f"{folder} is unfinished. Run jaxops tokenize again.")
+        raise FileNotFoundError(f"{folder} is not a folder that jaxops tokenize has written")
+    if len(counts) > 1:
+        raise ValueError(f"{folder} mixes runs that were divided into {sorted(counts)} parts")
+    (count,) = counts
+    paths = [part_folder(folder, index, count) for index in range(count)]
+    parts = {path: Manifest.load(path) for path in paths if (path / MANIFEST).exists()}
+    unfinished = [
+        f"{index}/{count}"
+        for index, path in enumerate(paths)
+        if path not in parts or parts[path].resume is not None
+    ]
+    if unfinished:
+        which = f" with --shard {', '.join(unfinished[:10])}" if count > 1 else ""
+        more = f" and {len(unfinished) - 10} more" if len(unfinished) > 10 else ""
+        raise ValueError(f"{folder} is unfinished. Run jaxops tokenize again{which}{more}.")
+
+    # Only the parts that read a file know its hash, and those are neighbours.
+    for before, after in itertools.pairwise(paths):
+        if difference := parts[before].difference(parts[after]):
+            raise ValueError(f"{after} is not of the same run as {before.name}: {difference}")
+    for path, manifest in parts.items():
+        check_shards(path, manifest)
+    return parts

@@ -1,0 +1,74 @@
+"""From a file's bytes to its text, whatever the compression, encoding and line ends."""
+
+import codecs
+import gzip
+import importlib
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import IO, Any
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+# What cannot be decoded becomes a lone surrogate, which no valid text holds, so that it spoils one
+# line only. The built-in "surrogateescape" cannot do that for UTF-16.
+_MARK_ERRORS = "jaxops.corpus.mark"
+codecs.register_error(_MARK_ERRORS, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+class DamagedStreamError(Exception):
+    """Compressed data that is corrupt or cut short."""
+
+
+def import_extra(module: str, extra: str, path: object) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"reading {path} needs the {extra} extra: pip install 'jaxops[{extra}]'"
+        ) from error
+
+
+def read_lines(file: IO[bytes], limit: int) -> Iterator[str | None]:
+    """Each line, ending in "\\n" unless it is the last; None for one of over `limit` characters."""
+    stream, faults = _decompressed(file)
+    try:
+        start = stream.read(4)
+        stream.seek(0)
+        encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), None)
+        text = io.TextIOWrapper(stream, encoding or "utf-8", _MARK_ERRORS)
+        while line := text.readline(limit + 1):
+            if len(line) <= limit or line[-1] == "\n":
+                # Files that were joined with `cat` have byte order marks further on too.
+                yield line.removeprefix("\ufeff")
+                continue
+            while line and line[-1] != "\n":
+                line = text.readline(1 << 20)
+            yield None
+    except faults as error:
+        raise DamagedStreamError(str(error)) from error
+    finally:
+        stream.close()
+
+
+def _decompressed(file: IO[bytes]) -> tuple[Any, tuple[type[Exception], ...]]:
+    """A stream of the content, and what it raises if damaged. Names can lie; first bytes do not."""
+    magic = file.read(4)
+    file.seek(0)
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file), (EOFError, gzip.BadGzipFile, zlib.error)
+    is_skippable_frame = magic[1:] == b"\x2a\x4d\x18"  # As pzstd begins its files.
+    if magic == b"\x28\xb5\x2f\xfd" or is_skippable_frame:
+        module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        zstd = import_extra(module, "zstd", file.name)
+        options = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
+        return zstd.ZstdFile(file, options=options), (EOFError, zstd.ZstdError)
+    return file, ()

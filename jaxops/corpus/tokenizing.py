@@ -1,0 +1,202 @@
+"""`tokenize_files`: from files of text to a folder of token shards."""
+
+import dataclasses
+import os
+import time
+import typing
+from collections.abc import Iterable, Sequence, Set
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from jaxops import text
+from jaxops.batching.arguments import check_choice, check_count
+from jaxops.corpus import encoding
+from jaxops.corpus.formats import Format, Reading, Unit
+from jaxops.corpus.inputs import find_inputs, read_batches
+from jaxops.corpus.manifest import SKIPPED, Manifest, part_counts, part_folder
+from jaxops.corpus.writer import PartWriter
+from jaxops.text.tokenizer import check_tokenizer
+
+# A document is tokenized in one piece, and this is the most that fits a 16 MiB chunk with room
+# for normalizing. The next size of chunk takes eight times the memory.
+MAX_DOCUMENT_BYTES = 16_000_000
+SHARD_TOKENS = 100_000_000
+
+_LARGEST_DOCUMENT_BYTES = 128_000_000  # Likewise, for the tokenizer's largest chunk.
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """One part of a corpus, once it is complete.
+
+    Attributes:
+        documents: in the part.
+        tokens: in the part, separators included.
+        skipped: how many bad records were left out.
+        skipped_file: where they are listed, as JSONL.
+        new_tokens: the tokens that this call wrote; fewer than `tokens` if it resumed.
+        seconds: how long this call took.
+    """
+
+    documents: int
+    tokens: int
+    skipped: int
+    skipped_file: Path
+    new_tokens: int
+    seconds: float
+
+
+def tokenize_files(
+    tokenizer: text.Tokenizer,
+    files: Iterable[str | os.PathLike[str]],
+    folder: str | os.PathLike[str],
+    *,
+    format: Format | None = None,
+    field: str = "text",
+    unit: Unit = "line",
+    separator: str | None = None,
+    split_special_tokens: bool = True,
+    skip_bad: bool = False,
+    max_document_bytes: int = MAX_DOCUMENT_BYTES,
+    shard: tuple[int, int] = (0, 1),
+    shard_tokens: int = SHARD_TOKENS,
+    devices: Sequence[jax.Device] | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Tokenize files of any size into shards that `Corpus` reads. Call it again to resume.
+
+    Args:
+        tokenizer: from `text.load_tokenizer`.
+        files: text, JSONL or Parquet files, in order. The first two may be gzip or zstd.
+        folder: where to write.
+        format: that of every file. By default each one's name and first bytes tell.
+        field: the JSON field or Parquet column that holds the text.
+        unit: what a document is in a text file: a `"line"`, a `"paragraph"` or the `"file"`.
+        separator: the token that ends each document: by default the tokenizer's end token, and
+            `""` for none. Nothing else is added.
+        split_special_tokens: treat text such as `<|endoftext|>` in a document as plain text.
+        skip_bad: count and list bad records, where otherwise the first is an error.
+        max_document_bytes: a document with more bytes of UTF-8 is a bad record.
+        shard: `(i, n)` writes only the `i`th of `n` parts, from 0. Give every process the same
+            files and folder.
+        shard_tokens: a shard ends with the document that brings it to this many tokens.
+        devices: where to tokenize. By default on every local accelerator, or else every core.
+        progress: show a bar on standard error.
+
+    Raises:
+        ValueError: a record or file is bad, or `folder` was begun with other inputs or settings.
+        ImportError: a file needs the `parquet` or the `zstd` extra.
+        OSError: a file cannot be read, or the disk is full.
+    """
+    started = time.perf_counter()
+    check_tokenizer(tokenizer)
+    reading = _check_reading(format, field, unit, max_document_bytes)
+    shard = _check_shard(shard, Path(folder))
+    settings = dataclasses.asdict(reading) | {
+        "separator_id": (separator_id := _separator_id(tokenizer, separator)),
+        "split_special_tokens": bool(split_special_tokens),
+        "shard_tokens": check_count("shard_tokens", shard_tokens),
+    }
+    devices = encoding.choose_devices(devices)
+    inputs = find_inputs(_check_files(files), shard, reading, format)
+
+    def bar(label: str, **options: Any) -> tqdm:
+        total = sum(len(each.share) for each in inputs)
+        options |= {"unit": "B", "unit_scale": True, "disable": not progress}
+        return tqdm(desc=label, total=total, **options)
+
+    with bar("hashing", leave=False, delay=1) as hashed:
+        entries = []
+        for each in inputs:
+            entries.append(each.describe())
+            hashed.update(len(each.share))
+    wanted = Manifest(
+        tokenizer={"fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size},
+        dtype="uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32",
+        settings=settings,
+        inputs=entries,
+        resume={"file": 0, "records": 0, "skipped_bytes": 0},
+    )
+
+    with closing(PartWriter(part_folder(Path(folder), *shard), wanted)) as writer:
+        manifest, earlier_tokens = writer.manifest, writer.manifest.total("tokens")
+        if writer.cursor is not None:
+            size = encoding.batch_bytes(devices[0])
+            batches = read_batches(inputs, reading, writer.cursor, size, skip_bad)
+            encoded = encoding.encode_batches(
+                tokenizer, batches, devices, separator_id, split_special_tokens
+            )
+            try:
+                with closing(batches), closing(encoded), bar("tokenizing") as written:
+                    for batch, documents in encoded:
+                        writer.append(batch, documents)
+                        written.update(batch.bytes_read - written.n)
+            except ValueError:
+                if not manifest.shards:  # Nothing to resume, so do not refuse the corrected run.
+                    writer.abandon()
+                raise
+
+    return Summary(
+        documents=manifest.total("documents"),
+        tokens=manifest.total("tokens"),
+        skipped=manifest.skipped,
+        skipped_file=writer.folder / SKIPPED,
+        new_tokens=manifest.total("tokens") - earlier_tokens,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _check_files(files: Any) -> list[str | os.PathLike[str]]:
+    if isinstance(files, str | bytes | os.PathLike | Set) or not isinstance(files, Iterable):
+        raise TypeError(f"files must be a list of paths, in order, but it is {files!r}")
+    if not (listed := list(files)):
+        raise ValueError("files is empty. Did a pattern match nothing?")
+    return listed
+
+
+def _check_reading(format: Any, field: Any, unit: Any, max_document_bytes: Any) -> Reading:
+    if format is not None:
+        check_choice("format", format, typing.get_args(Format))
+    check_choice("unit", unit, typing.get_args(Unit))
+    if not isinstance(field, str):
+        raise TypeError(f"field must be the name of a field or column, but it is {field!r}")
+    if (limit := check_count("max_document_bytes", max_document_bytes)) > _LARGEST_DOCUMENT_BYTES:
+        raise ValueError(
+            f"max_document_bytes can be at most {_LARGEST_DOCUMENT_BYTES:,}, but it is {limit:,}"
+        )
+    return Reading(field, unit, limit)
+
+
+def _check_shard(shard: Any, folder: Path) -> tuple[int, int]:
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise TypeError(f"shard must be a pair (index, count), but it is {shard!r}")
+    index, count = check_count("shard's index", shard[0], 0), check_count("shard's count", shard[1])
+    if index >= count:
+        raise ValueError(f"shard is {index}/{count}, but its index counts from 0 to {count - 1}")
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, but the shards need a folder")
+    for other in part_counts(folder) - {count}:
+        raise ValueError(
+            f"{folder} holds a run in {other} part(s), but this one has {count}. Use the same "
+            "--shard I/N as before, or another folder."
+        )
+    return index, count
+
+
+def _separator_id(tokenizer: text.Tokenizer, separator: str | None) -> int | None:
+    if separator is None:
+        if tokenizer.eos_id is None:
+            raise ValueError(
+                "the tokenizer has no end token. Name the token that ends a document with "
+                "--separator, such as '[SEP]', or pass --separator '' for none."
+            )
+        return tokenizer.eos_id
+    if not isinstance(separator, str):
+        raise TypeError(f"separator must be a token's text, but it is {separator!r}")
+    if separator and tokenizer.token_to_id(separator) is None:
+        raise ValueError(f"the separator {separator!r} is not in the tokenizer's vocabulary")
+    return tokenizer.token_to_id(separator) if separator else None

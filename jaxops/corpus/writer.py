@@ -1,0 +1,159 @@
+"""Writing one part, so that it can be killed at any moment and go on to the same bytes.
+
+Files only ever grow, and the manifest says how much of each is good. Where shards end depends on
+the documents alone, never on batches or on when the manifest was saved.
+"""
+
+import contextlib
+import json
+import math
+import os
+import sys
+import time
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from jaxops.batching import Ragged
+from jaxops.corpus.arrays import GrowingArray, check_size
+from jaxops.corpus.inputs import Batch, Cursor
+from jaxops.corpus.manifest import MANIFEST, SKIPPED, SPLITS_DTYPE, Manifest, shard_files
+
+SAVE_SECONDS = 5.0  # About the most work that a kill loses. Each save waits for the disk.
+
+
+class PartWriter:
+    """Begins the part in `folder` that `wanted` describes, or goes on with it."""
+
+    def __init__(self, folder: Path, wanted: Manifest) -> None:
+        self.folder = folder
+        self._arrays: list[GrowingArray] = []  # The last shard's ids and splits, while open.
+        self._saved_at = -math.inf
+        folder.mkdir(parents=True, exist_ok=True)
+        self._skipped = (folder / SKIPPED).open("ab")
+        try:
+            _lock(self._skipped, folder)
+            self.manifest = self._continued(wanted) if (folder / MANIFEST).exists() else wanted
+            if (resume := self.manifest.resume) is not None:
+                self._drop_unsaved(resume["skipped_bytes"])
+                self.manifest.save(folder)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def cursor(self) -> Cursor | None:
+        """Where to go on reading, or None if the part is complete."""
+        resume = self.manifest.resume
+        return None if resume is None else Cursor(resume["file"], resume["records"])
+
+    def append(self, batch: Batch, documents: Ragged) -> None:
+        """Write a batch, whose tokens are `documents`."""
+        splits, first = documents.row_splits, 0
+        limit = self.manifest.settings["shard_tokens"]
+        while first < len(documents):
+            shard = self._shard_with_room(limit)
+            # A shard ends with the document that brings it to the limit.
+            ends = splits[first + 1 :] - splits[first] + shard["tokens"]
+            ends = ends[: np.searchsorted(ends, limit) + 1]
+            self._arrays[0].append(documents.values[splits[first] : splits[first + len(ends)]])
+            self._arrays[1].append(ends)
+            shard["documents"] += len(ends)
+            shard["tokens"] = int(ends[-1])
+            first += len(ends)
+
+        self._skipped.writelines(json.dumps(entry).encode() + b"\n" for entry in batch.skipped)
+        self.manifest.skipped += len(batch.skipped)
+        self.manifest.resume = batch.cursor._asdict() | {"skipped_bytes": self._skipped.tell()}
+        if batch.cursor.file == len(self.manifest.inputs):
+            self.manifest.resume = None
+        if self.manifest.resume is None or time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self._save()
+
+    def abandon(self) -> None:
+        """Let a later run start afresh, with other inputs or settings."""
+        (self.folder / MANIFEST).unlink()
+
+    def close(self) -> None:
+        # What counts has been synced, and a full disk must not hide the error that stopped the run.
+        for close in (*(array.close for array in self._arrays), self._skipped.close):
+            with contextlib.suppress(OSError):
+                close()
+
+    def _continued(self, wanted: Manifest) -> Manifest:
+        stored = Manifest.load(self.folder)
+        if stored.resume is not None and not stored.skipped:
+            # Every document so far was within the old limit, so a higher one changes nothing.
+            limits = (each.settings["max_document_bytes"] for each in (stored, wanted))
+            stored.settings["max_document_bytes"] = max(limits)
+        if difference := stored.difference(wanted):
+            raise ValueError(
+                f"cannot resume {self.folder}, which was begun in another way: now {difference}. "
+                "Run it as before, or delete the folder or choose another to start again."
+            )
+        check_shards(self.folder, stored)
+        return stored
+
+    def _drop_unsaved(self, skipped_bytes: int) -> None:
+        if self._skipped.tell() < skipped_bytes:
+            raise ValueError(f"{self.folder / SKIPPED} is damaged: it has been cut short")
+        self._skipped.truncate(skipped_bytes)
+        self._skipped.seek(skipped_bytes)
+        count = len(self.manifest.shards)
+        saved = {path for index in range(count) for path in shard_files(self.folder, index)}
+        for kind in ("ids", "splits"):
+            for path in set(self.folder.glob(f"[0-9]*.{kind}.npy")) - saved:
+                path.unlink()
+        if count:
+            self._open_last_shard()
+
+    def _shard_with_room(self, limit: int) -> dict[str, int]:
+        shards = self.manifest.shards
+        if not shards or shards[-1]["tokens"] >= limit:
+            for array in self._arrays:
+                array.sync()
+                array.close()
+            shards.append({"documents": 0, "tokens": 0})
+            self._open_last_shard()
+        return shards[-1]
+
+    def _open_last_shard(self) -> None:
+        shard = self.manifest.shards[-1]
+        ids, splits = shard_files(self.folder, len(self.manifest.shards) - 1)
+        self._arrays = [GrowingArray(ids, self.manifest.ids_dtype, shard["tokens"])]
+        # A new file is lengthened with zeros, which gives it its first boundary.
+        self._arrays.append(GrowingArray(splits, SPLITS_DTYPE, shard["documents"] + 1))
+
+    def _save(self) -> None:
+        for array in self._arrays:
+            array.sync()
+        self._skipped.flush()
+        os.fsync(self._skipped.fileno())
+        self.manifest.save(self.folder)
+        self._saved_at = time.monotonic()
+
+
+def check_shards(part: Path, manifest: Manifest) -> None:
+    """Every listed file has its size. The last shard of an unfinished part may run past it."""
+    for index, shard in enumerate(manifest.shards):
+        is_open = manifest.resume is not None and index == len(manifest.shards) - 1
+        ids, splits = shard_files(part, index)
+        check_size(ids, manifest.ids_dtype, shard["tokens"], may_be_longer=is_open)
+        check_size(splits, SPLITS_DTYPE, shard["documents"] + 1, may_be_longer=is_open)
+
+
+def _lock(file: IO[bytes], folder: Path) -> None:
+    """Keep a second writer out, where the system can. The lock ends with the process."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"another process is writing {folder}. Give each its own --shard I/N."
+            ) from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+    file.seek(0, os.SEEK_END)

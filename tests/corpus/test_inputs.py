@@ -1,0 +1,173 @@
+"""Every way of storing the same documents gives the same shards; bad ones are named."""
+
+import codecs
+import gzip
+import json
+import os
+import sys
+
+import pyarrow as pa
+import pytest
+
+from jaxops import corpus
+from tests.corpus.samples import END, IDS, TEXTS, contents, jsonl, parquet, tiny, tokenize, write
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+CLEAN = jsonl(TEXTS)
+HALVES = jsonl(TEXTS[:25]).encode(), jsonl(TEXTS[25:]).encode()
+
+
+SAME = {
+    "bom.jsonl": CLEAN.encode("utf-8-sig"),
+    "joined_boms.jsonl": b"".join(codecs.BOM_UTF8 + half for half in HALVES),
+    "crlf.jsonl": CLEAN.replace("\n", "\r\n"),
+    "cr.jsonl": CLEAN.replace("\n", "\r"),
+    "utf16le.jsonl": ("\ufeff" + CLEAN.replace("\n", "\r\n")).encode("utf-16-le"),
+    "utf16be.jsonl": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf32.jsonl": CLEAN.encode("utf-32"),
+    "blank_lines.jsonl": "\n" + CLEAN.replace("\n", "\n \t\n"),
+    "no_last_newline.jsonl": CLEAN[:-1],
+    "escapes.NDJSON": "\n".join(json.dumps({"id": 1, "text": text}) for text in TEXTS),
+    "no_suffix": CLEAN,
+    "members.json.gz": b"".join(map(gzip.compress, HALVES)),
+    "utf16.jsonl.gz": gzip.compress(CLEAN.encode("utf-16")),
+    "frames.jsonl.zst": b"".join(map(zstd.compress, HALVES)),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\0\0\0\0" + zstd.compress(CLEAN.encode()),
+    "not_compressed.jsonl.gz": CLEAN,
+    "lines.txt": "\r\n\r\n".join(TEXTS).encode("utf-8-sig"),
+    "lines.raw.zst": zstd.compress("\n".join(TEXTS).encode()),
+    "strings.parquet": parquet(TEXTS),
+    "dictionary.pq": parquet(pa.array(TEXTS).dictionary_encode()),
+    "binary.parquet": parquet(pa.array(TEXTS, pa.large_binary())),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_the_same_documents_give_the_same_shards(tmp_path, name):
+    for folder, content, file in ("clean", CLEAN, "clean.jsonl"), ("other", SAME[name], name):
+        assert tokenize([write(tmp_path / file, content)], tmp_path / folder) == IDS
+    assert contents(tmp_path / "other", "*.npy") == contents(tmp_path / "clean", "*.npy")
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [
+        ("line", [[1, END], [2, END], [3, END]]),
+        ("paragraph", [[1, 2, END], [3, END]]),
+        ("file", [[1, 2, 3, END]]),
+    ],
+)
+def test_what_a_document_is_in_a_text_file(tmp_path, unit, expected):
+    path = write(tmp_path / "a.txt", "\na\r\nb\n \n\né")
+    assert tokenize([path], tmp_path / "out", unit=unit) == expected
+
+
+@pytest.mark.parametrize("unit", ["line", "paragraph", "file"])
+def test_the_size_limit_is_exact_in_bytes(tmp_path, unit):
+    files = [write(tmp_path / f"{size}.txt", "é " + "a" * (size - 3)) for size in (9, 10, 11, 99)]
+    found = tokenize(files, tmp_path / "out", unit=unit, max_document_bytes=10, skip_bad=True)
+    assert found == [[3, 0, END]] * 2
+
+
+def test_unicode_line_separators_do_not_end_a_record(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl(["a\u2028b\x85a", ""], "body"))
+    assert tokenize([path], tmp_path / "out", field="body") == [[1, 2, 1, END], [END]]
+
+
+def test_empty_files_are_no_error(tmp_path):
+    empties = {
+        "a.jsonl": b"",
+        "b.parquet": b"",
+        "c.txt": codecs.BOM_UTF16,
+        "d.jsonl.gz": gzip.compress(b""),
+        "e.parquet": parquet([]),
+    }
+    files = [write(tmp_path / name, content) for name, content in empties.items()]
+    assert tokenize(files[:1], tmp_path / "one") == tokenize(files, tmp_path / "all") == []
+
+
+def between(line):
+    return b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n'
+
+
+def as_utf16(content):
+    return content.encode("utf-16", "surrogatepass")
+
+
+BAD_RECORDS = {
+    "cut.jsonl": (between(b'{"text": "a'), "line 3: broken JSON"),
+    "array.jsonl": (between(b'["a"]'), "line 3: expected one JSON object"),
+    "deep.jsonl": (between(b"[" * 200_000), "line 3: .*JSON"),
+    "field.jsonl": (between(b'{"body": "a"}'), r"line 3: there is no field 'text', only \['body'"),
+    "null.jsonl": (between(b'{"text": null}'), "line 3: 'text' must be a string, found null"),
+    "latin.jsonl": (between(b'{"text": "\xe9"}'), "line 3: invalid UTF-8"),
+    "half.jsonl": (between(rb'{"text": "\ud83d"}'), "line 3: .* half of a character"),
+    "large.jsonl": (between(jsonl(["é" * 51]).encode()), "line 3: .* 100 bytes .* has 102"),
+    "endless.jsonl": (between(b"x" * 3_000_000), "line 3: .* 100 bytes"),
+    "latin.txt": (b"a\n\xe9\nb", "line 2: invalid UTF-8"),
+    "binary.txt": (b"a\na\0\nb", "line 2: it holds NUL"),
+    "utf16.txt": (as_utf16("a\n\ud800 \nb"), "line 2: invalid"),
+    "odd_utf16.txt": (as_utf16("a\nb\na")[:-1], "line 3: invalid"),
+    "null.parquet": (parquet(["a", None, "b"]), "row 2: 'text' is null"),
+    "latin.parquet": (parquet([b"a", b"\xe9", b"b"]), "row 2: invalid UTF-8"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_RECORDS)
+def test_a_bad_record_stops_the_run_or_is_listed(tmp_path, name):
+    content, message = BAD_RECORDS[name]
+    path, out = write(tmp_path / name, content), tmp_path / "out"
+    with pytest.raises(ValueError, match=f"{name}, {message}"):
+        tokenize([path], out, max_document_bytes=100)
+    with pytest.raises(ValueError, match="unfinished"):
+        corpus.Corpus(out)
+
+    summary = corpus.tokenize_files(tiny(), [path], out, max_document_bytes=100, skip_bad=True)
+    assert [document.tolist() for document in corpus.Corpus(out)] == [[1, END], [2, END]]
+    (entry,) = map(json.loads, summary.skipped_file.read_text().splitlines())
+    assert (summary.skipped, entry["file"]) == (1, str(path))
+    assert f" {entry['line']}: " in message
+
+
+BAD_FILES = {
+    "cut.jsonl.gz": (gzip.compress(CLEAN.encode())[:-12], r"line \d+: .* cut short"),
+    "cut.jsonl.zst": (zstd.compress(CLEAN.encode())[:-3], r"line \d+: .* cut short"),
+    "cut.parquet": (parquet(TEXTS)[:-9], "not a whole Parquet file"),
+    "corrupt.parquet": (b"PAR1" + b"\xff" * 40 + parquet(TEXTS)[44:], "row 1: the data is corrupt"),
+    "column.parquet": (parquet(TEXTS, "body"), r"named 'text' .* has \['body'\]"),
+    "numbers.parquet": (parquet([1]), "must hold strings, but holds int64"),
+    "json.txt": (CLEAN, "Pass --format jsonl or --format text"),
+    "table.csv": ("id,text\n1,a\n", "is a table"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_never_skipped(tmp_path, name):
+    content, message = BAD_FILES[name]
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        tokenize([write(tmp_path / name, content)], tmp_path / "out", skip_bad=True)
+
+
+def test_the_format_can_be_given(tmp_path):
+    assert tokenize([write(tmp_path / "a.txt", CLEAN)], tmp_path / "out", format="jsonl") == IDS
+
+
+def test_only_files_are_read(tmp_path):
+    for path, message in (tmp_path, "is a folder"), (os.devnull, "is a pipe or a device"):
+        with pytest.raises(ValueError, match=message):
+            tokenize([path], tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "extra"),
+    [("strings.parquet", "pyarrow", "parquet"), ("frames.jsonl.zst", zstd.__name__, "zstd")],
+)
+def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch, name, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"{name} needs .* 'jaxops\[{extra}\]'"):
+        tokenize([write(tmp_path / name, SAME[name])], tmp_path / "out")
+    assert not (tmp_path / "out").exists()

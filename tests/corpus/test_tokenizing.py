@@ -1,0 +1,254 @@
+"""What `tokenize_files` writes, how it shares work, and how it resumes."""
+
+import contextlib
+import errno
+import gzip
+import json
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from jaxops import corpus
+from jaxops.corpus import arrays, encoding, manifest, writer
+from tests.corpus.samples import (
+    DESCRIPTION,
+    END,
+    IDS,
+    TEXTS,
+    VOCAB,
+    contents,
+    documents,
+    jsonl,
+    parquet,
+    tiny,
+    tokenize,
+    write,
+)
+from tests.text.reference import from_json
+
+PART = "part-00000-of-00001"
+OPTIONS = {"shard_tokens": 40, "skip_bad": True}
+
+
+@pytest.fixture
+def files(tmp_path):
+    """`TEXTS` in every format, with an empty file and two bad records."""
+    stored = {
+        "a.jsonl": jsonl(TEXTS[:3]) + "{\n" + jsonl(TEXTS[3:15]),
+        "b.txt": "",
+        "c.txt.gz": gzip.compress("\n".join(TEXTS[15:35]).encode()),
+        "d.parquet": parquet([*TEXTS[35:50], None, *TEXTS[50:]]),
+    }
+    return [write(tmp_path / "in" / name, content) for name, content in stored.items()]
+
+
+def interrupt(monkeypatch, files, folder, error=KeyboardInterrupt, **options):
+    """Leave `folder` as a run does that meets `error` in the middle of a write."""
+    append, calls = arrays.GrowingArray.append, iter(range(7))
+
+    def failing(self, values):
+        append(self, values)
+        if next(calls, None) is None:
+            raise error
+
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt, OSError):
+        patch.setattr(arrays.GrowingArray, "append", failing)
+        tokenize(files, folder, **options)
+    with pytest.raises(ValueError, match="unfinished"):
+        corpus.Corpus(folder)
+
+
+def test_the_stored_format_needs_only_numpy(tmp_path, files):
+    summary = corpus.tokenize_files(tiny(), files, tmp_path, **OPTIONS)
+    stored = json.loads((tmp_path / PART / "manifest.json").read_text())
+    assert (stored["format"], stored["version"], stored["complete"]) == ("jaxops-corpus", 1, True)
+    assert stored["tokenizer"] == {"fingerprint": tiny().fingerprint, "vocab_size": 6}
+    found = []
+    for index, shard in enumerate(stored["shards"]):
+        ids, splits = (np.load(tmp_path / PART / f"{index:05}.{k}.npy") for k in ("ids", "splits"))
+        assert (ids.dtype, splits.dtype, splits[0], splits[-1]) == ("<u2", "<i8", 0, len(ids))
+        assert shard == {"documents": len(splits) - 1, "tokens": len(ids)}
+        assert splits[-2] < 40 <= splits[-1] or shard is stored["shards"][-1]
+        found += [document.tolist() for document in np.split(ids, splits[1:-1])]
+    assert found == IDS
+    tokens = sum(map(len, IDS))
+    assert (summary.documents, summary.tokens, summary.skipped) == (60, tokens, 2)
+
+
+@pytest.mark.parametrize(("top", "dtype"), [(65_535, np.uint16), (65_536, np.uint32)])
+def test_the_dtype_holds_the_highest_id(tmp_path, top, dtype):
+    model = DESCRIPTION["model"] | {"vocab": VOCAB | {"top": top}}
+    tokenizer = from_json(DESCRIPTION | {"model": model, "added_tokens": []})
+    path = write(tmp_path / "a.txt", "a top")
+    corpus.tokenize_files(tokenizer, [path], tmp_path, separator="<end>")
+    expected = np.array([1, top, 4], dtype)
+    np.testing.assert_array_equal(corpus.Corpus(tmp_path)[0], expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [[1, 0, 2, END], [END]]),
+        ({"split_special_tokens": False}, [[1, END, 2, END], [END]]),
+        ({"separator": "<end>"}, [[1, 0, 2, 4], [4]]),
+        ({"separator": ""}, [[1, 0, 2], []]),
+    ],
+)
+def test_separators_and_special_text(tmp_path, options, expected):
+    path = write(tmp_path / "a.jsonl", jsonl(["a </s> b", ""]))
+    assert tokenize([path], tmp_path / "out", **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"separator": "<eot>"}, "'<eot>' is not in the tokenizer's vocabulary"),
+        ({"files": "a.txt"}, "files must be a list"),
+        ({"files": []}, "files is empty"),
+        ({"shard": (2, 2)}, "counts from 0 to 1"),
+        ({"shard_tokens": 0}, "shard_tokens must be at least 1"),
+        ({"format": "csv"}, "format must be one of"),
+        ({"max_document_bytes": 1 << 30}, "at most 128,000,000"),
+        ({"devices": []}, "devices must be a list"),
+    ],
+)
+def test_bad_arguments_write_nothing(tmp_path, files, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        corpus.tokenize_files(tiny(), folder=tmp_path / "out", **{"files": files} | options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_no_end_token_needs_a_separator(tmp_path, files):
+    with pytest.raises(ValueError, match="no end token"):
+        corpus.tokenize_files(from_json(DESCRIPTION | {"added_tokens": []}), files, tmp_path)
+
+
+def test_batches_and_devices_do_not_change_the_bytes(tmp_path, files, monkeypatch):
+    used, tokenize_ragged = set(), encoding.text.tokenize_ragged
+
+    def noting(*args, device, **options):
+        used.add(device)
+        return tokenize_ragged(*args, device=device, **options)
+
+    monkeypatch.setattr(encoding.text, "tokenize_ragged", noting)
+    tokenize(files, tmp_path / "small", devices=jax.devices()[:2], **OPTIONS)
+    assert used == set(jax.devices()[:2])
+    monkeypatch.setattr(encoding, "batch_bytes", lambda device: 1 << 20)
+    tokenize(files, tmp_path / "large", **OPTIONS)
+    assert contents(tmp_path / "small") == contents(tmp_path / "large")
+
+
+def test_reading_keeps_only_a_few_batches_ahead():
+    taken = []
+    batches = (taken.append(None) or encoding.Batch(["a"]) for _ in range(20))
+    encoded = encoding.encode_batches(tiny(), batches, jax.devices()[:1], None, True)
+    assert max(len(taken) - done for done, _ in enumerate(encoded)) == 3
+
+
+@pytest.mark.parametrize("count", [2, 3, 23])
+def test_parts_add_up_to_an_unsharded_run(tmp_path, files, count):
+    summaries = [
+        corpus.tokenize_files(tiny(), files, tmp_path, shard=(index, count), **OPTIONS)
+        for index in reversed(range(count))
+    ]
+    assert documents(tmp_path) == IDS
+    assert sum(summary.skipped for summary in summaries) == 2
+
+
+def test_one_compressed_file_is_shared_evenly(tmp_path):
+    path = write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(TEXTS).encode()))
+    for index in range(3):
+        summary = corpus.tokenize_files(tiny(), [path], tmp_path, shard=(index, 3))
+        assert abs(summary.documents - 20) <= 1
+
+
+def test_a_run_resumes_from_any_moment_to_the_same_bytes(tmp_path, files, monkeypatch):
+    """What is on disk just before each write is what a kill would leave there."""
+    out, moments = tmp_path / "out", {}
+
+    def watch(patch, owner, name):
+        def watched(*args, original=getattr(owner, name), **options):  # noqa: B008
+            if (state := repr(sorted(contents(out).items()))) not in moments:
+                moments[state] = shutil.copytree(out, tmp_path / f"killed-{len(moments)}")
+            return original(*args, **options)
+
+        patch.setattr(owner, name, watched)
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "truncate"):
+            watch(patch, os, name)
+        watch(patch, arrays.GrowingArray, "append")
+        tokenize(files, out, **OPTIONS)
+    assert len(moments) > 40
+    resumed_midway = 0
+    for killed in moments.values():
+        with contextlib.suppress(ValueError):
+            assert documents(killed) == IDS  # It does not open, or it is whole.
+        summary = corpus.tokenize_files(tiny(), files, killed, **OPTIONS)
+        assert contents(killed) == contents(out)
+        resumed_midway += 0 < summary.new_tokens < summary.tokens
+    assert resumed_midway > 20
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+def test_ctrl_c_or_a_full_disk_leaves_a_folder_that_resumes(tmp_path, files, monkeypatch, error):
+    interrupt(monkeypatch, files, tmp_path / "out", error, **OPTIONS)
+    os.utime(files[0], (0, 0))  # The content is what counts.
+    for folder in ("out", "unbroken"):
+        tokenize(files, tmp_path / folder, **OPTIONS)
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_resuming_is_refused_if_anything_changed(tmp_path, files, monkeypatch):
+    out = tmp_path / "out"
+    interrupt(monkeypatch, files, out, **OPTIONS)
+    before = contents(out)
+
+    def refused(message, **changes):
+        arguments = {"tokenizer": tiny(), "files": files, "folder": out} | OPTIONS | changes
+        with pytest.raises(ValueError, match=message):
+            corpus.tokenize_files(**arguments)
+        assert contents(out) == before
+
+    refused("tokenizer is different", tokenizer=from_json(DESCRIPTION | {"normalizer": None}))
+    refused("separator_id is 4, not 5", separator="<end>")
+    refused("max_document_bytes is 20000000", max_document_bytes=20_000_000)
+    refused("3 input files, not 4", files=files[1:])
+    refused("input file 1 is d.parquet", files=files[::-1])
+    refused(r"a run in 1 part\(s\)", shard=(0, 2))
+    status = files[0].stat()
+    write(files[0], files[0].read_bytes().replace(b'"a', b'"b'))
+    os.utime(files[0], ns=(status.st_atime_ns, status.st_mtime_ns))
+    refused("content of a.jsonl is different")
+
+
+def test_a_run_goes_on_after_the_fix_that_its_error_suggests(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl([*TEXTS * 2, "a " * 20]))
+    with pytest.raises(ValueError, match="line 121"):
+        tokenize([path], tmp_path / "out", max_document_bytes=30)
+    summary = corpus.tokenize_files(tiny(), [path], tmp_path / "out")
+    assert 0 < summary.new_tokens < summary.tokens
+    assert documents(tmp_path / "out") == [*IDS * 2, [1] * 20 + [END]]
+
+
+def test_a_file_may_be_corrected_if_nothing_was_written(tmp_path):
+    with pytest.raises(ValueError, match="line 1"):
+        tokenize([write(tmp_path / "a.jsonl", "{")], tmp_path / "out")
+    assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path / "out") == IDS
+
+
+def test_a_file_that_changes_during_the_run_stops_it(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: write(files[2], "a"))
+    with pytest.raises(ValueError, match=r"c\.txt\.gz changed"):
+        tokenize(files, tmp_path, **OPTIONS)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs flock")
+def test_a_part_has_one_writer(tmp_path, files):
+    tokenize(files, tmp_path, **OPTIONS)
+    first = writer.PartWriter(tmp_path / PART, manifest.Manifest.load(tmp_path / PART))
+    with contextlib.closing(first), pytest.raises(ValueError, match="another process is writing"):
+        tokenize(files, tmp_path, **OPTIONS)
