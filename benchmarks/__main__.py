@@ -8,14 +8,18 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import ops
+from benchmarks import batching, ops
 from benchmarks.timing import table
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
-    parser.add_argument("--only", choices=["ops", "tokenizer"], help="run just this part")
+    parser.add_argument(
+        "--only",
+        choices=["ops", "tokenizer", "packing", "corpus"],
+        help="run just this part; packing and corpus run only if named",
+    )
     parser.add_argument(
         "--tokenizer",
         action="append",
@@ -31,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     # Whatever would fail at the end of a long run fails here instead.
-    if (args.only == "tokenizer" or args.tokenizer) and not args.files:
+    if (args.only in ("tokenizer", "corpus") or args.tokenizer) and not args.files:
         parser.error("timing a tokenizer needs at least one text file")
     for path in args.files:
         if not path.is_file():
@@ -55,9 +59,13 @@ def main(argv: list[str] | None = None) -> None:
         if args.json:
             args.json.write_text(json.dumps(results, indent=1) + "\n")
 
-    if args.only != "tokenizer":
+    if args.only in (None, "ops"):
         report("ops", ops.run(dtype=args.dtype))
-    if args.only != "ops" and args.files:
+    if args.only == "packing":
+        report("packing", batching.run_packing())
+    if args.only == "corpus":
+        report("corpus", batching.run_corpus(args.files, args.tokenizer or [batching.GPT2]))
+    if args.only in (None, "tokenizer") and args.files:
         from benchmarks import tokenizer  # Its peers need not be installed to time the ops.
 
         report("tokenizer", tokenizer.run(args.files, args.tokenizer or [tokenizer.GPT2]))
