@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxops.batching.fields import as_given
-from jaxops.batching.planning import Pieces
+from jaxops.batching.planning import Pieces, count_up
 from jaxops.batching.ragged import Ragged, run_indices
 
 # Rows are filled this many tokens at a time: few enough that the indices stay in the CPU's cache.
@@ -67,7 +67,7 @@ def unpack(packed: Packed, outputs: Any) -> list[Any]:
             "Pass the one that pack returned."
         )
     shape = packed.segment_ids.shape
-    tokens = run_indices(pieces.rows * shape[1] + pieces.columns, pieces.sizes)
+    tokens = run_indices(pieces.rows * shape[1] + _columns(pieces, shape[0]), pieces.sizes)
     first_pieces = np.searchsorted(pieces.sequences, np.arange(len(packed.sources) + 1))
     row_splits = np.concatenate([[0], pieces.sizes.cumsum()])[first_pieces]
 
@@ -98,44 +98,38 @@ def fill_rows(
 ) -> tuple[Any, np.ndarray, np.ndarray]:
     """Packed values, segment ids and positions. Piece `i` is read from `starts[i]` of `values`."""
     rows, length = shape
-    run_starts, run_sizes, run_ids, row_splits = _runs(starts, pieces, shape)
-    run_firsts = (run_sizes.cumsum() - run_sizes) % length
+    slots, row_splits = _reading_order(pieces, rows)
+    sizes, origins = np.empty_like(pieces.sizes), np.empty_like(starts)
+    sizes[slots], origins[slots] = pieces.sizes, starts
 
     packed = {key: np.empty(shape + flat.shape[1:], flat.dtype) for key, flat in values.items()}
-    segment_ids, positions = np.empty(shape, np.int32), np.empty(shape, np.int32)
-    columns = np.arange(length)
+    segment_ids, positions = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
     step = max(_BLOCK_TOKENS // length, 1)
     for first in range(0, rows, step):
-        block = slice(first, first + step)
-        runs = slice(row_splits[first], row_splits[min(first + step, rows)])
-        ids, firsts, sources = (
-            np.repeat(each[runs], run_sizes[runs]).reshape(-1, length)
-            for each in (run_ids, run_firsts, run_starts)
-        )
-        is_padding = ids == 0
-        within = columns - firsts
-        within[is_padding] = 0
-        segment_ids[block], positions[block] = ids, within
-        sources += within
+        block, splits = slice(first, first + step), row_splits[first : first + step + 1]
+        own = slice(splits[0], splits[-1])
+        ends = np.concatenate([[0], sizes[own].cumsum()])
+        is_token = np.arange(length) < np.diff(ends[splits - splits[0]])[:, None]
+        within = count_up(sizes[own])
+        positions[block][is_token] = within
+        segment_ids[block][is_token] = np.repeat(count_up(np.diff(splits)) + 1, sizes[own])
+        sources = np.repeat(origins[own], sizes[own]) + within
         for key, flat in values.items():
-            flat.take(sources, axis=0, out=packed[key][block], mode="clip")  # "raise" would buffer.
-            packed[key][block][is_padding] = fills[key]
+            packed[key][block] = fills[key]
+            packed[key][block][is_token] = flat.take(sources, axis=0)
     return as_given(packed), segment_ids, positions
 
 
-def _runs(starts: np.ndarray, pieces: Pieces, shape: tuple[int, int]) -> tuple[np.ndarray, ...]:
-    """Start, size and segment id of the runs that tile the rows, and where each row's runs begin.
+def _reading_order(pieces: Pieces, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each piece's place, counting row by row from the left, and where each row's places begin."""
+    row_splits = np.concatenate([[0], np.bincount(pieces.rows, minlength=rows).cumsum()])
+    return row_splits[pieces.rows] + pieces.ranks, row_splits
 
-    A row is its pieces from left to right, then one run of padding, which may be empty.
-    """
-    rows, length = shape
-    order = np.argsort(pieces.rows * length + pieces.columns)
-    row_of = pieces.rows[order]
-    row_splits = np.concatenate([[0], (np.bincount(row_of, minlength=rows) + 1).cumsum()])
-    slots = np.arange(len(order)) + row_of
-    run_starts, run_sizes = np.zeros((2, row_splits[-1]), np.int64)
-    run_ids = np.zeros(row_splits[-1], np.int32)
-    run_starts[slots], run_sizes[slots] = starts[order], pieces.sizes[order]
-    run_ids[slots] = slots - row_splits[row_of] + 1
-    run_sizes[row_splits[1:] - 1] = length - np.bincount(pieces.rows, pieces.sizes, rows)
-    return run_starts, run_sizes, run_ids, row_splits
+
+def _columns(pieces: Pieces, rows: int) -> np.ndarray:
+    """Where in its row each piece begins."""
+    slots, row_splits = _reading_order(pieces, rows)
+    tokens_before = np.zeros(len(slots) + 1, np.int64)
+    tokens_before[slots + 1] = pieces.sizes
+    tokens_before = tokens_before.cumsum()
+    return tokens_before[slots] - tokens_before[row_splits[pieces.rows]]
