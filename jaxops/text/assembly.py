@@ -44,11 +44,11 @@ def assemble(
         else:
             sequence, sizes = sequences[part.sequence], windows.kept[part.sequence]
             firsts = sequence.starts[windows.inputs] + windows.skipped[part.sequence]
-            sources = run_indices(firsts, sizes)
-            fields = {name: field.take(sources) for name, field in sequence.fields.items()}
-            is_first = sources == np.repeat(firsts, sizes) if has_offsets else None
+            sources = runs(firsts, sizes)
+            fields = {name: field[sources] for name, field in sequence.fields.items()}
+            is_first = run_indices(0 * sizes, sizes) == 0 if has_offsets else None
             values = layout.token_values(part, fields, is_first)
-            targets = slice(None) if len(layout.template) == 1 else run_indices(cursors, sizes)
+            targets = runs(cursors, sizes)
             cursors = cursors + sizes
         for name, value in values.items():
             if np.ndim(value) or value:
@@ -64,6 +64,13 @@ def assemble(
         source_rows=None if stride is None else windows.inputs.astype(np.int32),
         **{name: Ragged(values, row_splits) for name, values in result.items()},
     )
+
+
+def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray | slice:
+    """An index for these runs. Where they follow one another it is a slice, which is free."""
+    if len(starts) and np.array_equal(starts[1:], starts[:-1] + lengths[:-1]):
+        return slice(starts[0], starts[-1] + lengths[-1])
+    return run_indices(starts, lengths)
 
 
 def _check_room(

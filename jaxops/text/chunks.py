@@ -115,7 +115,7 @@ def tokenize_texts(
     platform = "cpu" if device.platform == "cpu" else "other"
     planner = _Planner(texts, _USUAL_SIZE[platform], batch_size)
     pipeline = _on_device(pipeline, device)
-    results: dict[int, dict[str, np.ndarray]] = {}
+    results: dict[int, tuple[dict[str, np.ndarray], np.ndarray]] = {}
 
     def work() -> None:
         with jax.enable_x64(False), jax.disable_jit(False):
@@ -127,10 +127,7 @@ def tokenize_texts(
                 if overflow := int(overflow):
                     planner.give_back(first, stop, size + overflow)
                 else:
-                    results[first] = {
-                        name: np.asarray(values)[: int(count)].copy()
-                        for name, values in fields.items()
-                    }
+                    results[first] = _without_separators(fields, int(count))
 
     # XLA runs each call on about one core. An accelerator needs only its next chunk made ready.
     chunks = -(-int(planner.offsets[-1]) // planner.usual_size)
@@ -145,8 +142,16 @@ def tokenize_texts(
             finally:
                 planner.cancel()
 
-    ordered = [results[first] for first in sorted(results)]
-    fields = {name: np.concatenate([each[name] for each in ordered]) for name in ordered[0]}
-    ends = np.flatnonzero(fields["ids"] == NO_TOKEN)
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    return Tokenized(fields, starts, ends - starts)
+    parts, part_lengths = zip(*(results[first] for first in sorted(results)), strict=True)
+    fields = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    lengths = np.concatenate(part_lengths)
+    return Tokenized(fields, lengths.cumsum() - lengths, lengths)
+
+
+def _without_separators(
+    fields: dict[str, jax.Array], count: int
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The fields of a chunk's tokens, and how many tokens each of its texts has."""
+    is_token = np.asarray(fields["ids"])[:count] != NO_TOKEN
+    lengths = np.diff(np.flatnonzero(~is_token), prepend=-1) - 1
+    return {name: np.asarray(values)[:count][is_token] for name, values in fields.items()}, lengths

@@ -72,15 +72,15 @@ def _describe(
     special_tokens: Mapping[str, int] | None,
 ) -> tuple[Spec, bool]:
     """The tokenizer as a `tokenizer.json` describes it, and whether it came from one."""
-    if pattern is not None and path.suffix not in (".json", ".txt"):
+    if pattern is not None and path.suffix.lower() not in (".json", ".txt"):
         return Spec(formats.from_tiktoken(path, pattern, special_tokens or {})), False
-    if path.suffix == ".tiktoken":
+    if path.suffix.lower() == ".tiktoken":
         raise ValueError(f"{path} does not hold its split pattern: pass it as pattern=")
     if pattern is not None or special_tokens is not None:
         raise ValueError(f"pattern and special_tokens are for .tiktoken files, but this is {path}")
-    if path.name == "merges.txt":
+    if path.name.lower() == "merges.txt":
         raise ValueError(f"{path} is half of a tokenizer: name its vocab.json or its folder")
-    if path.suffix == ".txt":
+    if path.suffix.lower() == ".txt":
         return Spec(formats.from_vocab_txt(path, config)), False
     description = Spec(read_json(path, parse_float=reference_float))
     fields = description.expect(dict)

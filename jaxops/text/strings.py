@@ -10,7 +10,7 @@ from jax.extend.backend import get_default_device
 
 from jaxops.batching.padding import Strategy, padded_length, padding_mask, place
 from jaxops.batching.ragged import Ragged, run_indices
-from jaxops.text.assembly import assemble
+from jaxops.text.assembly import assemble, runs
 from jaxops.text.batch import as_list, to_utf8
 from jaxops.text.chunks import Tokenized, tokenize_texts
 from jaxops.text.encoding import Encoding
@@ -95,7 +95,7 @@ def tokenize(
     mask = padding_mask(ragged.lengths, length, padding_side)
     fills = BLANK | {"ids": layout.pad_id, "offsets": 0}
     padded = {
-        name: place(field.values, mask, fills[name])
+        name: _padded(field.values, mask, fills[name])
         for name, field in vars(ragged).items()
         if isinstance(field, Ragged) and name != "mask"
     }
@@ -153,7 +153,7 @@ def tokenize_ragged(
     tokenized = tokenize_texts(
         tokenizer._pipeline,
         [text for column in columns for text in column.texts] + [b""],
-        choose_device(device),
+        _choose_device(device),
         batch_size,
         split_special_tokens=bool(split_special_tokens),
         offsets=bool(return_offsets),
@@ -165,7 +165,13 @@ def tokenize_ragged(
     return assemble(sequences, columns[0].valid & columns[-1].valid, layout, stride)
 
 
-def choose_device(device: Any) -> jax.Device:
+def _padded(values: np.ndarray, mask: np.ndarray, fill: int) -> np.ndarray:
+    if fill == 0 and not values.any():  # As type ids mostly are. Fresh zeros take no time.
+        return np.zeros(mask.shape + values.shape[1:], values.dtype)
+    return place(values, mask, fill)
+
+
+def _choose_device(device: Any) -> jax.Device:
     if device is not None and not isinstance(device, jax.Device):
         raise TypeError(f"device must be one of jax.devices(), but it is {device!r}")
     return get_default_device() if device is None else device
@@ -196,7 +202,7 @@ class _Column:
         starts, lengths = tokenized.starts[own], tokenized.lengths[own]
         if self.word_counts is None:
             return Tokenized(tokenized.fields, starts, lengths)
-        tokens = run_indices(starts, lengths)
+        tokens = runs(starts, lengths)
         fields = {name: field[tokens] for name, field in tokenized.fields.items()}
         fields["text"] = np.repeat(run_indices(0 * self.word_counts, self.word_counts), lengths)
         splits = np.concatenate([[0], lengths.cumsum()])[

@@ -48,7 +48,7 @@ def test_scans_of_a_mask(run, rng):
 
 def test_group_by_key(run, rng):
     keys = rng.integers(0, 6, 100, np.int32)
-    order, ends = run(lambda keys: scans.group_by_key(keys, 80, 7), keys)
+    order, ends = run(lambda keys: scans.group_by_key(keys.__getitem__, 80, 100, 7), keys)
     assert order[:80].tolist() == sorted(range(80), key=keys.__getitem__)
     assert ends.tolist() == [sum(keys[:80] <= key) for key in range(7)]
 

@@ -107,7 +107,7 @@ SAVED_AS = {
     "BOM": lambda content: codecs.BOM_UTF8 + content.encode(),
     "UTF-16": lambda content: content.encode("utf-16"),
     "no last newline": lambda content: content[:-1].encode(),
-    "blank last line": lambda content: (content + "\n").encode(),
+    "blank last lines": lambda content: (content + "\n  \n").encode(),
 }
 
 

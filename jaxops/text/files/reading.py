@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
         hint = " SentencePiece models must first be converted to tokenizer.json."
         raise ValueError(
             f"{path} is not {error.encoding.upper()} text at byte {error.start}: it is cut off, in "
-            f"another encoding or binary.{hint if path.suffix == '.model' else ''}"
+            f"another encoding or binary.{hint if path.suffix.lower() == '.model' else ''}"
         ) from None
     if not text.strip():
         raise ValueError(f"{path} is empty")
@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[str]:
     """Split at line feeds only: tokens may hold the other characters that can end a line."""
-    return read_text(path).rstrip("\n").split("\n")
+    return read_text(path).rstrip("\n \t").split("\n")
 
 
 def read_json(path: Path, parse_float: Callable[[str], float] | None = None) -> Any:

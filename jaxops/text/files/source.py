@@ -25,7 +25,7 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Path, 
         if (
             isinstance(source, str)
             and _HUB_NAME.fullmatch(source)
-            and path.suffix not in _FILE_SUFFIXES
+            and path.suffix.lower() not in _FILE_SUFFIXES
         ):
             return _on_hub(source, revision)
         raise FileNotFoundError(f"there is no tokenizer file or folder at {path}")

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import lane_count, neighbours, on_cpu, once, take
-from jaxops.text.core.scans import last_marked, running_count
-from jaxops.text.core.stream import Stream
+from jaxops.text.core.scans import last_marked
+from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.models.bpe_merge import Merges, merge_long_pieces, merge_short_pieces
-from jaxops.text.models.pieces import Bucket, WholePieces, for_each_piece, list_pieces
+from jaxops.text.models.pieces import Bucket, SortedPieces, list_pieces
+from jaxops.text.models.whole_pieces import WholePieces, each_distinct_once
 from jaxops.text.tables.character_table import CharacterTable
 
 # What a byte has in place of a symbol.
@@ -82,8 +83,8 @@ class Bpe:
         symbols = self.alphabet.symbols(stream, first, last)
         cut_first, cut_last = stream.split_at(self._cuts(symbols)).piece_edges()
         if self.ignore_merges:
-            whole, tokens = self.words.look_up(stream.data, list_pieces(first, last), stream.tokens)
-            left_over = take(whole.lengths, running_count(first) - 1) > 0
+            _, tokens = self.words.look_up(stream.data, list_pieces(first, last), stream.tokens)
+            left_over = take(tokens, last_marked(first)) == NO_TOKEN
             pieces = list_pieces(cut_first & left_over, cut_last & left_over)
         else:
             pieces = list_pieces(cut_first, cut_last)
@@ -96,9 +97,15 @@ class Bpe:
         # A round costs each lane its bucket's length. Past the last bucket a merge is a round of
         # its own, which an accelerator can afford far less than a CPU.
         buckets = [bucket(16, 256, 16), bucket(64, 16, 256) if on_cpu() else bucket(256, 0, 256)]
-        tokens = for_each_piece(pieces, buckets, tokens)
-        tokens = merge_long_pieces(self.merges, symbols, pieces, buckets[-1].longest or 0, tokens)
-        return stream.replace(tokens=tokens)
+
+        def merge_all(pieces: SortedPieces, tokens: jax.Array) -> jax.Array:
+            tokens = pieces.for_each(buckets, tokens)
+            done = pieces.count_up_to(buckets[-1].longest)
+            return merge_long_pieces(self.merges, symbols, pieces, done, tokens)
+
+        if len(self.alphabet.ids) > 1:  # With affixes, equal bytes need not be equal symbols.
+            return stream.replace(tokens=merge_all(SortedPieces.of(pieces), tokens))
+        return stream.replace(tokens=each_distinct_once(stream.data, pieces, tokens, merge_all))
 
     def _cuts(self, symbols: jax.Array) -> jax.Array:
         """Where no merge can span two symbols, cutting changes nothing but the work."""

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import any_true, indices, once, put, read_chunk, take
-from jaxops.text.core.scans import WORD, positions_of
+from jaxops.text.core.arrays import once, put, read_chunk, take
 from jaxops.text.core.stream import ID_BITS, NO_TOKEN
 from jaxops.text.core.struct import Array, struct
-from jaxops.text.models.pieces import Pieces
+from jaxops.text.models.pieces import SortedPieces
 from jaxops.text.tables.hash_table import HashTable
 
 NO_MERGE = (1 << ID_BITS) - 1  # The rank of a pair that does not merge.
@@ -133,13 +132,13 @@ def _lowest(queue: Queue) -> tuple[jax.Array, jax.Array]:
 
 
 def merge_long_pieces(
-    merges: Merges, symbols: jax.Array, pieces: Pieces, longer_than: int, tokens: jax.Array
+    merges: Merges, symbols: jax.Array, pieces: SortedPieces, first: jax.Array, tokens: jax.Array
 ) -> jax.Array:
-    """Merge pieces of any length in O(n log n), one merge at a time.
+    """Merge the pieces from `first` on, in O(n log n) for any length, one merge at a time.
 
     Symbols form a linked list, and pieces are independent, so one queue serves them all.
     """
-    is_long = (pieces.lengths > longer_than) & (indices(pieces.lengths.size) < pieces.total)
+    total = pieces.count_up_to(None)
 
     def link_piece(
         start: jax.Array, length: jax.Array, state: tuple[jax.Array, jax.Array, jax.Array, Queue]
@@ -176,16 +175,13 @@ def merge_long_pieces(
         return next_merge((tokens, put(before, right[None], at), put(after, at, right), queue))
 
     def merge_all() -> jax.Array:
-        chosen, count = positions_of(jnp.pad(is_long, (0, -is_long.size % WORD)))
-
-        def link(index: jax.Array, state: tuple) -> tuple:
-            piece = take(chosen, index)
-            return link_piece(take(pieces.starts, piece), take(pieces.lengths, piece), state)
+        def link(rank: jax.Array, state: tuple) -> tuple:
+            return link_piece(*pieces.at(rank), state)
 
         unlinked = jnp.full(tokens.size, -1, jnp.int32)
         state = lax.fori_loop(
-            0, count, link, (tokens, unlinked, unlinked, _empty_queue(tokens.size))
+            first, total, link, (tokens, unlinked, unlinked, _empty_queue(tokens.size))
         )
         return lax.while_loop(lambda c: c[0] != NO_MERGE, merge_once, next_merge(state))[-1][0]
 
-    return lax.cond(any_true(is_long), merge_all, lambda: tokens)
+    return lax.cond(first < total, merge_all, lambda: tokens)

@@ -8,8 +8,8 @@ from jaxops.text import byte_alphabet
 from jaxops.text.files.spec import Spec
 from jaxops.text.models.bpe import DROPPED, PAIR_BITS, Alphabet, Bpe, pair_hash
 from jaxops.text.models.bpe_merge import NO_MERGE, Merges
-from jaxops.text.models.pieces import KEY_BYTES, WholePieces
 from jaxops.text.models.vocab import Model, fallback_ids, read_vocab, unknown_id
+from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.hash_table import HashTable
 

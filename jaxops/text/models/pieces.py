@@ -1,58 +1,46 @@
-"""What all models share: listing pieces, looking them up whole, and batching the rest by length."""
+"""Lists of pieces, and taking them in chunks of about equal length."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxops.text.core.arrays import (
-    State,
-    for_chunks,
-    indices,
-    lane_count,
-    neighbours,
-    once,
-    put,
-    read_chunk,
-    take,
-    write_chunk,
-)
-from jaxops.text.core.scans import group_by_key, positions_of
-from jaxops.text.core.stream import GAP, NO_TOKEN
-from jaxops.text.core.struct import struct
-from jaxops.text.tables.hash_table import HashTable
-from jaxops.text.tables.trie import Trie
+from jaxops.text.core.arrays import State, for_chunks, indices, lane_count, once, read_chunk, take
+from jaxops.text.core.scans import WORD, group_by_key, positions_of
 
-KEY_BYTES = 16  # Nearly every word fits, and a longer key would slow the look-up of all of them.
 _LENGTH_KEYS = 256
 
 
 class Pieces(NamedTuple):
-    """The first `total` entries are pieces. One that has its tokens is given a length of 0."""
+    """The first `total` entries are pieces, each `data[start:stop]`. Empty ones are passed over."""
 
     starts: jax.Array
-    lengths: jax.Array
+    stops: jax.Array
     total: jax.Array
 
+    def chunk(self, first: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array]:
+        """The starts and lengths of up to `list_lanes` pieces. Past the last, lengths are 0."""
+        starts, stops = (read_chunk(array, first, lanes) for array in (self.starts, self.stops))
+        return once((starts, jnp.where(first + indices(lanes) < self.total, stops - starts, 0)))
 
-def _lookup_lanes(size: int) -> int:
-    return lane_count(4096, size, share=3)
+
+def list_lanes(size: int) -> int:
+    """The largest chunk that may be read from the list of a stream of `size` bytes."""
+    return -(-lane_count(4096, size, share=3) // WORD) * WORD
 
 
 def list_pieces(first: jax.Array, last: jax.Array) -> Pieces:
     """From masks of the first and the last byte of each piece."""
-    spare = _lookup_lanes(first.size)
-    starts, count = positions_of(first, spare)
-    return Pieces(starts, positions_of(last, spare)[0] + 1 - starts, count)
+    spare = list_lanes(first.size)
+    starts, total = positions_of(first, spare)
+    return Pieces(starts, positions_of(last, spare, offset=1)[0], total)
 
 
 def _length_key(lengths: Any) -> Any:
     """Exact up to 128, where a difference of one matters, and coarser above."""
-    return jnp.where(
-        lengths <= 128, lengths, jnp.minimum(113 + (lengths - 1) // 8, _LENGTH_KEYS - 1)
-    )
+    coarse = jnp.minimum(113 + (lengths - 1 >> 3), _LENGTH_KEYS - 1)
+    return jnp.where(lengths <= 128, lengths, coarse)
 
 
 class Bucket(NamedTuple):
@@ -60,82 +48,44 @@ class Bucket(NamedTuple):
 
     longest: int | None  # At most 128, or a multiple of 8 up to 1024.
     lanes: int
-    body: Callable[[jax.Array, jax.Array, Any], Any]
+    body: Callable[[jax.Array, jax.Array, Any], Any]  # From starts, lengths and a state.
 
 
-def for_each_piece(pieces: Pieces, buckets: Sequence[Bucket], state: State) -> State:
-    """Run `body(starts, lengths, state)` on chunks of the pieces that have no tokens yet.
+class SortedPieces(NamedTuple):
+    """A chunk takes as many rounds as its longest piece needs, so pieces go by length."""
 
-    A chunk takes as many rounds as its longest piece needs, so pieces are sorted by length. Lanes
-    past the last piece have a length of 0.
-    """
-    order, ends = group_by_key(_length_key(pieces.lengths), pieces.total, _LENGTH_KEYS)
-    start = ends[0]
-    for bucket in buckets:
-        stop = ends[-1] if bucket.longest is None else take(ends, _length_key(bucket.longest))
-
-        def run_chunk(
-            first: jax.Array, state: State, bucket: Bucket = bucket, stop: jax.Array = stop
-        ) -> State:
-            ranks = first + indices(bucket.lanes)
-            chosen = take(order, ranks)
-            lengths = jnp.where(ranks < stop, take(pieces.lengths, chosen), 0)
-            return bucket.body(*once((take(pieces.starts, chosen), lengths)), state)
-
-        state = for_chunks(start, stop, bucket.lanes, run_chunk, state)
-        start = stop
-    return state
-
-
-@struct
-class WholePieces:
-    """The tokens of pieces that are known to be one token. That settles most pieces of any text."""
-
-    short: HashTable  # By their bytes, filled up with gaps to KEY_BYTES.
-    long: Trie | None
+    pieces: Pieces
+    order: jax.Array
+    ends: jax.Array  # By length key.
 
     @classmethod
-    def build(cls, ids: Mapping[bytes, int], exhaustive: bool = False) -> "WholePieces":
-        """Long entries are kept only if `exhaustive`; otherwise the model must find them itself."""
-        # A gap cannot be told from the filling, but no piece has one.
-        short = {key: id_ for key, id_ in ids.items() if len(key) <= KEY_BYTES and GAP not in key}
-        keys = b"".join([key.ljust(KEY_BYTES, bytes([GAP])) for key in short])
-        table = HashTable.build(
-            np.frombuffer(keys, "<u4").reshape(-1, KEY_BYTES // 4),
-            np.fromiter(short.values(), np.int64, len(short)),
-            missing=NO_TOKEN,
-        )
-        long = {key: id_ for key, id_ in ids.items() if exhaustive and len(key) > KEY_BYTES}
-        return cls(table, Trie.of_bytes(list(long), list(long.values())) if long else None)
+    def of(cls, pieces: Pieces) -> "SortedPieces":
+        def key(index: jax.Array) -> jax.Array:
+            return _length_key(take(pieces.stops, index) - take(pieces.starts, index))
 
-    def look_up(
-        self, data: jax.Array, pieces: Pieces, tokens: jax.Array
-    ) -> tuple[Pieces, jax.Array]:
-        """Write the tokens of the pieces that are here, and mark those pieces as done."""
-        lanes = _lookup_lanes(data.size)
-        byte = neighbours(data, GAP)
-        quads = once(sum((byte(k).astype(jnp.uint32) << 8 * k for k in range(4)), jnp.uint32(0)))
+        return cls(pieces, *group_by_key(key, pieces.total, pieces.starts.size, _LENGTH_KEYS))
 
-        def look_up_chunk(first: jax.Array, carry: tuple) -> tuple:
-            all_lengths, tokens = carry
-            starts = read_chunk(pieces.starts, first, lanes)
-            is_real = first + indices(lanes) < pieces.total
-            lengths = once(jnp.where(is_real, read_chunk(all_lengths, first, lanes), 0))
-            words = [
-                take(quads, starts + offset)
-                | ~jnp.uint32(0) << (8 * jnp.clip(lengths - offset, 0, 4)).astype(jnp.uint32)
-                for offset in range(0, KEY_BYTES, 4)
-            ]
-            found = jnp.where(lengths <= KEY_BYTES, self.short.get(*once(words)), NO_TOKEN)
-            if self.long is not None:
-                stops = jnp.where(lengths > KEY_BYTES, starts + lengths, 0)
-                values, ends = self.long.longest_match(data, starts, stops)
-                found = jnp.where(ends == starts + lengths, jnp.maximum(values, found), found)
-            found = once(found)
-            all_lengths = write_chunk(all_lengths, first, jnp.where(found == NO_TOKEN, lengths, 0))
-            return all_lengths, put(tokens, starts, found, where=is_real)
+    def count_up_to(self, length: int | None) -> jax.Array:
+        return self.ends[-1] if length is None else take(self.ends, _length_key(length))
 
-        lengths, tokens = for_chunks(
-            0, pieces.total, lanes, look_up_chunk, (pieces.lengths, tokens)
-        )
-        return pieces._replace(lengths=lengths), tokens
+    def at(self, ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The starts and the lengths of the pieces at these places in the order."""
+        chosen = take(self.order, ranks)
+        starts = take(self.pieces.starts, chosen)
+        return starts, take(self.pieces.stops, chosen) - starts
+
+    def for_each(self, buckets: Sequence[Bucket], state: State) -> State:
+        """Run each bucket's body on chunks of its pieces. Spare lanes have a length of 0."""
+        start = self.count_up_to(0)
+        for bucket in buckets:
+            stop = self.count_up_to(bucket.longest)
+            state, start = self._for_range(start, stop, bucket, state), stop
+        return state
+
+    def _for_range(self, start: jax.Array, stop: jax.Array, bucket: Bucket, state: State) -> State:
+        def run_chunk(first: jax.Array, state: State) -> State:
+            ranks = first + indices(bucket.lanes)
+            starts, lengths = self.at(ranks)
+            return bucket.body(*once((starts, jnp.where(ranks < stop, lengths, 0))), state)
+
+        return for_chunks(start, stop, bucket.lanes, run_chunk, state)

@@ -13,7 +13,8 @@ from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.models import float64
 from jaxops.text.models.float64 import Bits
-from jaxops.text.models.pieces import Bucket, WholePieces, for_each_piece, list_pieces
+from jaxops.text.models.pieces import Bucket, SortedPieces, list_pieces
+from jaxops.text.models.whole_pieces import WholePieces, each_distinct_once
 from jaxops.text.tables.character_table import CharacterTable
 from jaxops.text.tables.trie import DEAD, NO_VALUE, ROOT, Trie
 
@@ -41,7 +42,11 @@ class Unigram:
             Bucket(128, lane_count(256, stream.size, share=16), split),
             Bucket(None, lane_count(16, stream.size, share=128), split),
         ]
-        tokens, _ = for_each_piece(pieces, buckets, (tokens, jnp.zeros_like(tokens)))
+
+        def split_all(pieces: SortedPieces, tokens: jax.Array) -> jax.Array:
+            return pieces.for_each(buckets, (tokens, jnp.zeros_like(tokens)))[0]
+
+        tokens = each_distinct_once(stream.data, pieces, tokens, split_all)
         if self.fallback is None:
             return stream.replace(tokens=jnp.where(tokens == self.no_entry, self.unknown, tokens))
         is_unknown = stream.is_text & (

@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxops.text.byte_alphabet import ALPHABET
 from jaxops.text.files.spec import Spec
-from jaxops.text.models.pieces import KEY_BYTES, WholePieces
 from jaxops.text.models.unigram import MAX_TOKEN_BYTES, SIZE_BITS, Unigram
 from jaxops.text.models.vocab import Model, check_sizes, fallback_ids
+from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
 

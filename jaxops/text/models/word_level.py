@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.files.spec import Spec
-from jaxops.text.models.pieces import WholePieces, list_pieces
+from jaxops.text.models.pieces import list_pieces
 from jaxops.text.models.vocab import Model, read_vocab, unknown_id
+from jaxops.text.models.whole_pieces import WholePieces
 
 
 @struct

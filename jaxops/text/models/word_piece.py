@@ -9,8 +9,9 @@ from jaxops.text.core.scans import running_count
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.files.spec import Spec
-from jaxops.text.models.pieces import Bucket, WholePieces, for_each_piece, list_pieces
+from jaxops.text.models.pieces import Bucket, SortedPieces, list_pieces
 from jaxops.text.models.vocab import Model, read_vocab, unknown_id
+from jaxops.text.models.whole_pieces import WholePieces
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
 
 
@@ -52,7 +53,7 @@ class WordPiece:
             return put(lax.fori_loop(1, written.max(), erase, tokens), starts, self.unknown, failed)
 
         bucket = Bucket(None, lane_count(256, stream.size, share=16), split_words)
-        return stream.replace(tokens=for_each_piece(pieces, [bucket], tokens))
+        return stream.replace(tokens=SortedPieces.of(pieces).for_each([bucket], tokens))
 
 
 def load(spec: Spec, byte_level: bool) -> Model:

@@ -15,15 +15,21 @@ _SEEDS = 8  # One fails if two keys share both hashes, which is rare even among 
 _ODD = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
-def _hash(words: Sequence[Any], seed: int, bits: int) -> tuple[Any, Any]:
-    """A key's bucket, and a second hash that tells apart the keys of one bucket."""
+def hash_words(words: Sequence[Any], seed: int) -> tuple[Any, Any]:
+    """Two hashes of a key, best in their top bits. For arrays of either NumPy or JAX."""
     state: Any = np.uint32(seed)
     trail: Any = np.uint32(0)
     for word in words:
         state = (state ^ word) * _ODD[0]
         state ^= state >> 15
         trail = (trail + state) * _ODD[1]
-    return (state * _ODD[2]) >> (34 - bits), trail
+    return state * _ODD[2], trail
+
+
+def _hash(words: Sequence[Any], seed: int, bits: int) -> tuple[Any, Any]:
+    """A key's bucket, and a second hash that tells apart the keys of one bucket."""
+    first, trail = hash_words(words, seed)
+    return first >> (34 - bits), trail
 
 
 def _slot(trail: Any, displacement: Any, bits: int) -> Any:

@@ -1,0 +1,50 @@
+"""The tokenizer at its extremes: the first call, one short string, and text with no breaks.
+
+python -m benchmarks.tokenizer_limits [TOKENIZER...]
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import time
+
+from benchmarks.timing import table, time_interleaved
+from benchmarks.tokenizer import GPT2
+from jaxops import text
+
+_FIRST_CALL = "from jaxops import text; text.tokenize(text.load_tokenizer({!r}), ['Hello, world'])"
+
+
+def unbroken_texts(size: int) -> dict[str, str]:
+    letters = random.Random(0).choices("etaoinshrdlu", k=size)
+    return {"word": "".join(letters), "spaces": " " * size, "marks": "\u0301\u0316" * (size // 4)}
+
+
+def measure(name: str) -> dict[str, object]:
+    tokenizer = text.load_tokenizer(name)  # Downloads it, if need be.
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", _FIRST_CALL.format(name)], check=True)
+    row: dict[str, object] = {"tokenizer": name, "new process s": time.perf_counter() - start}
+
+    def seconds(*strings: str, rounds: int) -> list[float]:
+        rivals = {each: lambda each=each: text.tokenize(tokenizer, [each]) for each in strings}
+        return list(time_interleaved(rivals, rounds).values())
+
+    row["short string ms"] = 1e3 * seconds("The capital of France is", rounds=15)[0]
+    small, large = unbroken_texts(100_000), unbroken_texts(1_000_000)
+    for kind in small:
+        tenth, whole = seconds(small[kind], large[kind], rounds=3)
+        row |= {f"1 MB {kind} s": whole, f"{kind} ×": whole / tenth}
+    return row
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=[GPT2], metavar="TOKENIZER")
+    print(table([measure(name) for name in parser.parse_args(argv).names]))
+    print("\n×: the time for 1 MB over the time for 100 KB.")
+
+
+if __name__ == "__main__":
+    main()
