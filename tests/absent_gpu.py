@@ -8,18 +8,20 @@ the H100 unless a caller asks for another first; `in_fresh_process` serves the r
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import multiprocessing
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -57,7 +59,7 @@ class Report:
     registers: list[int]  # A thread, for each Mosaic kernel that this process had not yet compiled.
     spill_bytes: int  # The most that any of those kernels spills.
     hlo: str
-    ptxas_log: str
+    mosaic_log: str  # The PTX of those kernels, and what ptxas said of it.
 
     @property
     def mosaic_launches(self) -> int:
@@ -147,29 +149,42 @@ def compile_for(
 
 
 @contextlib.contextmanager
-def mosaic_dumps() -> Iterator[Path]:
-    """A folder that receives the PTX, the ptxas log and the SASS of each new Mosaic kernel."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
-        try:
-            yield Path(folder)
-        finally:
-            del os.environ["MOSAIC_GPU_DUMP_TO"]
+def _mosaic_log(file: IO[str]) -> Iterator[None]:
+    """Send the PTX and the ptxas log of each new Mosaic kernel to `file`.
+
+    Mosaic prints them from C++. It can write to a folder instead, but then dumps every pass as
+    well, which doubles the time to compile.
+    """
+    switches = dict.fromkeys(("MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS"), "1")
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(file.fileno(), 1)
+    os.environ.update(switches)
+    try:
+        yield
+    finally:
+        for name in switches:
+            del os.environ[name]
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def report(gpu: str, function: Callable[..., Any], *args: Any) -> Report:
     """Compile `function` to SASS and summarise the result."""
-    with mosaic_dumps() as folder:
-        compiled = compile_for(gpu, function, *args)
-        ptxas_log = "\n".join(path.read_text() for path in sorted(folder.glob("*.ptxas")))
+    with tempfile.TemporaryFile("w+") as file:
+        with _mosaic_log(file):
+            compiled = compile_for(gpu, function, *args)
+        file.seek(0)
+        log = file.read()
     hlo = compiled.as_text()
     return Report(
         launches=_launches(hlo),
         temp_bytes=compiled.memory_analysis().temp_size_in_bytes,
-        registers=_registers(ptxas_log),
-        spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", ptxas_log)), default=0),
+        registers=_registers(log),
+        spill_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0),
         hlo=hlo,
-        ptxas_log=ptxas_log,
+        mosaic_log=log,
     )
 
 

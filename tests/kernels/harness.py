@@ -35,6 +35,7 @@ def real_gpu():
 def run(kernel, config, *operands, **options):
     gpu = real_gpu()
     on_card = gpu is not None and kernel.why_unsupported(*operands, **options, gpu=gpu) is None
+    on_card = on_card and (getattr(config, "cluster", 1) == 1 or gpu.has_clusters)
     call = functools.partial(kernel.run, **options, config=config, interpret=not on_card)
     with jax.default_device(jax.devices()[0] if on_card else jax.devices("cpu")[0]):
         return jax.block_until_ready(jax.jit(call)(*operands))

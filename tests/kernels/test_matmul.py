@@ -81,7 +81,7 @@ def test_linear(shape, dtype, transpose_weight):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "norm"),
-    [((67, 136, 136), F16, LAYER_NORM), ((3, 328, 72), BF16, RMS_NORM)],
+    [((67, 72, 72), F16, LAYER_NORM), ((3, 264, 56), BF16, RMS_NORM)],
 )
 def test_every_norm_linear_candidate(shape, dtype, norm):
     (x, weight), (_, k, n) = factors(*shape, dtype=dtype), shape
@@ -95,7 +95,7 @@ def test_every_norm_linear_candidate(shape, dtype, norm):
     ("shape", "config"),
     [
         # Two blocks go round two stages many times, over short bands and a short last run.
-        ((260, 136, 136), MatmulConfig(64, 64, 2, stages=2, run=2, band=2, blocks=2)),
+        ((260, 72, 136), MatmulConfig(64, 64, 2, stages=2, run=2, band=2, blocks=2)),
         ((70, 128, 320), MatmulConfig(64, 256, 2, stages=3, run=2, blocks=1)),  # The widest tile.
         ((9, 200, 200), MatmulConfig(16, 64, 1, panels=2, stages=3, slab=64, run=3, blocks=1)),
     ],
@@ -123,10 +123,11 @@ def test_rms_norm_returns_no_mean():
 @pytest.mark.parametrize(("dtype", "mean"), [(F16, 2000), (BF16, 200), (F32, 1000)])
 def test_a_mean_that_dwarfs_the_spread(dtype, mean):
     x, weight = (
-        normal(4, 328, dtype=dtype, mean=mean, spread=2),
-        factors(4, 328, 64, dtype=dtype)[1],
+        normal(4, 136, dtype=dtype, mean=mean, spread=2),
+        factors(4, 136, 64, dtype=dtype)[1],
     )
-    y = run_best(norm_linear, x, None, None, weight, **LAYER_NORM, out_dtype=F32)
+    config = MatmulConfig(8, 64, 1)  # Shallow stages, so that several are merged.
+    y = run(norm_linear, config, x, None, None, weight, **LAYER_NORM, out_dtype=F32)
     # Float32 holds a mean of 1,000 to 6e-5. `E[x²] - E[x]²` would be off by a few percent.
     allowed = max(noise(dtype, is_normalized=True), 5e-4)
     assert_close_by_row(y, normalized(x, **LAYER_NORM) @ exact(weight), noise=allowed)

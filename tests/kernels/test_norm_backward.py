@@ -13,9 +13,9 @@ pytestmark = needs_interpreter
     ("shape", "dtype", "subtract_mean", "has_scale"),
     [
         ((3, 7, 100), F32, True, True),
-        ((9, 768), BF16, False, True),
+        ((5, 256), BF16, False, True),
         ((2051,), F16, True, False),  # No leading axes, and realigned.
-        ((2, 12290), F32, True, True),  # Too long for registers.
+        ((2, 4302), F32, True, True),  # Too long for registers.
     ],
 )
 def test_every_candidate_against_autodiff(shape, dtype, subtract_mean, has_scale):

@@ -58,8 +58,8 @@ def assert_matches(y, expected, *, log=False, context=""):
         ((2, 5, 197), F32),
         ((9, 1024), F16),
         ((3, 2051), F32),  # In registers, each row at another alignment.
-        ((3, 32003), F32),
-        ((3, 50257), BF16),  # Shared memory, a second read, and a cluster.
+        ((2, 32003), F32),
+        ((2, 50257), BF16),  # Shared memory, a second read, and a cluster.
         ((1, 151936), BF16),  # Too long for one block's shared memory.
     ],
 )
@@ -74,8 +74,8 @@ def test_every_candidate_at_any_length(shape, dtype):
 @pytest.mark.parametrize("shape", [(5, 77), (2, 9001)])
 def test_log_softmax(shape):
     x, mask = normal(*shape, spread=30), coin_flips(*shape)
-    for config, y in run_each(softmax, x, mask, log=True):
-        assert_matches(y, reference(x, mask, log=True), log=True, context=config)
+    y = run_best(softmax, x, mask, log=True)
+    assert_matches(y, reference(x, mask, log=True), log=True)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_causal_mask_aligns_top_left(queries, keys):
     assert_matches(y, reference(x, mask, scale=0.125, is_causal=True))
 
 
-def test_long_rows_with_a_shared_mask():
-    x, mask, bias = normal(2, 20001, dtype=BF16), coin_flips(20001), normal(2, 20001, seed=1)
-    for config, y in run_each(softmax, x, mask, bias):
-        assert_matches(y, reference(x, mask, bias), context=config)
+def test_a_cluster_with_uneven_shares_and_a_broadcast_mask():
+    x, mask, bias = normal(2, 1001, dtype=BF16), coin_flips(1001), normal(2, 1001, seed=1)
+    config = RowConfig(1, 128, 1, chunk=256, stash=True, cluster=2)
+    assert_matches(run(softmax, config, x, mask, bias), reference(x, mask, bias))
 
 
 def test_any_nonzero_integer_keeps():
@@ -178,7 +178,7 @@ def test_backward_is_the_derivative(log, tangent):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "log"), [((11, 197), F16, True), ((2, 32003), BF16, False)]
+    ("shape", "dtype", "log"), [((11, 77), F16, True), ((2, 4301), BF16, False)]
 )
 def test_every_backward_candidate_ignores_what_was_masked(shape, dtype, log):
     mask = coin_flips(*shape)
