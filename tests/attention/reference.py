@@ -4,9 +4,14 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
 import jaxops
 from tests.ops.reference import assert_close, float64
+
+needs_attention_interpreter = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12, 1), reason="interpreting attention needs JAX 0.12.1 or later"
+)
 
 
 def visible(
@@ -117,7 +122,7 @@ def random_call(seed, *, longest, size, dtype):
     heads = key_heads * group
 
     def broadcast_shape():
-        return tuple(n if random.random() < 0.6 else 1 for n in (batch, heads, queries)) + (keys,)
+        return (*(n if random.random() < 0.6 else 1 for n in (batch, heads, queries)), keys)
 
     def segments(length):
         return np.sort(random.integers(-1, 3, (batch, length), np.int32))
@@ -170,3 +175,19 @@ def assert_matches(actual, arrays, **keywords):
     assert_close((output, residual), attention(**wide, **keywords))
     expected = gradients(float64(cotangent_for(arrays)), **wide, **keywords)
     assert_close(actual_gradients, {name: expected[name] for name in actual_gradients}, dtype)
+
+
+def poisoned(arrays, keywords):
+    """The arrays and a cotangent, with NaN in each unseen key and each blind query."""
+    (batch, queries), keys = arrays["query"].shape[:2], arrays["key"].shape[1]
+    rules = {name: value for name, value in keywords.items() if name != "soft_cap"}
+    keep = visible(batch, queries, keys, **rules)
+    dirty = jax.tree.map(np.copy, arrays)
+    cotangent, unseen, blind = (
+        cotangent_for(arrays),
+        *(~keep.any(axes) for axes in ((1, 2), (1, 3))),
+    )
+    assert unseen.any()
+    dirty["key"][unseen] = dirty["value"][unseen] = dirty["query"][blind] = np.nan
+    cotangent[blind] = np.nan
+    return dirty, cotangent

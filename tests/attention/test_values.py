@@ -11,7 +11,7 @@ from jaxops.ops.attention.blocks import Blocks
 from jaxops.ops.attention.problem import AttentionOptions
 from jaxops.ops.attention.visibility import Visibility
 from tests.attention import reference
-from tests.attention.reference import assert_matches, operands, results_and_gradients
+from tests.attention.reference import assert_matches, operands, poisoned, results_and_gradients
 from tests.ops.reference import assert_close, float64
 
 
@@ -89,22 +89,6 @@ HIDING = {
     "segments": {"segment_ids": (np.arange(37) // 9 - 1, np.arange(45) // 9 * 2 - 1)},
     "mask": {"mask": (np.arange(37)[:, None] % 3 > 0) & (np.arange(45) % 4 > 0)},
 }
-
-
-def poisoned(arrays, keywords):
-    """The arrays and a cotangent, with NaN in each key that is unseen and each query that is blind."""
-    (batch, queries), keys = arrays["query"].shape[:2], arrays["key"].shape[1]
-    rules = {name: value for name, value in keywords.items() if name != "soft_cap"}
-    visible = reference.visible(batch, queries, keys, **rules)
-    dirty = jax.tree.map(np.copy, arrays)
-    cotangent, unseen, blind = (
-        reference.cotangent_for(arrays),
-        *(~visible.any(axes) for axes in ((1, 2), (1, 3))),
-    )
-    assert unseen.any()
-    dirty["key"][unseen] = dirty["value"][unseen] = dirty["query"][blind] = np.nan
-    cotangent[blind] = np.nan
-    return dirty, cotangent
 
 
 @pytest.mark.parametrize("rule", HIDING)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxops import dispatch
 from jaxops.ops import arguments
 from jaxops.ops.attention import checks, heads
-from jaxops.ops.attention.ops import ATTENTION
+from jaxops.ops.attention.ops import ATTENTION, check_interpreter
 from jaxops.ops.attention.problem import AttentionOptions
 from jaxops.ops.linear import _precision
 
@@ -149,6 +149,7 @@ def _apply(
 ) -> list[jax.Array]:
     query = operands["query"]
     aligned = dispatch.align(ATTENTION, options, **heads.grouped(operands))
+    check_interpreter(options, implementation, aligned)
     output, *residual = dispatch.bind(ATTENTION, options, implementation, **aligned)
     by_query = (jnp.moveaxis(each, 3, 1).reshape(query.shape[:3]) for each in residual)
     return [heads.ungrouped(output, query), *map(jax.lax.stop_gradient, by_query)]

@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
+from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind
+from jaxops.dispatch.choice import declined
 from jaxops.dispatch.primitive import _primitive_of
-from jaxops.ops.attention import forms
+from jaxops.ops.attention import cudnn, flash, forms, samples
 from jaxops.ops.attention.problem import (
     INPUTS,
     KEY_AXES,
@@ -23,6 +25,10 @@ from jaxops.ops.attention.problem import (
 )
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias")
+_REVERSE_MODE_ONLY = (
+    "the attention kernels give first derivatives in reverse mode only; for forward mode or second "
+    'derivatives, pass implementation="xla"'
+)
 _SAVED = {"output": QUERY_AXES, "residual": ROW_AXES}
 
 
@@ -41,6 +47,15 @@ def _backward_signature(options: AttentionOptions) -> Signature:
     return Signature(INPUTS | _SAVED | cotangents, results, (*WHOLE_AXES, "g"))
 
 
+def check_interpreter(
+    options: AttentionOptions, implementation: str | None, operands: Operands
+) -> None:
+    """An older interpreter cannot multiply from registers, and would fail only while running."""
+    if implementation == "interpret" and jax.__version_info__ < (0, 12, 1):
+        reason = f"interpreting it needs JAX 0.12.1 or later, and this is {jax.__version__}"
+        raise declined(*Call.of(ATTENTION, options, implementation, operands), reason)
+
+
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
     options, implementation = replace(call.options, residual=True), call.implementation
     results = bind(ATTENTION, options, implementation, **operands)
@@ -49,6 +64,25 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
     result_tangents = bind(_TANGENT, options, implementation, **operands, **saved, **tangents)
     count = 1 + call.options.residual
     return results[:count], result_tangents[:count]
+
+
+def _jvp_of_backward(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
+    if call.op.kernel_for(call.implementation):
+        raise declined(call, [operands[name] for name in call.names], _REVERSE_MODE_ONLY)
+
+    def backward(varied: Operands) -> Results:
+        return forms.backward(call.options, **(operands | varied))
+
+    return jax.jvp(backward, ({name: operands[name] for name in tangents},), (tangents,))
+
+
+def _refusing(kernel: Kernel) -> Kernel:
+    """A stand-in that declines every call, or whoever named `kernel` would get XLA unawares."""
+    return replace(
+        kernel,
+        adapt=lambda launch, options, **operands: launch(),
+        why_unsupported=lambda device: _REVERSE_MODE_ONLY,
+    )
 
 
 def _pull_back(call: Call, known: Operands, cotangents: Any) -> Operands:
@@ -60,7 +94,7 @@ def _pull_back(call: Call, known: Operands, cotangents: Any) -> Operands:
         options,
         call.implementation,
         **known,
-        cotangent=jax.numpy.zeros_like(known["output"]) if of_output is None else of_output,
+        cotangent=jnp.zeros_like(known["output"]) if of_output is None else of_output,
         residual_cotangent=of_residual,
     )
     return {f"{name}_tangent": g for name, g in zip(_DIFFERENTIABLE, gradients, strict=False)}
@@ -84,7 +118,22 @@ def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
     return [summed(name) if ad.is_undefined_primal(each) else None for name, each in named.items()]
 
 
-ATTENTION = Op("attention", _forward_signature, forms.forward, _jvp)
-_TANGENT = Op("attention_tangent", _tangent_signature, forms.tangent)
-_BACKWARD = Op("attention_backward", _backward_signature, forms.backward)
+def _with_kernels(op: Op, *kernels: Kernel) -> Op:
+    return replace(op, kernels=kernels, sample=samples.plausible, tolerance=samples.tolerance)
+
+
+ATTENTION = _with_kernels(
+    Op("attention", _forward_signature, forms.forward, _jvp), flash.FORWARD, cudnn.FORWARD
+)
+_BACKWARD = _with_kernels(
+    Op("attention_backward", _backward_signature, forms.backward, _jvp_of_backward),
+    flash.BACKWARD,
+    cudnn.BACKWARD,
+)
+_TANGENT = Op(
+    "attention_tangent",
+    _tangent_signature,
+    forms.tangent,
+    kernels=tuple(_refusing(kernel) for kernel in ATTENTION.kernels),
+)
 ad.primitive_transposes[_primitive_of(_TANGENT)] = _transpose

@@ -1,0 +1,161 @@
+"""cuDNN's attention, through `jax.nn`, for the calls where it means what `attention` means.
+
+It has no segments, offset or soft cap. It adds a large negative number in place of a mask, so that
+under a mask or a bias a query that sees nothing would not give zeros.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.dispatch import Kernel, Operands, Results
+from jaxops.ops.attention.fused import FlatCall
+from jaxops.ops.attention.problem import AttentionOptions
+from pallas_kernels import Gpu
+
+_ATTENDED = ("query", "key", "value")
+_LENGTHS = ("query_lengths", "key_lengths")
+_UNSUPPORTED = {
+    "bias": "bias",
+    "mask": "mask",
+    "query_offset": "query_offset",
+    "query_segments": "segment_ids",
+    "residual_cotangent": "gradient of the residual",
+}
+
+
+def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands) -> str | None:
+    (_, queries, _, size), keys = operands["query"].shape, operands["key"].shape[1]
+    for name, argument in _UNSUPPORTED.items():
+        if name in operands:
+            return f"cuDNN has no `{argument}` that means the same"
+    if options.soft_cap is not None:
+        return "cuDNN has no `soft_cap`"
+    if operands["query"].dtype not in (jnp.bfloat16, jnp.float16):
+        return f"query is {operands['query'].dtype}, and cuDNN takes bfloat16 and float16"
+    if not all(isinstance(each, int) for each in (*operands["query"].shape, keys)):
+        return "cuDNN takes no symbolic shapes"
+    if options.scale <= 0:
+        return f"`scale` is {options.scale}, and cuDNN needs a positive one"
+    if options.after:
+        return "cuDNN has no window to the right of a query"
+    has_lengths = any(name in operands for name in _LENGTHS)
+    if options.before is not None and (has_lengths or queries > keys):
+        return "this window may leave a query with no key, for which cuDNN does not give zeros"
+
+    if device is None or device.client.runtime_type == "compile_only_runtime":
+        return "`jax.nn` asks the local GPU what cuDNN can do, and there is none"
+    gpu = Gpu.of(device)
+    if gpu.compute_capability < (8, 0):
+        return f"cuDNN's attention needs compute capability 8.0 or more, and this is {gpu}"
+    widest = 256 if gpu.compute_capability >= (9, 0) else 128
+    if size % 8 or size > widest:
+        return f"the head size is {size}, and on this GPU must be a multiple of 8 up to {widest}"
+    return None
+
+
+def _attend(options: AttentionOptions, operands: Operands) -> Callable[..., jax.Array]:
+    """A function of query, key and value."""
+    batch = len(operands["query"])
+
+    def lengths(name: str, of: str) -> jax.Array | None:
+        if name not in operands:
+            return None
+        # A row of length 0 gets one position, whose result `_sees_keys` then discards.
+        return jnp.broadcast_to(jnp.clip(operands[name], 1, operands[of].shape[1]), (batch,))
+
+    return functools.partial(
+        jax.nn.dot_product_attention,
+        scale=options.scale,
+        is_causal=options.after == 0,
+        query_seq_lengths=lengths("query_lengths", "query"),
+        key_value_seq_lengths=lengths("key_lengths", "key"),
+        local_window_size=None if options.before is None else (options.before, 0),
+        implementation="cudnn",
+    )
+
+
+def _run_forward(options: AttentionOptions, operands: Operands, **config: Any) -> Results:
+    attend, arrays = _attend(options, operands), [operands[name] for name in _ATTENDED]
+    if not options.residual:
+        return (attend(*arrays),)
+    # `jax.nn` rounds the log-sum-exp that it returns to half precision, which is too coarse to
+    # recompute weights from. The one that it saves for its own gradient is float32.
+    output, pull_back = jax.vjp(attend, *arrays)
+    batch, queries, heads, _ = output.shape
+    wanted = ((batch, heads, queries), jnp.float32)
+    (residual,) = (x for x in jax.tree.leaves(pull_back) if (x.shape, x.dtype) == wanted)
+    return output, residual
+
+
+def _run_backward(options: AttentionOptions, operands: Operands, **config: Any) -> Results:
+    _, pull_back = jax.vjp(_attend(options, operands), *(operands[name] for name in _ATTENDED))
+    return pull_back(operands["cotangent"])
+
+
+def _sees_keys(operands: Operands) -> jax.Array:
+    """`bool[batch or 1, queries]`. In these calls, only lengths can leave a query with no key."""
+    rows = jnp.arange(operands["query"].shape[1], dtype=jnp.int32)[None]
+    sees = jnp.ones_like(rows, bool)
+    if "query_lengths" in operands:
+        sees &= rows < operands["query_lengths"][:, None]
+    if "key_lengths" in operands:
+        sees &= operands["key_lengths"][:, None] > 0
+    return sees
+
+
+def _cleaners(call: FlatCall) -> dict[str, Callable[[jax.Array], jax.Array]]:
+    """For arrays shaped like each of query, key and value, what zeroes the positions left out."""
+
+    def without_padding(by_query: jax.Array) -> jax.Array:
+        if not any(name in call.operands for name in _LENGTHS):
+            return by_query
+        return jnp.where(_sees_keys(call.operands)[:, :, None, None], by_query, 0)
+
+    return {"query": without_padding, "key": call.without_unseen, "value": call.without_unseen}
+
+
+def _cleaned(call: FlatCall) -> Operands:
+    operands = {name: call.merged(name) for name in call.operands}
+    return operands | {name: clean(operands[name]) for name, clean in _cleaners(call).items()}
+
+
+def _forward(
+    launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
+) -> Results:
+    call = FlatCall.of(options, operands)
+    output, *residual = launch(options, _cleaned(call))
+    residual = [jnp.where(_sees_keys(call.operands)[:, None], x, -jnp.inf) for x in residual]
+    results = (_cleaners(call)["query"](output), *residual)
+    return tuple(map(call.restored, results, ("query", "residual")))
+
+
+def _backward(
+    launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
+) -> Results:
+    call = FlatCall.of(options, operands)
+    cleaners = _cleaners(call)
+    cotangent = cleaners["query"](call.merged("cotangent"))
+    gradients = launch(options, _cleaned(call) | {"cotangent": cotangent})
+    return tuple(
+        call.restored(clean(gradient), name)
+        for gradient, (name, clean) in zip(gradients, cleaners.items(), strict=True)
+    )
+
+
+def _kernel(adapt: Callable[..., Results], run: Callable[..., Results]) -> Kernel:
+    return Kernel(
+        name="cudnn",
+        platform="cuda",
+        version=1,
+        adapt=adapt,
+        why_unsupported=_why_unsupported,
+        candidates=lambda device, options, operands: ("default",),
+        run=run,
+    )
+
+
+FORWARD, BACKWARD = _kernel(_forward, _run_forward), _kernel(_backward, _run_backward)
