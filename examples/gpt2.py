@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,29 +45,52 @@ class Model:
         return self.position_embedding.shape[0]
 
 
-def embed(model: Model, ids: jax.Array) -> jax.Array:
-    """`int[batch, length]` to `[batch, length, width]`."""
-    return model.token_embedding[ids] + model.position_embedding[None, : ids.shape[1]]
+def embed(model: Model, ids: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+    """`int[batch, length]` to `[batch, length, width]`. By default `positions` count from 0."""
+    if positions is None:
+        return model.token_embedding[ids] + model.position_embedding[None, : ids.shape[1]]
+    return model.token_embedding[ids] + model.position_embedding[positions]
 
 
-def apply_block(block: Block, x: jax.Array, heads: int) -> jax.Array:
-    """One transformer block on `[batch, length, width]`: five ops and two einsums."""
+def project(block: Block, x: jax.Array, heads: int) -> tuple[jax.Array, ...]:
+    """A block up to its attention: query, key and value, each `[batch, length, heads, size]`."""
     projected = jaxops.layer_norm_linear(x, *block.attention_norm, *block.query_key_value)
-    query, key, value = jnp.unstack(projected.reshape(*x.shape[:2], 3, heads, -1), axis=2)
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
-    weights = jaxops.softmax(scores, scale=query.shape[-1] ** -0.5, is_causal=True)
-    attended = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), value).reshape(x.shape)
-    x = jaxops.linear(attended, *block.attention_out, residual=x)
+    return jnp.unstack(projected.reshape(*x.shape[:2], 3, heads, -1), axis=2)
 
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, **keywords: Any) -> jax.Array:
+    # The attention kernels take half precision only, and would refuse a block that names them.
+    only = "xla" if query.dtype == jnp.float32 else None
+    return jaxops.attention(query, key, value, is_causal=True, implementation=only, **keywords)
+
+
+def finish(block: Block, x: jax.Array, attended: jax.Array) -> jax.Array:
+    """A block after its attention."""
+    x = jaxops.linear(attended.reshape(x.shape), *block.attention_out, residual=x)
     hidden = jaxops.layer_norm_linear(x, *block.mlp_norm, *block.mlp_in, activation=jax.nn.gelu)
     return jaxops.linear(hidden, *block.mlp_out, residual=x)
 
 
-def hidden_states(model: Model, ids: jax.Array) -> jax.Array:
-    """`[batch, length, width]`. Attention is causal, so padding on the right needs no mask."""
-    x = embed(model, ids)
+def apply_block(
+    block: Block, x: jax.Array, heads: int, segment_ids: jax.Array | None = None
+) -> jax.Array:
+    """One transformer block on `[batch, length, width]`: five ops."""
+    return finish(block, x, attend(*project(block, x, heads), segment_ids=segment_ids))
+
+
+def hidden_states(
+    model: Model,
+    ids: jax.Array,
+    segment_ids: jax.Array | None = None,
+    positions: jax.Array | None = None,
+) -> jax.Array:
+    """`[batch, length, width]`. Attention is causal, so padding on the right needs no mask.
+
+    For packed rows, pass each token's `segment_ids` and its `positions` within its segment.
+    """
+    x = embed(model, ids, positions)
     for block in model.blocks:
-        x = apply_block(block, x, model.heads)
+        x = apply_block(block, x, model.heads, segment_ids)
     return x
 
 

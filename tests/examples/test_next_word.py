@@ -14,6 +14,7 @@ import pytest
 import jaxops
 from jaxops import text
 from tests import absent_gpu
+from tests.attention.reference import needs_attention_interpreter
 from tests.ops.reference import assert_close
 
 MODEL = "distilbert/distilgpt2"
@@ -77,12 +78,12 @@ def test_the_whole_function_compiles_for_an_h100_with_the_kernels_in_it():
     arguments = text.load_tokenizer(MODEL), model, text.from_strings(PROMPTS)
     with jaxops.use_implementation("pallas"):
         hlo = absent_gpu.compile_for("h100", next_word.predict, *arguments).as_text()
-    # A block has two of norm + linear, a softmax and two linears; then come the logits and theirs.
+    # A block has two of norm + linear, attention and two linears; then the logits and a softmax.
     assert hlo.count('custom_call_target="mosaic_gpu') == 5 * len(model.blocks) + 2
     assert "callback" not in hlo
 
 
-@absent_gpu.needs_interpreter
+@needs_attention_interpreter
 def test_the_first_block_through_the_interpreted_kernels_agrees_with_xla():
     model = gpt2.load(MODEL, "bfloat16")
     x = gpt2.embed(model, jnp.asarray(text.tokenize(text.load_tokenizer(MODEL), PROMPTS[:2]).ids))
