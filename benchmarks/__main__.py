@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import batching, ops
+from benchmarks import attention, batching, ops
 from benchmarks.timing import table
 
 
@@ -17,8 +17,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument(
         "--only",
-        choices=["ops", "tokenizer", "packing", "corpus"],
-        help="run just this part; packing and corpus run only if named",
+        choices=["ops", "attention", "tokenizer", "packing", "corpus"],
+        help="run just this part; attention, packing and corpus run only if named",
     )
     parser.add_argument(
         "--tokenizer",
@@ -61,6 +61,8 @@ def main(argv: list[str] | None = None) -> None:
 
     if args.only in (None, "ops"):
         report("ops", ops.run(dtype=args.dtype))
+    if args.only == "attention":
+        report("attention", attention.run(dtype=args.dtype))
     if args.only == "packing":
         report("packing", batching.run_packing())
     if args.only == "corpus":
