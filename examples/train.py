@@ -1,6 +1,9 @@
-"""Train a small GPT on a text file, with the batch split over every device.
+"""Train a small GPT on a text file or on packed documents, with the batch split over every device.
 
 python examples/train.py book.txt
+
+jaxops tokenize documents.jsonl --tokenizer distilbert/distilgpt2 --out shards
+python examples/train.py shards
 
 To try a mesh on a CPU, set JAX_NUM_CPU_DEVICES=2.
 """
@@ -8,10 +11,11 @@ To try a mesh on a CPU, set JAX_NUM_CPU_DEVICES=2.
 import argparse
 import codecs
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpt2
 import jax
@@ -20,17 +24,30 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxops
-from jaxops import text
+from jaxops import batching, corpus, text
 
 HEAD_WIDTH = 32
 
-Loss = Callable[[gpt2.Model, jax.Array], jax.Array]
+Batch = np.ndarray | batching.Packed
+Loss = Callable[[gpt2.Model, Any], jax.Array]
 
 
 def next_token_loss(model: gpt2.Model, windows: jax.Array) -> jax.Array:
     """The mean cross-entropy of each token in `int[batch, length + 1]`, given those before it."""
     logits = gpt2.logits(model, gpt2.hidden_states(model, windows[:, :-1]))
     return -jnp.take_along_axis(jaxops.log_softmax(logits), windows[:, 1:, None], -1).mean()
+
+
+def packed_loss(model: gpt2.Model, packed: batching.Packed) -> jax.Array:
+    """The same for packed rows, where a token is predicted from its own document only."""
+    ids, segments = packed.values.astype(jnp.int32), packed.segment_ids
+    hidden = gpt2.hidden_states(model, ids[:, :-1], segments[:, :-1], packed.positions[:, :-1])
+    log_probabilities = jaxops.log_softmax(gpt2.logits(model, hidden))
+    losses = -jnp.take_along_axis(log_probabilities, ids[:, 1:, None], -1)[..., 0]
+    is_target = packed.positions[:, 1:] > 0  # Neither padding nor a document's first token.
+    # Devices have different numbers of targets, and each target should weigh the same.
+    targets = jax.lax.pmean(is_target.sum(dtype=losses.dtype), "batch")
+    return losses.sum(where=is_target) / jnp.where(targets > 0, targets, 1)
 
 
 class State(NamedTuple):
@@ -54,7 +71,7 @@ def adam(state: State, gradients: gpt2.Model, step: jax.Array, learning_rate: fl
 
 def train(
     model: gpt2.Model,
-    batches: Iterator[np.ndarray],
+    batches: Iterator[Batch],
     learning_rate: float,
     loss: Loss = next_token_loss,
 ) -> Iterator[float]:
@@ -64,19 +81,19 @@ def train(
 
     # Inside `shard_map` an op sees one device's shapes, so a trial can pick its implementation.
     @jax.shard_map(mesh=mesh, in_specs=(whole, by_batch), out_specs=whole)
-    def mean_loss(model: gpt2.Model, windows: jax.Array) -> jax.Array:
-        return jax.lax.pmean(loss(model, windows), "batch")
+    def mean_loss(model: gpt2.Model, batch: Batch) -> jax.Array:
+        return jax.lax.pmean(loss(model, batch), "batch")
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def take_step(state: State, windows: jax.Array, step: jax.Array) -> tuple[State, jax.Array]:
-        value, gradients = jax.value_and_grad(mean_loss)(state.model, windows)
+    def take_step(state: State, batch: Batch, step: jax.Array) -> tuple[State, jax.Array]:
+        value, gradients = jax.value_and_grad(mean_loss)(state.model, batch)
         return adam(state, gradients, step, learning_rate), value
 
     zeros = jax.tree.map(lambda weight: np.zeros(weight.shape, weight.dtype), model)
     state = jax.device_put(State(jax.device_get(model), zeros, zeros), NamedSharding(mesh, whole))
-    for step, windows in enumerate(batches, start=1):
-        windows_on_devices = jax.device_put(windows, NamedSharding(mesh, by_batch))
-        state, value = take_step(state, windows_on_devices, np.float32(step))
+    for step, batch in enumerate(batches, start=1):
+        batch_on_devices = jax.device_put(batch, NamedSharding(mesh, by_batch))
+        state, value = take_step(state, batch_on_devices, np.float32(step))
         yield float(value)
 
 
@@ -88,6 +105,17 @@ def random_windows(
     for _ in range(steps):
         starts = generator.integers(len(ids) - length, size=(batch_size, 1))
         yield ids[starts + np.arange(length + 1)]
+
+
+def packed_documents(
+    documents: corpus.Corpus, batch_size: int, length: int, steps: int
+) -> Iterator[batching.Packed]:
+    """`steps` batches of `[batch_size, length + 1]`, with the documents shuffled each epoch."""
+    generator = np.random.default_rng(0)
+    epochs = (generator.permutation(len(documents)) for _ in itertools.count())
+    shuffled = (documents[index] for epoch in epochs for index in epoch)
+    batches = batching.pack_stream(shuffled, length + 1, rows=batch_size, overflow="split", seed=0)
+    return itertools.islice(batches, steps)
 
 
 def read_text(path: Path) -> str:
@@ -112,14 +140,14 @@ def token_ids(tokenizer: text.Tokenizer, content: str) -> tuple[np.ndarray, int]
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Train a small GPT on a text file.")
-    parser.add_argument("file", type=Path, metavar="TEXT_FILE")
+    parser = argparse.ArgumentParser(description="Train a small GPT.")
+    parser.add_argument("data", type=Path, help="a text file, or a folder from jaxops tokenize")
     sizes = {"steps": 200, "batch-size": 8, "length": 64, "width": 128, "layers": 2}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--learning-rate", type=float, default=2e-3, help="default: 0.002")
     parser.add_argument("--implementation", choices=["xla", "pallas", "interpret"])
-    parser.add_argument("--tokenizer", default="distilbert/distilgpt2", help="a Hub name or a path")
+    parser.add_argument("--tokenizer", default="distilbert/distilgpt2", help="for a text file")
     args = parser.parse_args(argv)
 
     for name in (*sizes, "learning-rate"):
@@ -133,10 +161,17 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def run(args: argparse.Namespace) -> None:
-    content = read_text(args.file)
-    ids, vocab_size = token_ids(text.load_tokenizer(args.tokenizer), content)
-    if len(ids) <= args.length:
-        raise ValueError(f"{args.file} has {len(ids)} tokens, and needs more than {args.length}")
+    sizes = args.batch_size, args.length, args.steps
+    if args.data.is_dir():
+        documents = corpus.Corpus(args.data)
+        tokens, vocab_size = documents.token_count, documents.vocab_size
+        batches, loss = packed_documents(documents, *sizes), packed_loss
+    else:
+        content = read_text(args.data)
+        ids, vocab_size = token_ids(text.load_tokenizer(args.tokenizer), content)
+        tokens, batches, loss = len(ids), random_windows(ids, *sizes), next_token_loss
+    if tokens <= args.length:
+        raise ValueError(f"{args.data} has {tokens} tokens, and needs more than {args.length}")
     model = gpt2.initialize(
         jax.random.key(0),
         vocab_size=vocab_size,
@@ -146,13 +181,12 @@ def run(args: argparse.Namespace) -> None:
         layers=args.layers,
     )
     weights = sum(leaf.size for leaf in jax.tree.leaves(model))
-    print(f"{len(ids):,} tokens of {vocab_size:,} kinds, {weights:,} weights, on {jax.devices()}")
+    print(f"{tokens:,} tokens of {vocab_size:,} kinds, {weights:,} weights, on {jax.devices()}")
 
-    batches = random_windows(ids, args.batch_size, args.length, args.steps)
     with jaxops.use_implementation(args.implementation):
-        for step, loss in enumerate(train(model, batches, args.learning_rate), start=1):
+        for step, value in enumerate(train(model, batches, args.learning_rate, loss), start=1):
             if step in (1, args.steps) or step % 10 == 0:
-                print(f"step {step:4}  loss {loss:.4f}", flush=True)
+                print(f"step {step:4}  loss {value:.4f}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import train
 
+from jaxops import batching, corpus
+from tests.corpus import samples
 from tests.ops.conftest import compile_quickly  # noqa: F401
 
 TEXT = "The café opens at nine.\nIt closes at five, and then the cat sleeps on the counter.\n" * 20
@@ -25,7 +27,7 @@ def plain_loss(model, windows):
         return x @ affine.weight + affine.bias[None, None]
 
     ids, targets = windows[:, :-1], windows[:, 1:]
-    x = model.token_embedding[ids] + model.position_embedding[None]
+    x = model.token_embedding[ids] + model.position_embedding[None, : ids.shape[1]]
     for block in model.blocks:
         parts = jnp.split(dense(norm(x, block.attention_norm), block.query_key_value), 3, -1)
         by_head = [part.reshape(*ids.shape, model.heads, -1) for part in parts]
@@ -66,6 +68,26 @@ def test_the_loss_falls(tmp_path, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert len(losses) == 5
     assert losses[-1] < losses[0] / 5
+
+
+def test_packing_gives_the_loss_of_each_document_alone():
+    model = gpt2.initialize(
+        jax.random.key(0), vocab_size=50, context=8, width=32, heads=2, layers=1
+    )
+    model = jax.tree.map(lambda weight: np.asarray(weight) * (10 if weight.ndim == 2 else 1), model)
+    documents = np.random.default_rng(0).integers(50, size=(5, 4), dtype=np.int32)
+    packed = batching.pack(documents, 9, rows_multiple_of=jax.device_count())
+    with jax.default_matmul_precision("highest"):
+        (loss,) = train.train(model, iter([packed]), 1e-2, train.packed_loss)
+        np.testing.assert_allclose(loss, jax.jit(plain_loss)(model, documents), rtol=1e-4)
+
+
+def test_the_loss_falls_on_a_folder_of_shards(tmp_path, capsys):
+    path = samples.write(tmp_path / "a.txt", "a b é\nb é\né\n" * 5)
+    corpus.tokenize_files(samples.tiny(), [path], tmp_path)
+    train.main([str(tmp_path), "--steps=30", "--length=8", "--width=32", "--layers=1"])
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
