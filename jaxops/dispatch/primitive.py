@@ -93,6 +93,9 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any
         for name, tangent in call.named(tangents).items()
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.float0
     }
+    if not nonzero:  # As when differentiating with respect to a mask alone.
+        results = _bind(call, *operands)
+        return list(results), [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
     rule = functools.partial(call.op.jvp or _jvp_of_xla_form, call)
     results, result_tangents = call.vmapped(rule, call.named(operands), nonzero)
     return list(results), list(result_tangents)

@@ -108,6 +108,8 @@ def _contest(
             function = jax.jit(call.kernel(candidate.kernel, candidate.config))
             compiled = function.lower(*types).compile()
             error = float(relative_error(compiled(*operands), expected))
+            if time.monotonic() > deadline:  # Nobody waits now, and timing would disturb others.
+                return None
             if error <= tolerance:
                 seconds = time_in_turns(contenders | {name: compiled}, operands)
                 contenders[name] = compiled

@@ -71,10 +71,18 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_measured_again_and_repaired(damage, cache_folder):
+def test_a_damaged_file_is_no_trial(damage, cache_folder):
+    path, key, trial = cache_folder / "trial.json", {"call": "double"}, Trial({"xla": 1.0})
+    measurements._write(path, key, trial)
+    assert measurements._read(path, key) == trial
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert measurements._read(path, key) is None
+
+
+def test_a_damaged_file_is_measured_again_and_repaired(cache_folder):
     trial_runs_in_a_new_process()
     (path,) = cache_folder.iterdir()
-    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    path.write_text("{")
     assert trial_runs_in_a_new_process()
     assert not trial_runs_in_a_new_process()
 

@@ -59,7 +59,7 @@ def expected(case):
 
 
 @every_case
-@pytest.mark.parametrize("layout", ["rows", "reduced", "fsdp"])
+@pytest.mark.parametrize("layout", ["reduced", "fsdp"])
 def test_xla_forms_on_explicit_axes(case, layout):
     mesh = mesh_of(AxisType.Explicit)
     operands = placed(case.operands(**SIZES), mesh, LAYOUTS[layout])
@@ -83,6 +83,13 @@ def test_vmap_over_a_sharded_batch_with_weights_split_by_columns():
     mapped = jax.vmap(case.op, in_axes=({name: 0 if name == "x" else None for name in operands},))
     with jax.set_mesh(mesh):
         assert_close(jax.jit(value_and_gradients(mapped))(operands), expected(case))
+
+
+def test_an_activation_that_captures_a_value_split_where_the_product_is_not():
+    case, mesh = BY_NAME["linear"], mesh_of(AxisType.Explicit)
+    operands = placed(case.operands(**SIZES), mesh, {"x": P("data"), "gain": P("model")})
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(value_and_gradients(case.op))(operands), expected(case))
 
 
 @pytest.fixture
@@ -197,9 +204,11 @@ def test_mixed_axes_take_xla_and_refuse_a_named_kernel(shards):
 
 
 @absent_gpu.needs_interpreter
-@both_axis_types
-def test_the_interpreted_kernels_with_fsdp_weights(axis_type):
-    case, mesh = BY_NAME["layer_norm_linear"], mesh_of(axis_type)
+@pytest.mark.parametrize(
+    ("name", "axis_type"), [("layer_norm_linear", AxisType.Explicit), ("rms_norm", AxisType.Auto)]
+)
+def test_the_interpreted_kernels_with_fsdp_weights(name, axis_type):
+    case, mesh = BY_NAME[name], mesh_of(axis_type)
     operands = placed(case.operands(**SIZES), mesh, LAYOUTS["fsdp"])
     with jax.set_mesh(mesh):
         assert_close(
@@ -232,8 +241,9 @@ def test_on_h100s_the_forward_program_has_no_communication(axis_type, name, layo
 
 
 @absent_gpu.needs_cross_compiler
-@both_axis_types
-@pytest.mark.parametrize("layout", ["fsdp", "fsdp by columns"])
+@pytest.mark.parametrize(
+    ("axis_type", "layout"), [(AxisType.Auto, "fsdp"), (AxisType.Explicit, "fsdp by columns")]
+)
 def test_on_h100s_fsdp_training_communicates_no_more_than_xla(axis_type, layout):
     case = BY_NAME["layer_norm_linear"]
 

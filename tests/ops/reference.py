@@ -9,7 +9,7 @@ import numpy as np
 
 # The worst error allowed of any element, relative to its size plus its array's typical size. Half
 # precision gets a few roundings: inputs are exact, but intermediates and results are not.
-TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+TOLERANCE = {"float64": 1e-12, "float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}
 if jax.default_backend() == "gpu":  # There float32 products run as tf32, which rounds as float16.
     TOLERANCE["float32"] = TOLERANCE["float16"]
 

@@ -1,6 +1,7 @@
 """The benchmark command, on tiny shapes. No time is asserted."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -11,10 +12,12 @@ from benchmarks.__main__ import main
 
 
 def tiny_cases(on_cpu=True):
-    return [*ops._softmax_cases(4, 16), *ops._norm_cases(4, 16), *ops._linear_cases(4, 16, 8)]
+    *_, masked = ops._softmax_cases(4, 16)
+    *_, product = ops._linear_cases(4, 16, 8)
+    return [masked, product]
 
 
-def test_every_op_is_compared_printed_and_written(monkeypatch, tmp_path, capsys):
+def test_ops_are_compared_printed_and_written(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(ops, "cases", tiny_cases)
     monkeypatch.setattr("benchmarks.timing._BURST_SECONDS", 1e-9)
     main(["--json", str(tmp_path / "results.json")])
@@ -29,8 +32,15 @@ def test_every_op_is_compared_printed_and_written(monkeypatch, tmp_path, capsys)
     assert capsys.readouterr().out.count("| rms_norm_linear ") == 2
 
 
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_each_case_has_rivals_of_one_type(on_cpu):
+    for case in ops.cases(on_cpu):
+        arrays = jax.eval_shape(functools.partial(ops._arrays, case, "bfloat16"))
+        assert jax.eval_shape(case.ours, *arrays) == jax.eval_shape(case.plain, *arrays)
+
+
 def test_rivals_that_disagree_are_not_timed():
-    wrong = dataclasses.replace(tiny_cases()[0], ours=lambda x: 1.1 * jax.nn.softmax(x))
+    wrong = dataclasses.replace(tiny_cases()[1], ours=lambda x, scale, weight: x @ weight)
     with pytest.raises(AssertionError, match="differ"):
         ops.run([wrong])
 

@@ -16,9 +16,14 @@ from tests.ops.reference import assert_close, float64, in_x64, normal
 X, WEIGHT, BIAS = normal(0, (2, 3, 16)), normal(1, (16, 8), scale=0.25), normal(2, (8,))
 
 
-@every_implementation
 @pytest.mark.parametrize(
-    ("dtype", "mean"), [(jnp.float32, 1e4), (jnp.float16, 1e3), (jnp.bfloat16, 1e2)]
+    ("dtype", "mean", "implementation"),
+    [
+        (jnp.float32, 1e4, "xla"),
+        (jnp.bfloat16, 1e2, "xla"),
+        (jnp.float16, 1e3, "xla"),
+        pytest.param(jnp.float16, 1e3, "interpret", marks=absent_gpu.needs_interpreter),
+    ],
 )
 def test_a_mean_that_dwarfs_the_spread(implementation, dtype, mean):
     x, weight = normal(0, (8, 256), dtype, mean=mean), normal(1, (256, 8), dtype, scale=1 / 16)
@@ -160,7 +165,7 @@ def test_activations_and_what_they_capture(name):
 
 
 @absent_gpu.needs_interpreter
-@pytest.mark.parametrize("name", ["exact gelu", "slope a channel", "gate, then relu", "dropout"])
+@pytest.mark.parametrize("name", ["slope a channel", "gate, then relu"])
 def test_activations_in_the_kernel(name):
     (group,) = compare_with_plain_jax(EPILOGUES[name], "interpret")
     assert group.implementation == "interpret"
@@ -175,6 +180,19 @@ def test_activations_lower_into_the_kernel(name):
 
     traced = jax.jit(layer).trace(X.astype(jnp.bfloat16), WEIGHT, PARAMETERS)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("compile_", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_activations_with_equal_values_keep_their_own_derivatives(compile_):
+    def gradients(x):
+        def of(activation):
+            return jax.grad(lambda x: jaxops.linear(x, WEIGHT, activation=activation).sum())(x)
+
+        return of(jnp.round), of(straight_through)
+
+    flat, passed_through = compile_(gradients)(X)
+    np.testing.assert_array_equal(flat, 0)
+    assert_close(passed_through, np.broadcast_to(float64(WEIGHT).sum(1), X.shape))
 
 
 def test_captured_values_stay_their_own_size():

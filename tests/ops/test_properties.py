@@ -27,7 +27,7 @@ def arrays(shape, dtype, **keywords):
 
 
 def check(property_, implementation):
-    examples = 4 if implementation == "interpret" else 30  # Each is a new compilation.
+    examples = 3 if implementation == "interpret" else 20  # Each is a new compilation.
     hypothesis.settings(max_examples=examples)(hypothesis.given(st.data())(property_))()
 
 

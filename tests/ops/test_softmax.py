@@ -127,6 +127,18 @@ def test_several_axes_that_are_not_last(implementation):
     assert_close(result_and_gradients(ours, cotangent, x), expected)
 
 
+def test_differentiating_with_respect_to_the_mask_alone():
+    loss = jax.grad(lambda mask: jaxops.softmax(jnp.ones(3), where=mask)[0], allow_int=True)
+    assert loss(jnp.array([1, 1, 0])).dtype == jax.float0
+
+
+def test_a_causal_export_with_a_symbolic_length():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, n, n"), jnp.float32)
+    exported = jax.export.export(jax.jit(lambda x: jaxops.softmax(x, is_causal=True)))(shape)
+    x = normal(0, (2, 5, 5))
+    assert_close(exported.call(x), reference.softmax(float64(x), is_causal=True))
+
+
 def test_a_mask_mapped_alone():
     x, masks = normal(0, (3, 7)), np.asarray(normal(1, (4, 7))) > 0
     y = jax.vmap(lambda mask: jaxops.softmax(x, where=mask))(masks)

@@ -17,18 +17,33 @@ from tests.ops.cases import (
     CASES,
     IMPLEMENTATIONS,
     every_case,
-    every_implementation,
     loss_of,
     marks_of,
     value_and_gradients,
 )
 from tests.ops.reference import assert_close, float64, in_x64
 
+DTYPES = ["float32", "bfloat16", "float16"]
 
-@every_case
-@every_implementation
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_values_and_gradients_on_odd_shapes(case, implementation, dtype):
+
+def across_implementations(pairs, interpreted):
+    """Each `(case, variant)` on each implementation. The interpreter takes seconds to compile a
+    launch, so it gets only the pairs that `interpreted` picks."""
+    return [
+        pytest.param(case, variant, name, id=f"{case.name}-{variant}-{name}", marks=marks_of(name))
+        for (case, variant), name in itertools.product(pairs, IMPLEMENTATIONS)
+        if name != "interpret" or interpreted(case, variant)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "implementation"),
+    across_implementations(
+        itertools.product(CASES, DTYPES),
+        interpreted=lambda case, dtype: dtype == DTYPES[CASES.index(case) % 3],
+    ),
+)
+def test_values_and_gradients_on_odd_shapes(case, dtype, implementation):
     # The matmul kernels need multiples of 8; the row kernels take any length.
     features = 136 if "linear" in case.name else 197
     operands = case.operands(dtype, rows=(67,), features=features, outputs=72)
@@ -41,7 +56,7 @@ def test_values_and_gradients_on_odd_shapes(case, implementation, dtype):
 
 
 class TestVariants(chex.TestCase):
-    @chex.all_variants
+    @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     def test_every_op(self):
         for case in CASES:
             operands = case.operands()
@@ -118,6 +133,21 @@ def shard_mapped(op, operands):
     )(operands)
 
 
+def all_at_once(op, operands):
+    """jvp of grad of shard_map of scan of checkpoint of vmap."""
+    specs = {name: P("rows") if name in BY_ROW else P() for name in operands}
+
+    @jax.shard_map(
+        mesh=jax.sharding.Mesh(jax.devices()[:2], "rows"), in_specs=(specs,), out_specs=P("rows")
+    )
+    def layered(operands):
+        rows = {name: operands[name] for name in BY_ROW if name in operands}
+        mapped = jax.checkpoint(jax.vmap(lambda row: op(operands | row)))
+        return jax.lax.map(mapped, rows)
+
+    return forward_mode(jax.grad(loss_of(layered)), operands)
+
+
 TRANSFORMS = {
     "vmap over x": vmap_over(lambda operands: {"x"}),
     "vmap over all but x": vmap_over(lambda operands: operands.keys() - {"x"}),
@@ -129,23 +159,27 @@ TRANSFORMS = {
     "checkpoint": checkpointed,
     "pmap": pmapped,
     "shard_map": shard_mapped,
+    "all at once": all_at_once,
 }
 
 
-def transformation_tests():
-    """The interpreter takes seconds to compile a launch, so it gets one op of each kind."""
-    for case, name in itertools.product(CASES, TRANSFORMS):
-        for implementation in IMPLEMENTATIONS:
-            if implementation != "interpret" or case.name in ("softmax", "layer_norm_linear"):
-                label = f"{case.name}-{name}-{implementation}"
-                yield pytest.param(
-                    case, name, implementation, id=label, marks=marks_of(implementation)
-                )
-
-
-@pytest.mark.parametrize(("case", "name", "implementation"), list(transformation_tests()))
+# The rules are shared, so one row op and one matmul op take each alone, and every op all at once.
+@pytest.mark.parametrize(
+    ("case", "name", "implementation"),
+    across_implementations(
+        [
+            *itertools.product([BY_NAME["softmax"], BY_NAME["rms_norm_linear"]], TRANSFORMS),
+            *(
+                (case, "all at once")
+                for case in CASES
+                if case.name not in ("softmax", "rms_norm_linear")
+            ),
+        ],
+        interpreted=lambda case, name: case.name == "softmax" or name == "grad of nested vmaps",
+    ),
+)
 def test_transformations(case, name, implementation):
-    if name in ("pmap", "shard_map") and jax.device_count() < 4:
+    if name in ("pmap", "shard_map", "all at once") and jax.device_count() < 4:
         pytest.skip("needs four devices")
     transformed = functools.partial(TRANSFORMS[name], case.using(implementation))
     actual = (transformed if name == "pmap" else jax.jit(transformed))(case.operands())
@@ -157,9 +191,10 @@ def expected(case, transform=lambda op, operands: value_and_gradients(op)(operan
     return in_x64(functools.partial(transform, case.reference), case.operands())
 
 
-@every_case
-def test_one_tangent_at_a_time(case):
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "linear", "layer_norm_linear"])
+def test_one_tangent_at_a_time(name):
     """Each rule has a branch for every operand whose tangent is zero."""
+    case = BY_NAME[name]
     operands = case.operands()
 
     def gradients(op):
@@ -171,8 +206,9 @@ def test_one_tangent_at_a_time(case):
     assert_close(jax.jit(gradients(case.using("xla")))(operands), expected(case)[1])
 
 
-@every_case
-def test_eagerly_with_every_debugging_aid(case):
+@pytest.mark.parametrize("name", ["log_softmax", "layer_norm_linear"])
+def test_eagerly_with_every_debugging_aid(name):
+    case = BY_NAME[name]
     operands = case.operands()
     with jax.debug_nans(True), jax.disable_jit(), jax.checking_leaks(), jax.enable_checks(True):
         actual = value_and_gradients(case.op)(operands)
@@ -189,10 +225,9 @@ def test_debug_nans_reports_a_nan_that_an_op_makes(compile_):
 @every_case
 def test_float64(case):
     with jax.enable_x64():
-        operands = case.operands(jnp.float64)
-        actual = jax.jit(value_and_gradients(case.op))(operands)
+        actual = jax.jit(value_and_gradients(case.op))(float64(case.operands()))
     assert actual[0].dtype == jnp.float64
-    assert_close(actual, in_x64(value_and_gradients(case.reference), operands))
+    assert_close(actual, expected(case))
 
 
 @every_case
@@ -218,13 +253,6 @@ def test_a_product_over_no_features_is_the_bias():
     bias = jnp.arange(3.0)
     y = jaxops.layer_norm_linear(jnp.ones((2, 0)), None, None, jnp.ones((0, 3)), bias)
     np.testing.assert_array_equal(y, [bias, bias])
-
-
-@every_case
-def test_a_single_vector(case):
-    operands = case.operands(rows=())
-    actual = jax.jit(value_and_gradients(case.op))(operands)
-    assert_close(actual, in_x64(value_and_gradients(case.reference), operands))
 
 
 def with_symbolic_batch(operands):

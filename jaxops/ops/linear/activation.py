@@ -99,8 +99,9 @@ def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activatio
     (y_variable,), (result,) = jaxpr.invars, jaxpr.outvars
     if jaxpr.effects:
         raise NotElementwise("a side effect")
-    if result.aval.manual_axis_type.varying - y_type.manual_axis_type.varying:
-        raise NotElementwise("a value that varies across devices where its argument does not")
+    varies_more = result.aval.manual_axis_type.varying - y_type.manual_axis_type.varying
+    if varies_more or result.aval.sharding.spec != y_type.sharding.spec:
+        raise NotElementwise("a value that is split across devices where its argument is not")
 
     inner = _equations_of_the_epilogue(jaxpr)
     captured_variables = _free_variables(inner, [result], {y_variable})
