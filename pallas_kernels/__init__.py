@@ -1,7 +1,7 @@
 """Mosaic GPU kernels: arrays in, arrays out. Not public API.
 
-Each kernel is a module (`softmax`, `softmax_backward`, `norm_backward`, `linear`, `norm_linear`)
-with three functions that take the same operands and options:
+Each kernel is a module (`softmax`, `softmax_backward`, `norm_backward`, `linear`, `norm_linear`,
+`attention`, `attention_backward`) with three functions that take the same operands and options:
 
 - `why_unsupported(..., gpu)` gives the reason that the kernel cannot take the call, or None;
 - `candidates(..., gpu)` gives the configurations worth timing, best guess first;

@@ -16,12 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.flash.problem import PANEL, ROWS
 from pallas_kernels.flash.sweep import Place, Sweep, locate
-from pallas_kernels.matmul.block import _wgmma_operand as wgmma_operand
+from pallas_kernels.matmul.block import wgmma_operand
 from pallas_kernels.matmul.plan import Buffer
 from pallas_kernels.matmul.producer import fetch
 from pallas_kernels.mosaic import Ref, divide, launch, store
 
-# Three warpgroups start with 168 registers a thread, and the producer hands over what it can.
+# Three warpgroups start with 168 registers a thread, and the producer hands over all that it can:
+# with fewer than 240, ptxas serializes the products of the widest heads.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 

@@ -103,12 +103,14 @@ def why_no_schedule(problem: Problem, gpu: Gpu) -> str | None:
 
 def forward_schedules(problem: Problem, gpu: Gpu) -> tuple[FlashConfig, ...]:
     """Wide steps spread the cost of rescaling the output, as far as registers allow."""
-    consumers = 1 if problem.query.shape[1] <= ROWS or _is_crowded(problem, panels=3) else 2
-    widths = (64,) if problem.panels > 2 or problem.reads_rules else (128, 64)
+    is_wide = problem.panels > 2
+    consumers = 1 if problem.query.shape[1] <= ROWS or (is_wide and problem.reads_rules) else 2
+    widths = (64,) if is_wide or problem.reads_rules else (128, 64)
+    may_take_turns = consumers == 2 and not is_wide  # Which would spill.
     configs = [
         FlashConfig(consumers, columns, stages, take_turns)
         for columns in widths
-        for stages, take_turns in ((2, consumers == 2), (3, False))
+        for stages, take_turns in ((2, may_take_turns), (3, False))
     ]
     return tuple(config for config in configs if _fits(problem, config, gpu, resident=1))
 
@@ -118,10 +120,6 @@ def backward_schedules(problem: Problem, gpu: Gpu) -> tuple[FlashConfig, ...]:
     consumers = 1 if problem.panels > 2 else 2
     configs = [FlashConfig(consumers, 64, stages) for stages in (2, 3)]
     return tuple(config for config in configs if _fits(problem, config, gpu, resident=2))
-
-
-def _is_crowded(problem: Problem, panels: int) -> bool:
-    return problem.reads_rules and problem.panels >= panels
 
 
 def _fits(problem: Problem, config: FlashConfig, gpu: Gpu, resident: int) -> bool:

@@ -84,7 +84,7 @@ def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> di
 
     def allocate(name: str, buffer: Buffer) -> Any:
         if name in ("x", "weight"):
-            return _wgmma_operand(buffer, interpret)
+            return wgmma_operand(buffer, interpret)
         transforms = swizzled(config.slab * itemsize(buffer)) if buffer.is_slab else ()
         return plgpu.SMEM(buffer.shape, buffer.dtype, transforms=transforms)
 
@@ -109,7 +109,7 @@ def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> di
     }
 
 
-def _wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
+def wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
     """Shared memory that TMA fills and `wgmma` reads.
 
     `wgmma` wants tiles of 8 swizzled rows, but a tiled copy needs the whole array to divide into

@@ -1,13 +1,14 @@
 """Attention and its gradients as the textbook has them, in NumPy float64, and random calls."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxops
-from tests.ops.reference import assert_close, float64
+from tests.ops.reference import TOLERANCE, assert_close, float64
 
 needs_attention_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12, 1), reason="interpreting attention needs JAX 0.12.1 or later"
@@ -174,13 +175,15 @@ def assert_matches(actual, arrays, **keywords):
     }
     assert_close((output, residual), attention(**wide, **keywords))
     expected = gradients(float64(cotangent_for(arrays)), **wide, **keywords)
-    assert_close(actual_gradients, {name: expected[name] for name in actual_gradients}, dtype)
+    # A gradient passes through more roundings: the output's, and those of both factors of a product.
+    with mock.patch.dict(TOLERANCE, float16=2 * TOLERANCE["float16"]):
+        assert_close(actual_gradients, {name: expected[name] for name in actual_gradients}, dtype)
 
 
 def poisoned(arrays, keywords):
     """The arrays and a cotangent, with NaN in each unseen key and each blind query."""
     (batch, queries), keys = arrays["query"].shape[:2], arrays["key"].shape[1]
-    rules = {name: value for name, value in keywords.items() if name != "soft_cap"}
+    rules = {name: value for name, value in keywords.items() if name not in ("soft_cap", "scale")}
     keep = visible(batch, queries, keys, **rules)
     dirty = jax.tree.map(np.copy, arrays)
     cotangent, unseen, blind = (

@@ -6,6 +6,7 @@ differentiate these forms in turn.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ def forward(options: AttentionOptions, **operands: jax.Array) -> Results:
     def attend(results: Results, strip: Strip) -> Results:
         query = strip.take("query")
         zeros = _zero_column(query)
-        nothing = (zeros + lowest, zeros, jnp.zeros_like(query, dtype))
+        nothing = (zeros + lowest, zeros, _zeros_like(query, dtype))
         peak, total, weighted_sum = strip.for_each_tile(query, absorb, nothing)
         output = weighted_sum / total
         if may_be_blind:
@@ -63,7 +64,7 @@ def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
         def absorb(so_far: Results, tile: Tile) -> Results:
             output_tangent, residual_tangent = so_far
             weights = weights_of(tile)
-            change = jnp.zeros_like(weights)  # Of the logits.
+            change = _zeros_like(weights)  # Of the logits.
             if "query_tangent" in operands:
                 change += tile.match(strip.take("query_tangent"), tile.take("key"))
             if "key_tangent" in operands:
@@ -79,7 +80,7 @@ def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
             return output_tangent, residual_tangent + change.sum(-1, keepdims=True)
 
         zeros = _zero_column(query)
-        nothing = (jnp.zeros_like(query, zeros.dtype), zeros)
+        nothing = (_zeros_like(query, zeros.dtype), zeros)
         output_tangent, residual_tangent = strip.for_each_tile(query, absorb, nothing)
         output_tangent -= residual_tangent * strip.take("output").astype(zeros.dtype)
         return (
@@ -116,14 +117,12 @@ def backward(options: AttentionOptions, **operands: jax.Array) -> Results:
                 updated["bias"] = tile.add_scores(sums["bias"], tile.where_visible(of_logits, 0))
             return updated
 
-        sums = strip.for_each_tile(
-            query, absorb, gradients | {"query": jnp.zeros_like(query, dtype)}
-        )
+        sums = strip.for_each_tile(query, absorb, gradients | {"query": _zeros_like(query, dtype)})
         return sums | {"query": strip.put(gradients["query"], unless_blind(sums["query"]))}
 
     # A strip finishes its queries' gradient, so only the others need room to accumulate.
-    zeros = {name: jnp.zeros_like(operands[name], dtype) for name in names}
-    zeros["query"] = jnp.zeros_like(operands["query"])
+    zeros = {name: _zeros_like(operands[name], dtype) for name in names}
+    zeros["query"] = _zeros_like(operands["query"])
     gradients = for_each_strip(options, operands, pull, zeros)
     return tuple(gradients[name].astype(operands[name].dtype) for name in names)
 
@@ -161,11 +160,15 @@ def _replay(
     return query, lambda tile: weights_of(tile) / total, unless_blind
 
 
+def _zeros_like(x: jax.Array, dtype: Any = None) -> jax.Array:
+    """Zeros of `x`'s sharding, as a loop demands. Outside a mesh, `jnp.zeros_like` drops that."""
+    return jnp.where(False, x, 0).astype(dtype or x.dtype)
+
+
 def _zero_column(rows: jax.Array) -> jax.Array:
-    """One zero for each of `rows`. Made from them, it has their sharding, as a loop demands."""
-    return jnp.zeros_like(rows.sum(-1, keepdims=True), accumulator_dtype(rows.dtype))
+    return _zeros_like(rows.sum(-1, keepdims=True), accumulator_dtype(rows.dtype))
 
 
 def _zero_results(operands: Operands) -> Results:
     query = operands["query"]
-    return jnp.zeros_like(query), _zero_column(query)[..., 0].transpose(0, 2, 3, 1)
+    return _zeros_like(query), _zero_column(query)[..., 0].transpose(0, 2, 3, 1)

@@ -25,7 +25,8 @@ def grouped(operands: Operands) -> Operands:
     shards = math.lcm(*(_shards(operands[name], axis) for name, axis in by_query_head.items()))
     if shards > 1 and key_heads % shards:
         copies = math.lcm(key_heads, shards) // key_heads
-        operands |= {name: _repeat_heads(operands[name], copies) for name in ("key", "value")}
+        query = operands["query"]
+        operands |= {n: _repeat_heads(operands[n], copies, query) for n in ("key", "value")}
         key_heads *= copies
 
     for name, axis in by_query_head.items():
@@ -55,7 +56,13 @@ def _split_by_batch_and_heads_only(query: jax.Array) -> jax.Array:
     return jax.reshard(query, NamedSharding(sharding.mesh, spec))
 
 
-def _repeat_heads(x: jax.Array, copies: int) -> jax.Array:
+def _repeat_heads(x: jax.Array, copies: int, query: jax.Array) -> jax.Array:
     batch, length, heads, features = x.shape
+    if (
+        heads == 1
+    ):  # Made in place, the copies' gradients are summed by an all-reduce, not gathered.
+        sharding = jax.typeof(query).sharding
+        x = jax.reshard(x, sharding.update(spec=PartitionSpec(sharding.spec[0])))
+        return jnp.broadcast_to(x, (batch, length, copies, features), out_sharding=sharding)
     repeated = jnp.broadcast_to(x[:, :, :, None], (batch, length, heads, copies, features))
     return repeated.reshape(batch, length, heads * copies, features)

@@ -135,10 +135,14 @@ class Tile:
     @cached_property
     def capped(self) -> jax.Array:
         """The scaled products of queries and keys, after the soft cap."""
-        products, cap = self.match(self.query, self.take("key")), self.options.soft_cap
-        if cap is None:
-            return products * self.options.scale
-        return jnp.tanh(products * (self.options.scale / cap)) * cap
+        key, cap = self.take("key"), self.options.soft_cap
+        factor = self.options.scale / (cap or 1)
+        # Scaling the keys saves a pass over the scores, but in half precision it would round them.
+        if key.dtype == accumulator_dtype(key.dtype) and self.keys.start is not None:
+            products = self.match(self.query, key * factor)
+        else:
+            products = self.match(self.query, key) * factor
+        return products if cap is None else jnp.tanh(products) * cap
 
     def logits(self) -> jax.Array:
         """What the softmax is taken of: `-inf` where hidden."""
