@@ -1,8 +1,10 @@
 """Tokenizing batches on every device, while the caller's thread reads and writes."""
 
 import collections
+import contextlib
 import itertools
 import os
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -15,6 +17,9 @@ from jaxops.corpus.inputs import Batch
 
 # While one batch's ids are put together on the host, the other keeps the device at work.
 _BATCHES_A_DEVICE = 2
+# A larger document needs the tokenizer's 16 MiB chunk and most of a gigabyte, so such batches take
+# turns on a device.
+_LARGE_DOCUMENT_BYTES = 2_000_000
 
 
 def choose_devices(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
@@ -42,17 +47,19 @@ def encode_batches(
 ) -> Generator[tuple[Batch, Ragged], None, None]:
     """Each batch with its documents' ids, in order. A few batches are in memory at a time."""
     tokenizers = {device: jax.device_put(tokenizer, device) for device in devices}
+    turns = {device: threading.Lock() for device in devices}
 
-    def encode(texts: list[str], device: jax.Device) -> Ragged:
-        if not texts:
+    def encode(batch: Batch, device: jax.Device) -> Ragged:
+        if not batch.texts:
             return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
-        ids = text.tokenize_ragged(
-            tokenizers[device],
-            texts,
-            device=device,
-            add_special_tokens=False,
-            split_special_tokens=split_special_tokens,
-        ).ids
+        with turns[device] if batch.longest > _LARGE_DOCUMENT_BYTES else contextlib.nullcontext():
+            ids = text.tokenize_ragged(
+                tokenizers[device],
+                batch.texts,
+                device=device,
+                add_special_tokens=False,
+                split_special_tokens=split_special_tokens,
+            ).ids
         return ids if separator_id is None else _ending_with(ids, separator_id)
 
     workers = _BATCHES_A_DEVICE * len(devices)
@@ -60,7 +67,7 @@ def encode_batches(
     running: collections.deque[tuple[Batch, Future[Ragged]]] = collections.deque()
     try:
         for batch, device in zip(batches, itertools.cycle(devices)):
-            running.append((batch, pool.submit(encode, batch.texts, device)))
+            running.append((batch, pool.submit(encode, batch, device)))
             if len(running) > workers:
                 yield running[0][0], running.popleft()[1].result()
         while running:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from jaxops.corpus import parquet
-from jaxops.corpus.streams import DamagedStreamError, read_lines
+from jaxops.corpus.streams import UNDECODED, DamagedStreamError, read_lines
 
 Format = Literal["text", "jsonl", "parquet"]
 Unit = Literal["line", "paragraph", "file"]
@@ -18,6 +18,9 @@ Record = tuple[int, Any]
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".jsonlines", ".json"
 _COMPRESSION_SUFFIXES = ".gz", ".gzip", ".zst", ".zstd"
+
+_NOT_UTF8 = "invalid UTF-8; the file must be UTF-8, or UTF-16 with a BOM"
+_LONE_SURROGATE = "the text has an escape such as \\ud83d that is only half of a character"
 
 
 class BadRecordError(Exception):
@@ -40,9 +43,9 @@ class Reading:
         limit = self.max_document_bytes
         lines = _numbered_lines(file, 6 * limit + (1 << 20) if format == "jsonl" else limit + 1)
         if format == "text" and self.unit != "line":
-            records = _joined(lines, limit, at_blank_lines=self.unit == "paragraph")
+            records = _joined(lines, limit, by_paragraph=self.unit == "paragraph")
         else:
-            records = (each for each in lines if each[1] is None or each[1].strip())
+            records = (record for record in lines if not _is_blank(record[1]))
         return itertools.islice(records, skip, None)
 
     def count(self, path: Path, format: Format) -> int:
@@ -61,8 +64,9 @@ class Reading:
             text = content.decode(errors="surrogateescape")
         elif "\0" in content:
             raise BadRecordError("it holds NUL bytes, like a binary file or UTF-16 with no BOM")
+        elif UNDECODED in content:
+            raise BadRecordError(_NOT_UTF8)
         elif format == "jsonl":
-            _utf8_size(content, _NOT_UTF8)
             text = self._json_field(content)
         else:
             text = content if self.unit == "file" else content.removesuffix("\n")
@@ -121,15 +125,15 @@ class Reading:
         return "jsonl" if suffix in _JSON_SUFFIXES or first.lstrip().startswith("{") else "text"
 
 
-_NOT_UTF8 = "invalid UTF-8; the file must be UTF-8, or UTF-16 with a BOM"
-_LONE_SURROGATE = "the text has an escape such as \\ud83d that is only half of a character"
-
-
 def _utf8_size(text: str, problem: str) -> int:
     try:
         return len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError:
         raise BadRecordError(problem) from None
+
+
+def _is_blank(line: str | None) -> bool:
+    return line == "" or (line is not None and line.isspace())
 
 
 def _numbered_lines(file: IO[bytes], limit: int) -> Iterator[Record]:
@@ -143,13 +147,9 @@ def _numbered_lines(file: IO[bytes], limit: int) -> Iterator[Record]:
         ) from None
 
 
-def _joined(lines: Iterator[Record], limit: int, *, at_blank_lines: bool) -> Iterator[Record]:
+def _joined(lines: Iterator[Record], limit: int, *, by_paragraph: bool) -> Iterator[Record]:
     """Paragraphs, or the whole file as one record. No more than `limit` characters are held."""
-
-    def is_break(record: Record) -> bool:
-        return at_blank_lines and record[1] is not None and not record[1].strip()
-
-    for is_gap, group in itertools.groupby(lines, is_break):
+    for is_gap, group in itertools.groupby(lines, lambda each: by_paragraph and _is_blank(each[1])):
         if is_gap:
             continue
         first, size, held = 0, 0, []

@@ -53,6 +53,7 @@ class Batch:
     skipped: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
     bytes_read: int = 0
+    longest: int = 0  # The bytes of its largest document.
 
 
 def find_inputs(
@@ -101,6 +102,7 @@ def read_batches(
                 try:
                     text, size = reading.document(content, format)
                     batch.texts.append(text)
+                    batch.longest = max(batch.longest, size)
                 except BadRecordError as problem:
                     if not skip_bad:
                         raise _stopped(source, number, problem) from None

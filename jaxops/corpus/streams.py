@@ -20,8 +20,9 @@ _ENCODINGS = {
 
 # What cannot be decoded becomes a lone surrogate, which no valid text holds, so that it spoils one
 # line only. The built-in "surrogateescape" cannot do that for UTF-16.
+UNDECODED = "\udcff"
 _MARK_ERRORS = "jaxops.corpus.mark"
-codecs.register_error(_MARK_ERRORS, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
 class DamagedStreamError(Exception):

@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import shutil
+import threading
 
 import jax
 import numpy as np
@@ -146,6 +147,20 @@ def test_reading_keeps_only_a_few_batches_ahead():
     batches = (taken.append(None) or encoding.Batch(["a"]) for _ in range(20))
     encoded = encoding.encode_batches(tiny(), batches, jax.devices()[:1], None, True)
     assert max(len(taken) - done for done, _ in enumerate(encoded)) == 3
+
+
+def test_batches_with_a_large_document_take_turns(tmp_path, monkeypatch):
+    alone, tokenize_ragged = threading.Lock(), encoding.text.tokenize_ragged
+
+    def checking(*args, **options):
+        assert alone.acquire(blocking=False)
+        encoded = tokenize_ragged(*args, **options)
+        alone.release()
+        return encoded
+
+    monkeypatch.setattr(encoding.text, "tokenize_ragged", checking)
+    monkeypatch.setattr(encoding, "_LARGE_DOCUMENT_BYTES", 0)
+    assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path) == IDS
 
 
 @pytest.mark.parametrize("count", [2, 3, 23])
