@@ -87,7 +87,8 @@ def _corpus_rows(paths: Sequence[Path], name: str) -> list[dict[str, object]]:
     """The files' text, cut into documents and repeated, as JSONL in a temporary folder.
 
     The command is timed from outside, so starting Python, compiling and hashing count against it.
-    The call in memory is timed once it has compiled.
+    The difference between its two runs leaves out the first two. The call in memory is timed once
+    it has compiled.
     """
     documents = [
         data[at : at + DOCUMENT_BYTES].decode(errors="ignore")
@@ -119,11 +120,15 @@ def _corpus_rows(paths: Sequence[Path], name: str) -> list[dict[str, object]]:
         }
 
     rows = [row("tokenize_ragged", repeats[0], in_memory * repeats[0], None)]
+    durations = []
     for times in repeats:
         seconds, peak, written = _run_command(documents, times, name)
         if written != times * (tokens + len(documents)):
             raise SystemExit(f"jaxops tokenize wrote {written:,} tokens, not those of tokenize")
         rows.append(row("jaxops tokenize", times, seconds, peak))
+        durations.append(seconds)
+    if further := repeats[1] - repeats[0]:
+        rows.append(row("the second less the first", further, durations[1] - durations[0], None))
     return rows
 
 
