@@ -114,7 +114,7 @@ def _weights_and_gradient(scores: Scores, needs_gradient: bool) -> tuple[jax.Arr
         consumer.start_matching(products, *for_logits, step)
         if of_weights is not None:
             consumer.start_matching(of_weights, *for_weights, step)
-        # Products finish in order, so the exponentials run during the second.
+        # Products finish in order, so the exponentials need not wait for the second.
         in_flight = 0 if of_weights is None else len(consumer.block.panels)
         squashed = scores.squashed(plgpu.wgmma_accumulator_load(products, wait_n=in_flight))
         weights = scores.exponential(scores.logits(squashed), scores.load("shift"))

@@ -64,14 +64,17 @@ def _consume(consumer: Consumer) -> None:
 
         def overlap(sums: list[Ref], products: Ref) -> Any:
             consumer.wait_for("key", step)
-            consumer.wait_for("value", step - 1)
             with _turn(consumer):
                 consumer.start_matching(products, "query", "key", step)
                 consumer.start_summing(sums, weights, "value", step - 1)
             # Products finish in order: with only the sums in flight, the scores are done.
             finished = plgpu.wgmma_accumulator_load(products, wait_n=len(sums))
             consumer.release("key", step)
-            return _absorb(Scores(consumer, step), finished, softmax)
+            absorbed = lax.optimization_barrier(_absorb(Scores(consumer, step), finished, softmax))
+            # The next step needs these values. Waiting here puts a branch after the softmax, without
+            # which ptxas moves the wait for the sums ahead of it.
+            consumer.wait_for("value", step)
+            return absorbed
 
         sums, (softmax, fresh_weights, decay) = consumer.add_to(sums, overlap, products_type)
         consumer.release("value", step - 1)
@@ -81,6 +84,7 @@ def _consume(consumer: Consumer) -> None:
     consumer.release("key", first)
     nothing = _Softmax(PANEL_FRAME.full_per_row(-jnp.inf), PANEL_FRAME.full_per_row(0))
     softmax, weights, _ = _absorb(Scores(consumer, first), products, nothing)
+    consumer.wait_for("value", first)
 
     if config.take_turns:
         pl.when(consumer.index == 1)(lambda: _pass_turn(consumer))
@@ -89,7 +93,6 @@ def _consume(consumer: Consumer) -> None:
     if config.take_turns:  # Mosaic wants every arrival awaited.
         pl.when(consumer.index == 0)(lambda: _await_turn(consumer))
 
-    consumer.wait_for("value", last)
     sums, _ = consumer.add_to(
         sums, lambda refs: consumer.start_summing(refs, weights, "value", last)
     )

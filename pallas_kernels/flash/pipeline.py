@@ -4,6 +4,7 @@ Each consumer keeps its rows of the `resident` arrays in shared memory. The prod
 others past them, each through a ring of stages of its own.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -94,11 +95,11 @@ class Consumer:
             if not self.block.interpret:
                 for accumulator, panel in zip(accumulators, panels, strict=True):
                     accumulator[...] = panel
-            result = body(structure.unflatten(accumulators), *more)
+            result = body(jax.tree.unflatten(structure, accumulators), *more)
             totals = [accumulator[...] for accumulator in accumulators]
             if self.block.interpret:
                 totals = list(map(jnp.add, totals, panels))
-            return structure.unflatten(totals), result
+            return jax.tree.unflatten(structure, totals), result
 
         types = [plgpu.ACC(panel.shape, jnp.float32) for panel in panels]
         return pl.run_scoped(scoped, types, *more_types)
@@ -225,7 +226,7 @@ def _produce(block: Block, names: list[str]) -> None:
     def _(step: jax.Array) -> None:
         (head, column), slot = place.at(step), block.slot(step)
         for name in names:
-            pl.when(step >= config.stages)(lambda name=name: wait_until_released(name, step))
+            pl.when(step >= config.stages)(functools.partial(wait_until_released, name, step))
             loaded = block.barriers[f"{name}_loaded"].at[slot]
             for panel in block.panels:
                 source = block.window(name, head, column, config.columns, panel)

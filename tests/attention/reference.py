@@ -175,7 +175,7 @@ def assert_matches(actual, arrays, **keywords):
     }
     assert_close((output, residual), attention(**wide, **keywords))
     expected = gradients(float64(cotangent_for(arrays)), **wide, **keywords)
-    # A gradient passes through more roundings: the output's, and those of both factors of a product.
+    # A gradient passes through more roundings: the output's, and those of both factors.
     with mock.patch.dict(TOLERANCE, float16=2 * TOLERANCE["float16"]):
         assert_close(actual_gradients, {name: expected[name] for name in actual_gradients}, dtype)
 

@@ -44,7 +44,7 @@ def forward(options: AttentionOptions, **operands: jax.Array) -> Results:
     def attend(results: Results, strip: Strip) -> Results:
         query = strip.take("query")
         zeros = _zero_column(query)
-        nothing = (zeros + lowest, zeros, _zeros_like(query, dtype))
+        nothing: Results = (zeros + lowest, zeros, _zeros_like(query, dtype))
         peak, total, weighted_sum = strip.for_each_tile(query, absorb, nothing)
         output = weighted_sum / total
         if may_be_blind:
@@ -80,7 +80,7 @@ def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
             return output_tangent, residual_tangent + change.sum(-1, keepdims=True)
 
         zeros = _zero_column(query)
-        nothing = (_zeros_like(query, zeros.dtype), zeros)
+        nothing: Results = (_zeros_like(query, zeros.dtype), zeros)
         output_tangent, residual_tangent = strip.for_each_tile(query, absorb, nothing)
         output_tangent -= residual_tangent * strip.take("output").astype(zeros.dtype)
         return (
