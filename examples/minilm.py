@@ -49,9 +49,7 @@ def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
     for block in model.blocks:
         projected = linear(x, *block.query_key_value).reshape(*ids.shape, 3, model.heads, -1)
         query, key, value = jnp.unstack(projected, axis=2)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key)
-        weights = jaxops.softmax(scores, where=mask[:, None, None], scale=query.shape[-1] ** -0.5)
-        attended = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+        attended = jaxops.attention(query, key, value, mask=mask[:, None, None])
         x = linear(attended.reshape(x.shape), *block.attention_out, residual=x)
         x = norm(x, *block.attention_norm)
         hidden = linear(x, *block.mlp_in, activation=gelu)

@@ -111,11 +111,9 @@ def _windows(
     # Every window of one text meets every window of the other. In the reference's order the first
     # windows of both lead, and the rest of those with the first text's first window come last.
     per_first, per_input = second_count[inputs], (first_count * second_count)[inputs]
-    ranks = np.where(
-        ranks > per_input - per_first,
-        ranks - per_input + per_first,
-        np.where(ranks > 0, ranks + per_first - 1, 0),
-    )
+    comes_last = ranks > per_input - per_first
+    moved_up = np.where(ranks > 0, ranks + per_first - 1, 0)
+    ranks = np.where(comes_last, ranks - (per_input - per_first), moved_up)
 
     windows = _Windows(inputs, [], [])
     for number, total, size, step in zip(

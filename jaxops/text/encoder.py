@@ -16,7 +16,7 @@ from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import positions_of, running_sum
 from jaxops.text.core.stream import GAP, NO_TOKEN, SEPARATOR, padded_width
 from jaxops.text.encoding import Encoding
-from jaxops.text.layout import BLANK, Layout, Side, Truncation, check_integer
+from jaxops.text.layout import BLANK, Layout, Padding, Side, Truncation, check_integer
 from jaxops.text.pipeline import Fields, Pipeline
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
@@ -83,11 +83,12 @@ def encode(
         add_special_tokens=add_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
-        padding_side=padding_side,
-        pad_id=tokenizer.pad_id if pad_id is None else pad_id,
         words_are_given=is_split_into_words,
     )
-    function = _Encode(layout, bool(split_special_tokens), bool(return_offsets), max_growth)
+    padding = Padding(padding_side, tokenizer.pad_id if pad_id is None else pad_id)
+    function = _Encode(
+        layout, padding, bool(split_special_tokens), bool(return_offsets), max_growth
+    )
     rows = [(jnp.asarray(text.data), _clipped(text)) for text in texts.values()]
     return map_rows(function, tokenizer._pipeline, rows, function.row_result(), rank)
 
@@ -112,6 +113,7 @@ class _Sequences(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Encode:
     layout: Layout = dataclasses.field(repr=False)
+    padding: Padding
     split_special_tokens: bool
     offsets: bool
     max_growth: float
@@ -135,10 +137,10 @@ class _Encode:
         # `slots` counts from the start of the part at hand.
         shape = len(lengths), layout.max_length
         slots = jnp.broadcast_to(indices(layout.max_length), shape)
-        if layout.padding_side == "left":
+        if self.padding.side == "left":
             slots -= layout.max_length - lengths[:, None]
         mask = (slots >= 0) & (slots < lengths[:, None])
-        blanks = BLANK | {"ids": layout.pad_id}
+        blanks = BLANK | {"ids": self.padding.id}
         result = {name: jnp.full(shape, blank, jnp.int32) for name, blank in blanks.items()}
         for part in layout.template:
             values: dict[str, Any]

@@ -26,6 +26,21 @@ def check_integer(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def _check_choice(name: str, value: Any, kind: Any) -> None:
+    if value not in get_args(kind):
+        raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    side: Side
+    id: int
+
+    def __post_init__(self) -> None:
+        _check_choice("padding_side", self.side, Side)
+        check_integer("pad_id", self.id, -(1 << 31))
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     post_processor: PostProcessor
@@ -34,20 +49,13 @@ class Layout:
     add_special_tokens: bool
     truncation: Truncation
     truncation_side: Side
-    padding_side: Side
-    pad_id: int
     words_are_given: bool
 
     def __post_init__(self) -> None:
-        kinds = {"truncation": Truncation, "truncation_side": Side, "padding_side": Side}
-        for name, kind in kinds.items():
-            if getattr(self, name) not in get_args(kind):
-                raise ValueError(
-                    f"{name} must be one of {get_args(kind)}, not {getattr(self, name)!r}"
-                )
+        _check_choice("truncation", self.truncation, Truncation)
+        _check_choice("truncation_side", self.truncation_side, Side)
         if self.truncation == "only_second" and not self.is_pair:
             raise ValueError("truncation='only_second' needs a second sequence, but none was given")
-        check_integer("pad_id", self.pad_id, -(1 << 31))
         if (
             self.max_length is not None
             and check_integer("max_length", self.max_length, 1) < self.specials

@@ -14,7 +14,7 @@ from jaxops.text.assembly import assemble, runs
 from jaxops.text.batch import as_list, to_utf8
 from jaxops.text.chunks import Tokenized, tokenize_texts
 from jaxops.text.encoding import Encoding
-from jaxops.text.layout import BLANK, Layout, Side, Truncation, check_integer
+from jaxops.text.layout import BLANK, Layout, Padding, Side, Truncation, check_integer
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
 Texts = Iterable[str | bytes] | Iterable[Iterable[str | bytes]]
@@ -57,17 +57,7 @@ def tokenize(
     The other arguments are those of `encode`.
     """
     check_tokenizer(tokenizer)
-    layout = Layout(
-        tokenizer._post_processor,
-        is_pair=pairs is not None,
-        max_length=max_length,
-        add_special_tokens=add_special_tokens,
-        truncation=truncation,
-        truncation_side=truncation_side,
-        padding_side=padding_side,
-        pad_id=tokenizer.pad_id if pad_id is None else pad_id,
-        words_are_given=is_split_into_words,
-    )
+    pad = Padding(padding_side, tokenizer.pad_id if pad_id is None else pad_id)
     if isinstance(padding, str) and padding == "max_length":
         if max_length is None:
             raise ValueError("padding='max_length' needs max_length")
@@ -92,8 +82,8 @@ def tokenize(
     length = padded_length(longest, padding, name="padding", remedy="Pass max_length to cut it.")
     if isinstance(padding, str) and max_length is not None:
         length = min(length, max_length)
-    mask = padding_mask(ragged.lengths, length, padding_side)
-    fills = BLANK | {"ids": layout.pad_id, "offsets": 0}
+    mask = padding_mask(ragged.lengths, length, pad.side)
+    fills = BLANK | {"ids": pad.id, "offsets": 0}
     padded = {
         name: _padded(field.values, mask, fills[name])
         for name, field in vars(ragged).items()
@@ -127,8 +117,6 @@ def tokenize_ragged(
         add_special_tokens=add_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
-        padding_side="right",
-        pad_id=0,
         words_are_given=is_split_into_words,
     )
     if stride is not None:

@@ -9,6 +9,7 @@ import hypothesis
 import hypothesis.strategies as st
 import jax
 import numpy as np
+import pytest
 import tokenizers
 
 from jaxops import text
@@ -27,6 +28,10 @@ ALL_OF_UNICODE = st.text(st.characters(exclude_categories=["Cs"]), max_size=40)
 # Real prose and code that every installation has.
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 CODE = Path(json.decoder.__file__).read_text()
+
+
+def one_jax(*values):
+    return pytest.param(*values, marks=pytest.mark.one_jax)
 
 
 @functools.cache

@@ -5,6 +5,8 @@ from jaxops import text
 from scripts.compare_tokenizers import random_strings
 from tests.text.reference import GPT2, assert_same, hub, paired
 
+pytestmark = pytest.mark.one_jax
+
 TOKENS = [
     AddedToken("<l>", lstrip=True, special=True),
     AddedToken("<r>", rstrip=True, special=True),

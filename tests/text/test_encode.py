@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxops import text
 from jaxops.text.core import rowwise
 from tests import absent_gpu
-from tests.text.reference import BERT, CASES, GPT2, from_json, hub
+from tests.text.reference import BERT, CASES, GPT2, from_json, hub, one_jax
 
 STRINGS = ["b a", "", "a c b b", "c", "a a a a a a a", "b", "é a", "a b"]
 IDS = [[2, 1], [], [1, 0, 2, 2], [0], [1, 1, 1, 1, 1], [2], [0, 1], [1, 2]]
@@ -161,7 +161,7 @@ def test_text_that_outgrows_its_row_is_flagged():
     assert not whole.truncated.any()
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT, "google-t5/t5-small"])
+@pytest.mark.parametrize("name", [GPT2, one_jax(BERT), one_jax("google-t5/t5-small")])
 def test_the_accelerator_schedule_gives_the_same_ids(name, monkeypatch):
     """It runs on the CPU here, where the other tests take the CPU's."""
     schedule_for = rowwise.schedule_for

@@ -6,22 +6,22 @@ import pytest
 
 from jaxops import text
 from scripts import compare_tokenizers
-from tests.text.reference import ALL_OF_UNICODE, BERT, GPT2, ROBERTA, assert_same, hub
+from tests.text.reference import ALL_OF_UNICODE, BERT, GPT2, ROBERTA, assert_same, hub, one_jax
 
 
 @pytest.mark.parametrize(
     ("name", "offsets", "bos_eos_pad"),
     [
         (GPT2, False, (50256, 50256, 50256)),
-        (ROBERTA, True, (0, 2, 1)),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", False, (1, 2, 2)),
+        one_jax(ROBERTA, True, (0, 2, 1)),
+        one_jax("HuggingFaceTB/SmolLM2-135M-Instruct", False, (1, 2, 2)),
         ("EleutherAI/pythia-70m", False, (0, 0, 0)),
-        ("answerdotai/ModernBERT-base", False, (None, None, 50283)),
+        one_jax("answerdotai/ModernBERT-base", False, (None, None, 50283)),
         (BERT, True, (None, None, 0)),
-        ("google-bert/bert-base-cased", False, (None, None, 0)),
-        ("google-bert/bert-base-multilingual-cased", False, (None, None, 0)),
+        one_jax("google-bert/bert-base-cased", False, (None, None, 0)),
+        one_jax("google-bert/bert-base-multilingual-cased", False, (None, None, 0)),
         ("google-t5/t5-small", True, (None, 1, 0)),
-        ("FacebookAI/xlm-roberta-base", False, (0, 2, 1)),
+        one_jax("FacebookAI/xlm-roberta-base", False, (0, 2, 1)),
     ],
 )
 def test_same_as_the_reference(name, offsets, bos_eos_pad):

@@ -13,6 +13,8 @@ from jaxops import text
 from scripts.compare_tokenizers import fields_of
 from tests.text.reference import ROBERTA, hub, paired
 
+pytestmark = pytest.mark.one_jax
+
 TOKENS = ["?", "<", ">", "a", "b", "Ġa", "Ġb", "Ġ", "ĠĠ"]
 PROCESSORS = {
     "none": None,

@@ -20,6 +20,8 @@ from jaxops.text.files.source import locate
 from tests.text import patterns
 from tests.text.reference import BERT, GPT2, ROBERTA, from_json, hub, sample_texts
 
+pytestmark = pytest.mark.one_jax
+
 SMALL = {
     "added_tokens": [{"id": 4, "content": "</s>", "special": True}],
     "model": {

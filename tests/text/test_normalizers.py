@@ -8,6 +8,8 @@ from jaxops.text.normalizers import LOADERS
 from jaxops.text.normalizers.on_host import normalize_strings
 from tests.text.reference import hub, sample_texts, stages_of
 
+pytestmark = pytest.mark.one_jax
+
 
 def every_changed_character():
     """Alone and before a mark, with every pair that composes."""

@@ -6,6 +6,8 @@ from jaxops.text.pre_tokenizers import LOADERS
 from tests.text import patterns
 from tests.text.reference import pieces_after, sample_texts, stages_of
 
+pytestmark = pytest.mark.one_jax
+
 BEHAVIORS = "removed", "isolated", "contiguous", "merged_with_previous", "merged_with_next"
 
 PRE_TOKENIZERS = {

@@ -10,7 +10,7 @@ import pytest
 
 from jaxops import text
 from jaxops.text import chunks
-from tests.text.reference import BERT, GPT2, PROSE, assert_same, hub
+from tests.text.reference import BERT, GPT2, PROSE, assert_same, hub, one_jax
 from tests.text.test_encode import tiny
 
 MEGABYTE = 1 << 20
@@ -123,7 +123,9 @@ def test_tokenize_inside_jit_points_to_encode():
         jax.jit(lambda tokenizer: text.tokenize(tokenizer, ["a"]).ids)(tiny())
 
 
-@pytest.mark.parametrize("name", [GPT2, "EleutherAI/pythia-70m", BERT, "google-t5/t5-small"])
+@pytest.mark.parametrize(
+    "name", [GPT2, one_jax("EleutherAI/pythia-70m"), one_jax(BERT), "google-t5/t5-small"]
+)
 def test_a_megabyte_with_nowhere_to_split(name):
     ours, reference = hub(name)
     word = re.sub("[^a-z]", "", PROSE)

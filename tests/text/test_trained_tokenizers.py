@@ -16,7 +16,7 @@ from tokenizers import (
 )
 
 from tests.text.patterns import LLAMA3, QWEN
-from tests.text.reference import CODE, PROSE, assert_same, paired, sample_texts
+from tests.text.reference import CODE, PROSE, assert_same, one_jax, paired, sample_texts
 
 BYTES = pre_tokenizers.ByteLevel.alphabet()
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -171,16 +171,16 @@ def word_piece_over_bytes():
 @pytest.mark.parametrize(
     "make",
     [
-        llama2,
-        llama2_with_metaspace,
-        gemma,
+        one_jax(llama2),
+        one_jax(llama2_with_metaspace),
+        one_jax(gemma),
         llama3,
-        qwen,
-        bpe_with_affixes,
-        bpe_that_fuses_unknown_characters,
-        unigram_with_byte_fallback,
-        word_level,
-        word_piece_over_bytes,
+        one_jax(qwen),
+        one_jax(bpe_with_affixes),
+        one_jax(bpe_that_fuses_unknown_characters),
+        one_jax(unigram_with_byte_fallback),
+        one_jax(word_level),
+        one_jax(word_piece_over_bytes),
     ],
 )
 def test_same_as_the_reference(make):

@@ -12,10 +12,9 @@ from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 
 # A kind is a break class in the low four bits, and a part in Indic conjuncts above them.
 _BREAK_CLASSES = ["CR", "LF", "Control", "Extend", "ZWJ", "SpacingMark", "Prepend"]
+_CR, _LF, _CONTROL, _EXTEND, _ZWJ, _SPACING, _PREPEND = range(1, 8)
 _BREAK_CLASSES += ["L", "V", "T", "LV", "LVT"]
-_CR, _LF, _CONTROL, _EXTEND, _ZWJ, _SPACING, _PREPEND, _L, _V, _T, _LV, _LVT, _PICTURE = range(
-    1, 14
-)
+_L, _V, _T, _LV, _LVT, _PICTURE = range(8, 14)
 _CONSONANT, _BETWEEN, _LINKER = 1, 2, 3
 
 
