@@ -31,7 +31,7 @@ clean:
 define environment
 	$(or $(PYTHON),$(error jaxops needs Python 3.11 or later)) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet "pip>=25.1"
-	$(1)/bin/python -m pip install --quiet --no-compile --editable "$(PACKAGE)" $(2)
+	$(1)/bin/python -m pip install --quiet --editable "$(PACKAGE)" $(2)
 	touch $(1)/installed
 endef
 
