@@ -47,13 +47,15 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence
     if choice.kernel is None:
         return mlir.lower_fun(call.xla)(ctx, *operands)
 
+    if choice.implementation != "interpret" and target.placement is not Placement.TYPED:
+        ctx = partition.with_stand_in_devices(ctx)
     function: Callable[..., Results]
     if choice.implementation == "interpret":
         # Automatic axes are left to gather: a callback inside `custom_partitioning` crashes.
         function = interpreted(call, choice.kernel, choice.config)
     elif target.placement is Placement.AUTOMATIC:
         function = _configured_for_its_operands(call, choice, target.device)
-        function, ctx = partition.over_automatic_shards(function, call, ctx)
+        function = partition.over_automatic_shards(function, call, ctx)
     else:
         function = call.kernel(choice.kernel, choice.config)
     if target.placement is Placement.TYPED:

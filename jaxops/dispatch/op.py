@@ -80,6 +80,8 @@ class Op:
         those that are not zero. It may bind other ops. None differentiates the XLA form.
       transpose: for an op that is linear in its operand `tangent`, returns the op that is its
         transpose. That one takes the same options and operands.
+      transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
+        `(cotangents, *operands, call) -> a cotangent or None for each operand`.
       kernels: the rivals to the XLA form.
       sample: `(options, random operands) -> operands`, for an op that cannot be tried on noise.
       tolerance: `(options) -> relative error` that a trial allows, where that is more than the
@@ -91,6 +93,7 @@ class Op:
     xla: Callable[..., Results]
     jvp: Callable[..., tuple[Results, Results]] | None = None
     transpose: "Callable[[], Op] | None" = None
+    transpose_rule: Callable[..., Sequence[Any]] | None = None
     kernels: tuple[Kernel, ...] = ()
     sample: Callable[[Any, Operands], Operands] = lambda options, operands: operands
     tolerance: Callable[[Any], float] = lambda options: 0.0

@@ -98,20 +98,29 @@ def over_typed_shards(
     return sharded
 
 
+def with_stand_in_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """A context in which `custom_partitioning` lowers: ours, or the one inside cuDNN's calls.
+
+    It wants devices, which JAX withholds from a lowering rule. Only their number matters.
+    """
+    axis_context = ctx.module_context.axis_context
+    if not isinstance(axis_context, mlir.ShardingContext):  # Inside `shard_map` it needs none.
+        return ctx
+    count = axis_context.num_devices
+    stand_ins = mlir.ShardingContext(count, (jax.local_devices()[0],) * count)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=stand_ins))
+
+
 def over_automatic_shards(
     function: Callable[..., Results], call: Call, ctx: mlir.LoweringRuleContext
-) -> tuple[Callable[..., Results], mlir.LoweringRuleContext]:
-    """`function` under `custom_partitioning`, and the context to lower that in.
+) -> Callable[..., Results]:
+    """`function` under `custom_partitioning`, for a context from `with_stand_in_devices`.
 
     `function` is traced again while compiling, on the shapes of a shard.
     """
     operand_labels, result_labels = call.labels(ctx.avals_in)
-
-    # `custom_partitioning` wants devices, which JAX withholds here; only their number matters.
     axis_context: Any = ctx.module_context.axis_context
-    count = axis_context.num_devices
-    devices = (jax.local_devices()[0],) * count
-    module = ctx.module_context.replace(axis_context=mlir.ShardingContext(count, devices))
+    count, devices = axis_context.num_devices, axis_context.device_assignment
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         # The compiler may offer a split reduction whatever the rule says, so every sharding is
@@ -126,7 +135,7 @@ def over_automatic_shards(
 
     partitioned = custom_partitioning(lambda *operands: function(*operands))
     partitioned.def_partition(partition, sharding_rule=_sharding_rule(call, ctx.avals_in))
-    return partitioned, ctx.replace(module_context=module)
+    return partitioned
 
 
 def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:

@@ -44,8 +44,8 @@ def _primitive_of(op: Op) -> Primitive:
     primitive.def_abstract_eval(_result_types)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    if op.transpose is not None:
-        ad.primitive_transposes[primitive] = _transpose
+    if op.transpose or op.transpose_rule:
+        ad.primitive_transposes[primitive] = op.transpose_rule or _transpose
     mlir.register_lowering(primitive, lower)
     return primitive
 

@@ -96,6 +96,25 @@ def epsilon(op: str, value: Any) -> float:
     return float(value)
 
 
+def precision(op: str, value: Any) -> Any:
+    """Hashable, and with the default filled in: a trial's thread and a kernel cannot see that."""
+    if value is None:
+        return jax.default_matmul_precision.value
+    value = tuple(value) if isinstance(value, list) else value
+    try:
+        one = jax.ShapeDtypeStruct((1,), "float32")
+        _dot.trace(one, one, precision=value)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"{op}: `precision` is {value!r}, but must be one that jax.lax.dot takes, such as "
+            '"highest" or jax.lax.Precision.DEFAULT. It does not take a dtype.'
+        ) from None
+    return value
+
+
+_dot = jax.jit(jax.lax.dot, static_argnames="precision")
+
+
 def with_rank(x: jax.Array, rank: int) -> jax.Array:
     """`x` with leading axes of size 1 up to `rank`: broadcasting that strict JAX accepts."""
     return x if x.ndim == rank else jax.lax.expand_dims(x, range(rank - x.ndim))

@@ -12,7 +12,6 @@ from jaxops.ops import arguments
 from jaxops.ops.attention import checks, heads
 from jaxops.ops.attention.ops import ATTENTION, check_interpreter
 from jaxops.ops.attention.problem import AttentionOptions
-from jaxops.ops.linear import _precision
 
 
 @overload
@@ -133,7 +132,7 @@ def attention(  # type: ignore[misc]  # The overloads leave the keywords to be l
         checks.soft_cap(soft_cap),
         before,
         after,
-        _precision("attention", precision),
+        arguments.precision("attention", precision),
         residual=arguments.flag("attention", "return_residual", return_residual),
     )
     results = _apply(options, implementation, operands)

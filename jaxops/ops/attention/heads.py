@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.dispatch import Operands
-from jaxops.dispatch.sharding import mesh_axes_by_axis
+from jaxops.dispatch.sharding import mesh_axes_by_axis, mesh_of
 
 _QUERY_HEADS_AXIS = {"query": 2, "bias": 1, "mask": 1}
 
@@ -19,6 +19,7 @@ def grouped(operands: Operands) -> Operands:
     A group must lie on one device. Where there are more shards of query heads than key heads, the
     devices already hold copies of those, so each copy becomes a key head of its own.
     """
+    operands = _on_one_mesh(operands)
     operands = operands | {"query": _split_by_batch_and_heads_only(operands["query"])}
     by_query_head = {name: axis for name, axis in _QUERY_HEADS_AXIS.items() if name in operands}
     key_heads = operands["key"].shape[2]
@@ -40,6 +41,18 @@ def ungrouped(output: jax.Array, query: jax.Array) -> jax.Array:
     """The op's output in the shape of `query`, and split as that is if it is split at all."""
     output, sharding = output.reshape(query.shape), jax.typeof(query).sharding
     return jax.reshard(output, sharding) if any(mesh_axes_by_axis(sharding.spec)) else output
+
+
+def _on_one_mesh(operands: Operands) -> Operands:
+    """A loop cannot accumulate a result that has a mesh into zeros that have none."""
+    mesh = mesh_of([jax.typeof(x) for x in operands.values()])
+    if not mesh.explicit_axes:
+        return operands
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return {
+        name: jax.reshard(x, replicated) if jax.typeof(x).sharding.mesh.empty else x
+        for name, x in operands.items()
+    }
 
 
 def _shards(x: jax.Array, axis: int) -> int:

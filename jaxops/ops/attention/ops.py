@@ -12,7 +12,6 @@ from jax.interpreters import ad
 
 from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind
 from jaxops.dispatch.choice import declined
-from jaxops.dispatch.primitive import _primitive_of
 from jaxops.ops.attention import cudnn, flash, forms, samples
 from jaxops.ops.attention.problem import (
     INPUTS,
@@ -134,6 +133,6 @@ _TANGENT = Op(
     "attention_tangent",
     _tangent_signature,
     forms.tangent,
+    transpose_rule=_transpose,
     kernels=tuple(_refusing(kernel) for kernel in ATTENTION.kernels),
 )
-ad.primitive_transposes[_primitive_of(_TANGENT)] = _transpose

@@ -159,7 +159,9 @@ def _apply(
     for name in operands.keys() - ({"residual"} if norm is None else {"residual", "x"}):
         operands[name] = arguments.cast(operands[name], compute_dtype)
 
-    options = LinearOptions(norm, None, transpose_weight, _precision(op.name, precision), out_dtype)
+    options = LinearOptions(
+        norm, None, transpose_weight, arguments.precision(op.name, precision), out_dtype
+    )
     operands = dispatch.align(op, options, **operands)
     if activation is None:
         return dispatch.bind(op, options, implementation, **operands)[0]
@@ -239,22 +241,3 @@ def _residual(op: str, value: Any, shape: tuple[Any, ...]) -> jax.Array | None:
             "the shape of the result."
         )
     return arguments.with_rank(residual, len(shape))
-
-
-def _precision(op: str, precision: Any) -> Any:
-    """Hashable, and with the default filled in: a trial's thread and a kernel cannot see that."""
-    if precision is None:
-        return jax.default_matmul_precision.value
-    precision = tuple(precision) if isinstance(precision, list) else precision
-    try:
-        one = jax.ShapeDtypeStruct((1,), "float32")
-        _dot.trace(one, one, precision=precision)
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"{op}: `precision` is {precision!r}, but must be one that jax.lax.dot takes, such as "
-            '"highest" or jax.lax.Precision.DEFAULT. To compute in a dtype, pass `compute_dtype`.'
-        ) from None
-    return precision
-
-
-_dot = jax.jit(jax.lax.dot, static_argnames="precision")
