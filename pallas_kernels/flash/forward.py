@@ -71,8 +71,8 @@ def _consume(consumer: Consumer) -> None:
             finished = plgpu.wgmma_accumulator_load(products, wait_n=len(sums))
             consumer.release("key", step)
             absorbed = lax.optimization_barrier(_absorb(Scores(consumer, step), finished, softmax))
-            # The next step needs these values. Waiting here puts a branch after the softmax, without
-            # which ptxas moves the wait for the sums ahead of it.
+            # The next step needs these values. Waiting here puts a branch after the softmax,
+            # without which ptxas moves the wait for the sums ahead of it.
             consumer.wait_for("value", step)
             return absorbed
 

@@ -104,14 +104,17 @@ def why_no_schedule(problem: Problem, gpu: Gpu) -> str | None:
 def forward_schedules(problem: Problem, gpu: Gpu) -> tuple[FlashConfig, ...]:
     """Wide steps spread the cost of rescaling the output, as far as registers allow."""
     is_wide = problem.panels > 2
-    consumers = 1 if problem.query.shape[1] <= ROWS or (is_wide and problem.reads_rules) else 2
     widths = (64,) if is_wide or problem.reads_rules else (128, 64)
-    may_take_turns = consumers == 2 and not is_wide  # Which would spill.
-    configs = [
-        FlashConfig(consumers, columns, stages, take_turns)
+    alone = [FlashConfig(1, columns, stages) for columns in widths for stages in (2, 3)]
+    paired = [
+        FlashConfig(2, columns, stages, take_turns)
         for columns in widths
-        for stages, take_turns in ((2, may_take_turns), (3, False))
+        for stages, take_turns in ((2, True), (3, False))
     ]
+    # On wide heads a pair spills a little, but it reads the keys half as often.
+    configs = alone + paired if is_wide else paired
+    if problem.query.shape[1] <= ROWS:
+        configs = alone
     return tuple(config for config in configs if _fits(problem, config, gpu, resident=1))
 
 

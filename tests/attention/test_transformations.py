@@ -70,9 +70,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name):
     arrays = operands(batch=1, queries=24, heads=2, key_heads=1)
-    if (
-        name != "grad of grad"
-    ):  # Where the extra pass that a bias needs doubles the time to compile.
+    if name in ("jvp", "grad of nested vmaps"):  # A bias doubles the time to compile.
         arrays["bias"] = reference.normal(4, (24, 24))
     transform = TRANSFORMS[name]
     assert_close(jax.jit(transform(ours))(arrays), in_x64(transform(textbook), arrays))
@@ -130,6 +128,7 @@ def test_sharded_over_batch_and_heads_without_a_gather(axis_type, key_heads):
 def test_sharded_along_the_sequences_and_the_head_size():
     arrays, spec = operands(queries=24), P(None, "x", None, "y")
     arguments = sharded_call(arrays, mesh_of(jax.devices(), AxisType.Explicit), spec, spec)
+    arrays["bias"] = arguments[0]["bias"] = reference.normal(4, (24, 24))  # On no mesh.
     actual = jax.jit(with_gradients)(*arguments)
     assert actual[0].sharding.spec == spec
     assert_matches(actual, arrays, key_value_seq_lengths=LENGTHS)
