@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jaxops
+from jaxops.cli import check_attention
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,13 @@ def _product(function: Any, reference: Any, **operands: str) -> Case:
     return Case(function, reference, operands, sizes, {"m": 67, "k": 136, "n": 72})
 
 
+def _attention(function: Any, reference: Any, **operands: str) -> Case:
+    operands = {"query": "btnd", "key": "bskd", "value": "bskd", **operands}
+    sizes = {"b": 1, "t": 1501, "s": 2003, "n": 16, "k": 4, "d": 128}
+    small_sizes = {"b": 1, "t": 37, "s": 150, "n": 2, "k": 1, "d": 64}
+    return Case(function, reference, operands, sizes, small_sizes)
+
+
 CASES = {
     "softmax": _rows(_masked(jaxops.softmax), _softmax, 2001, mask="k"),
     "softmax_long_rows": _rows(_masked(jaxops.softmax), _softmax, 50257, mask="k"),
@@ -132,5 +140,9 @@ CASES = {
         lambda **operands: jaxops.rms_norm_linear(**operands, epsilon=1e-5),
         lambda x, scale, weight: x / _rms(x) * scale @ weight,
         scale="k",
+    ),
+    "attention": _attention(check_attention.forward, check_attention.forward_reference),
+    "attention_backward": _attention(
+        check_attention.backward, check_attention.backward_reference, cotangent="btnd"
     ),
 }
