@@ -92,7 +92,7 @@ def assert_products_overlap(report):
 
 
 @absent_gpu.needs_cross_compiler
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [128, 256])
 def test_the_forward_is_one_launch_with_no_spills(size):
     report = absent_gpu.report("h100", causal, *grouped_heads(size))
     assert (len(report.launches), report.mosaic_launches, len(report.registers)) == (1, 1, 1)

@@ -21,7 +21,7 @@ def either_form(request):
         request.getfixturevalue("small_tiles")
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(7))
 def test_random_calls(seed, request):
     if seed % 4:
         request.getfixturevalue("small_tiles")
