@@ -75,8 +75,8 @@ def jacobian_product(
         return y * (vector - _row_sum(y * vector, axes))
 
     dropped, probabilities = is_dropped(y, log), jnp.exp(y) if log else y
-    kept = jnp.where(dropped, 0, vector)
-    total = _row_sum(kept if log and transposed else probabilities * kept, axes)
+    terms = vector if log and transposed else probabilities * vector
+    total = _row_sum(jnp.where(dropped, 0, terms), axes)
     total = jnp.where(total == 0, 0, total)  # Changes nothing but the fusion: see the top.
     if not log:
         return jnp.where(dropped, 0, y * (vector - total))
