@@ -10,6 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 
 import hypothesis
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -19,3 +20,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiles(request):
+    """Tests of logic alone spend their time in LLVM's optimiser, so they go without it."""
+    jax.config.update("jax_disable_most_optimizations", "one_jax" in request.keywords)

@@ -3,7 +3,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from jaxops import text
 from scripts.compare_tokenizers import random_strings
-from tests.text.reference import GPT2, assert_same, hub, paired
+from tests.text.reference import assert_same, paired
 
 pytestmark = pytest.mark.one_jax
 
@@ -47,16 +47,9 @@ def test_split_special_tokens_and_overlapping_runs_of_spaces():
         [*TOKENS, *(AddedToken(" " * n, normalized=False) for n in (2, 3, 7))]
     )
     reference.encode_special_tokens = True
-    strings = STRINGS + [" " * count for count in (*range(30), 1000, 1001)]
+    strings = STRINGS + [" " * count for count in (*range(30), 1000, 1001, 100_000)]
     found = text.tokenize_ragged(ours, strings, split_special_tokens=True)
     assert found.ids.tolist() == [encoding.ids for encoding in reference.encode_batch(strings)]
-
-
-def test_users_text_need_not_become_a_control_token():
-    ours, _ = hub(GPT2)
-    assert text.tokenize(ours, ["a<|endoftext|>"]).ids.tolist() == [[64, 50256]]
-    plain = text.tokenize(ours, ["a<|endoftext|>"], split_special_tokens=True).ids
-    assert plain.tolist() == [[64, 27, 91, 437, 1659, 5239, 91, 29]]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.text.reference import ALL_OF_UNICODE, BERT, GPT2, ROBERTA, assert_sam
         (GPT2, False, (50256, 50256, 50256)),
         one_jax(ROBERTA, True, (0, 2, 1)),
         one_jax("HuggingFaceTB/SmolLM2-135M-Instruct", False, (1, 2, 2)),
-        ("EleutherAI/pythia-70m", False, (0, 0, 0)),
+        one_jax("EleutherAI/pythia-70m", False, (0, 0, 0)),
         one_jax("answerdotai/ModernBERT-base", False, (None, None, 50283)),
         (BERT, True, (None, None, 0)),
         one_jax("google-bert/bert-base-cased", False, (None, None, 0)),
@@ -37,6 +37,14 @@ def test_gpt2_is_exact_and_round_trips_over_all_of_unicode(strings):
     ids = text.tokenize_ragged(ours, strings).ids
     assert ids.tolist() == [encoding.ids for encoding in reference.encode_batch(strings)]
     assert text.detokenize(ours, ids, skip_special_tokens=False) == strings
+
+
+@pytest.mark.one_jax
+def test_users_text_need_not_become_a_control_token():
+    ours, _ = hub(GPT2)
+    assert text.tokenize(ours, ["a<|endoftext|>"]).ids.tolist() == [[64, 50256]]
+    plain = text.tokenize(ours, ["a<|endoftext|>"], split_special_tokens=True).ids
+    assert plain.tolist() == [[64, 27, 91, 437, 1659, 5239, 91, 29]]
 
 
 def test_looks_tokens_up_both_ways():

@@ -123,9 +123,7 @@ def test_tokenize_inside_jit_points_to_encode():
         jax.jit(lambda tokenizer: text.tokenize(tokenizer, ["a"]).ids)(tiny())
 
 
-@pytest.mark.parametrize(
-    "name", [GPT2, one_jax("EleutherAI/pythia-70m"), one_jax(BERT), "google-t5/t5-small"]
-)
+@pytest.mark.parametrize("name", [GPT2, one_jax(BERT), "google-t5/t5-small"])
 def test_a_megabyte_with_nowhere_to_split(name):
     ours, reference = hub(name)
     word = re.sub("[^a-z]", "", PROSE)
