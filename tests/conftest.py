@@ -1,5 +1,6 @@
 """Settings for the whole suite: several CPU devices, and JAX at its strictest."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 import hypothesis
 import jax
 import pytest
+
+from tests import absent_gpu
+
+gc.set_threshold(100_000)  # Tracing makes many objects and few cycles.
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -24,5 +29,8 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _quick_compiles(request):
-    """Tests of logic alone spend their time in LLVM's optimiser, so they go without it."""
-    jax.config.update("jax_disable_most_optimizations", "one_jax" in request.keywords)
+    """Tests that compile many tiny programs spend their time in LLVM's optimiser, so skip it."""
+    is_tiny = "one_jax" in request.keywords or request.path.parent.name in ("ops", "attention")
+    for_gpu = absent_gpu.needs_cross_compiler.mark in request.node.iter_markers()
+    quick = is_tiny and not for_gpu and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", quick)
