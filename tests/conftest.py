@@ -26,11 +26,13 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+_TINY = {"attention", "cli", "dispatch", "ops", "test_generate.py", "test_train.py"}
+
 
 @pytest.fixture(autouse=True)
 def _quick_compiles(request):
     """Tests that compile many tiny programs spend their time in LLVM's optimiser, so skip it."""
-    is_tiny = "one_jax" in request.keywords or request.path.parent.name in ("ops", "attention")
+    is_tiny = "one_jax" in request.keywords or not _TINY.isdisjoint(request.path.parts[-2:])
     for_gpu = absent_gpu.needs_cross_compiler.mark in request.node.iter_markers()
     quick = is_tiny and not for_gpu and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", quick)

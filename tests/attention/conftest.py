@@ -2,7 +2,6 @@ import pytest
 
 from jaxops.ops.attention import _apply, blocks
 from tests.kernels.conftest import _no_races  # noqa: F401
-from tests.ops.conftest import compile_quickly  # noqa: F401
 
 
 @pytest.fixture

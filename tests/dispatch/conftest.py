@@ -1,7 +1,6 @@
 import pytest
 
 from jaxops.dispatch import measurements
-from tests.ops.conftest import compile_quickly  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

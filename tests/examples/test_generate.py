@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from tests.ops.conftest import compile_quickly  # noqa: F401
 
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The capital of France is", "Café", "One, two, three, four,"]

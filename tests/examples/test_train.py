@@ -11,7 +11,6 @@ import train
 
 from jaxops import batching, corpus
 from tests.corpus import samples
-from tests.ops.conftest import compile_quickly  # noqa: F401
 
 TEXT = "The café opens at nine.\nIt closes at five, and then the cat sleeps on the counter.\n" * 20
 

@@ -1,1 +1,0 @@
-from tests.ops.conftest import compile_quickly  # noqa: F401
