@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxops
-from benchmarks.ops import _check_equal, _with_gradients
+from benchmarks.ops import check_equal, with_gradients
 from benchmarks.timing import compile_timed, time_interleaved
 
 Shape = tuple[int, int, int, int]  # Batch, tokens, heads, head size.
@@ -38,7 +38,7 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
 
     def whole(op: Callable[..., Any]) -> Callable[..., Any]:
         op = functools.partial(op, is_causal=is_causal)
-        return _with_gradients(op, masked=False) if gradients else op
+        return with_gradients(op, masked=False) if gradients else op
 
     ours = whole(jaxops.attention)
     compiled, compile_seconds = compile_timed(ours, *arguments)
@@ -79,7 +79,7 @@ def _check_agreement(name: str, ours: Any, theirs: Any, tokens: int) -> None:
     ours, theirs = jax.tree.leaves(ours), list(map(as_array, jax.tree.leaves(theirs)))
     if tokens == 1:  # The gradients of query and key are zero, and have no relative error.
         ours, theirs = [ours[0], ours[-1]], [theirs[0], theirs[-1]]
-    _check_equal(name, ours, theirs)
+    check_equal(name, ours, theirs)
 
 
 def _pytorch(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> Callable[[], Any]:

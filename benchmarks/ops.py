@@ -109,7 +109,7 @@ def run(selected: list[Case] | None = None, dtype: str | None = None) -> list[di
         rows.append(_compare(case, "forward", case.ours, case.plain, arrays))
         result = jax.eval_shape(case.plain, *arrays)
         cotangent = jax.random.normal(jax.random.key(1), result.shape, result.dtype)
-        ours, plain = (_with_gradients(f, case.masked) for f in (case.ours, case.plain))
+        ours, plain = (with_gradients(f, case.masked) for f in (case.ours, case.plain))
         rows.append(_compare(case, "gradient", ours, plain, [cotangent, *arrays]))
     return rows
 
@@ -126,7 +126,7 @@ def _arrays(case: Case, dtype: str) -> list[jax.Array]:
     return arrays
 
 
-def _with_gradients(function: Callable[..., jax.Array], masked: bool) -> Callable[..., Any]:
+def with_gradients(function: Callable[..., jax.Array], masked: bool) -> Callable[..., Any]:
     def both(cotangent: jax.Array, *arrays: jax.Array) -> Any:
         floats, mask = (arrays[:-1], arrays[-1:]) if masked else (arrays, ())
         y, pull_back = jax.vjp(lambda *floats: function(*floats, *mask), *floats)
@@ -144,7 +144,7 @@ def _compare(
 ) -> dict[str, object]:
     compiled_ours, our_compile_seconds = compile_timed(ours, *arrays)
     compiled_plain, plain_compile_seconds = compile_timed(plain, *arrays)
-    _check_equal(f"{case.op} {case.size}", compiled_ours(*arrays), compiled_plain(*arrays))
+    check_equal(f"{case.op} {case.size}", compiled_ours(*arrays), compiled_plain(*arrays))
     seconds = time_interleaved(
         {
             "ours": functools.partial(compiled_ours, *arrays),
@@ -166,7 +166,7 @@ def _compare(
     }
 
 
-def _check_equal(name: str, ours: Any, plain: Any) -> None:
+def check_equal(name: str, ours: Any, plain: Any) -> None:
     for got, want in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
         tolerance = _TOLERANCE[got.dtype.name]
         got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
