@@ -19,9 +19,15 @@ def check_size(path: Path, dtype: np.dtype, length: int, *, may_be_longer: bool 
         raise ValueError(f"{path} is damaged: it has {size} bytes, but should have {expected}")
 
 
-def map_array(path: Path, dtype: np.dtype) -> np.ndarray:
+def map_array(path: Path, dtype: np.dtype, length: int | None = None) -> np.ndarray:
     """A read-only view of the file, as a plain array: a memmap is slow to slice."""
-    return np.memmap(path, np.uint8, "r").view(np.ndarray)[HEADER_BYTES:].view(dtype)
+    stop = None if length is None else HEADER_BYTES + length * dtype.itemsize
+    return np.memmap(path, np.uint8, "r").view(np.ndarray)[HEADER_BYTES:stop].view(dtype)
+
+
+def check_boundaries(path: Path, splits: np.ndarray, tokens: int) -> None:
+    if splits[0] != 0 or splits[-1] != tokens or (splits[1:] < splits[:-1]).any():
+        raise ValueError(f"{path} is damaged: its boundaries do not rise from 0 to {tokens}")
 
 
 class GrowingArray:

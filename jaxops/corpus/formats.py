@@ -9,6 +9,7 @@ from typing import IO, Any, Literal
 
 from jaxops.corpus import parquet
 from jaxops.corpus.streams import UNDECODED, DamagedStreamError, read_lines
+from jaxops.text.files.messages import one_line
 
 Format = Literal["text", "jsonl", "parquet"]
 Unit = Literal["line", "paragraph", "file"]
@@ -84,11 +85,13 @@ class Reading:
         except (RecursionError, ValueError):
             raise BadRecordError("JSON that is nested too deeply, or has a huge number") from None
         if not isinstance(record, dict):
-            raise BadRecordError(f"expected one JSON object a line, found {line.strip():.40}")
+            found = one_line(line.strip()[:40])
+            raise BadRecordError(f"expected one JSON object a line, found {found}")
         if self.field not in record:
             raise BadRecordError(f"there is no field {self.field!r}, only {list(record)!s:.200}")
         if not isinstance(text := record[self.field], str):
-            raise BadRecordError(f"{self.field!r} must be a string, found {json.dumps(text):.40}")
+            found = {list: "a list", dict: "an object"}.get(type(text)) or json.dumps(text)
+            raise BadRecordError(f"{self.field!r} must be a string, found {found:.40}")
         return text
 
     def _too_long(self, size: str) -> str:

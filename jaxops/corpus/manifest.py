@@ -4,10 +4,14 @@ import dataclasses
 import json
 import os
 import re
+import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from jaxops.text.files.messages import one_line
 
 FORMAT = "jaxops-corpus"
 VERSION = 1
@@ -15,17 +19,32 @@ MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"
 SPLITS_DTYPE = np.dtype("<i8")
 
-_PART_NAME = re.compile(r"part-(\d{5,})-of-(\d{5,})")
+_LARGEST_COUNT = (1 << 63) - 1
+_PART_NAME = re.compile(r"part-(\d{5,})-of-(\d{5,})", re.ASCII)
 
 
 def part_folder(folder: Path, index: int, count: int) -> Path:
     return folder / f"part-{index:05}-of-{count:05}"
 
 
+def find_parts(folder: Path) -> list[tuple[int, int]]:
+    """The index and count of each part in `folder` that has a manifest, in order."""
+    names = (_PART_NAME.fullmatch(path.parent.name) for path in folder.glob(f"*/{MANIFEST}"))
+    parts = sorted((int(name[1]), int(name[2])) for name in names if name)
+    for index, count in parts:
+        if index >= count:
+            path = part_folder(folder, index, count)
+            raise ValueError(f"{path} is misnamed: a part's number is below the count of parts")
+    return parts
+
+
 def part_counts(folder: Path) -> set[int]:
     """Into how many parts the runs that have a manifest in `folder` were divided."""
-    names = (_PART_NAME.fullmatch(path.parent.name) for path in folder.glob(f"*/{MANIFEST}"))
-    return {int(name[2]) for name in names if name}
+    return {count for _, count in find_parts(folder)}
+
+
+def dtype_for(vocab_size: int) -> str:
+    return "uint16" if vocab_size <= 1 << 16 else "uint32"
 
 
 def shard_files(part: Path, index: int) -> tuple[Path, Path]:
@@ -59,21 +78,26 @@ class Manifest:
         path = part / MANIFEST
         try:
             stored = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: it is not JSON ({error})") from None
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise ValueError(f"{path} was not written by jaxops tokenize")
         if stored.get("version") != VERSION:
             raise ValueError(
-                f"{path} has format version {stored.get('version')!r}, but this jaxops reads "
-                f"version {VERSION}. Upgrade jaxops."
+                f"{path} has format version {reprlib.repr(stored.get('version'))}, but this "
+                f"jaxops reads version {VERSION}. Upgrade jaxops."
             )
         fields = {field.name: stored.get(field.name) for field in dataclasses.fields(cls)}
         manifest = cls(**fields)  # type: ignore[arg-type]
-        if not _has_shape(fields, _SHAPE) or manifest.dtype not in ("uint16", "uint32"):
-            raise ValueError(f"{path} is damaged: a field is missing or has the wrong type")
+        for name, shape in (_SHAPE if manifest.resume is None else _UNFINISHED_SHAPE).items():
+            if not _has_shape(fields[name], shape):
+                raise ValueError(f"{path} is damaged: a field is missing or wrong, in {name!r}")
         if stored.get("complete") is not (manifest.resume is None):
             raise ValueError(f"{path} is damaged: 'complete' and 'resume' disagree")
+        if manifest.dtype != dtype_for(manifest.tokenizer["vocab_size"]):
+            raise ValueError(f"{path} is damaged: 'dtype' and 'vocab_size' disagree")
+        if manifest.resume is not None and manifest.resume["file"] >= len(manifest.inputs):
+            raise ValueError(f"{path} is damaged: 'resume' is past the last of 'inputs'")
         return manifest
 
     def save(self, part: Path) -> None:
@@ -90,32 +114,41 @@ class Manifest:
 
     def difference(self, other: "Manifest") -> str | None:
         """How the two differ in what decides their tokens, if they do."""
-        if self.tokenizer["fingerprint"] != other.tokenizer["fingerprint"]:
-            return "the tokenizer is different"
+        return next(map(one_line, self._differences(other)), None)
+
+    def _differences(self, other: "Manifest") -> Iterator[str]:
+        if any(self.tokenizer[key] != other.tokenizer[key] for key in _SHAPE["tokenizer"]):
+            yield "the tokenizer is different"
         for name, value in self.settings.items():
-            if value != other.settings.get(name):
-                return f"{name} is {other.settings.get(name)!r}, not {value!r}"
+            if value != (changed := other.settings.get(name)):
+                yield f"{name} is {reprlib.repr(changed)}, not {reprlib.repr(value)}"
         if len(self.inputs) != len(other.inputs):
-            return f"there are {len(other.inputs)} input files, not {len(self.inputs)}"
-        for number, (own, theirs) in enumerate(zip(self.inputs, other.inputs, strict=True), 1):
+            yield f"there are {len(other.inputs)} input files, not {len(self.inputs)}"
+        for number, (own, theirs) in enumerate(zip(self.inputs, other.inputs, strict=False), 1):
             if own["name"] != theirs["name"]:
-                return f"input file {number} is {theirs['name']}, not {own['name']}"
+                yield f"input file {number} is {theirs['name']}, not {own['name']}"
             both_read = own["sha256"] and theirs["sha256"]
             if own["bytes"] != theirs["bytes"] or (both_read and own["sha256"] != theirs["sha256"]):
-                return f"the content of {own['name']} is different"
+                yield f"the content of {own['name']} is different"
             if both_read and own["format"] != theirs["format"]:
-                return f"{own['name']} is read as {theirs['format']}, not {own['format']}"
-        return None
+                yield f"{own['name']} is read as {theirs['format']}, not {own['format']}"
 
 
-_SHAPE = {
+_SHAPE: dict[str, Any] = {
     "tokenizer": {"fingerprint": str, "vocab_size": int},
-    "settings": {"separator_id": int | None, "max_document_bytes": int},
+    "settings": {
+        "field": str,
+        "unit": str,
+        "max_document_bytes": int,
+        "separator_id": int | None,
+        "split_special_tokens": bool,
+        "shard_tokens": int,
+    },
     "inputs": [{"name": str, "bytes": int, "format": str | None, "sha256": str | None}],
     "shards": [{"documents": int, "tokens": int}],
     "skipped": int,
-    "resume": dict | None,
 }
+_UNFINISHED_SHAPE = _SHAPE | {"resume": {"file": int, "records": int, "skipped_bytes": int}}
 
 
 def _has_shape(value: Any, shape: Any) -> bool:
@@ -125,7 +158,9 @@ def _has_shape(value: Any, shape: Any) -> bool:
         )
     if isinstance(shape, list):
         return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
-    return isinstance(value, shape)
+    if type(value) is int and not 0 <= value <= _LARGEST_COUNT:
+        return False
+    return isinstance(value, shape) and isinstance(value, bool) == (shape is bool)
 
 
 def _sync_names(folder: Path) -> None:

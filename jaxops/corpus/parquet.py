@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxops.corpus.streams import import_extra
+from jaxops.text.files.messages import one_line
 
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 128  # Documents can be large, and a row group can be the whole file.
@@ -23,20 +24,30 @@ def open_table(file: IO[bytes], field: str) -> Any:
     arrow = import_extra("pyarrow", "parquet", file.name)
     parquet = import_extra("pyarrow.parquet", "parquet", file.name)
     try:
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    except (arrow.ArrowException, OSError) as error:
-        raise ValueError(f"{file.name} is not a whole Parquet file: {error}") from None
-    schema = table.schema_arrow
+        table = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        schema, groups = (
+            table.schema_arrow,
+            map(table.metadata.row_group, range(table.num_row_groups)),
+        )
+        names, sizes = schema.names, [group.num_rows for group in groups]
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise ValueError(f"{file.name} is not a whole Parquet file: {one_line(error)}") from None
+    if sum(sizes) != table.metadata.num_rows or min(sizes, default=0) < 0:
+        raise ValueError(f"{file.name} is corrupt: its row groups do not add up to its rows")
     if not table.metadata.num_rows:
         return table
-    if schema.names.count(field) != 1:
+    if names.count(field) != 1:
         raise ValueError(
-            f"{file.name} must have one column named {field!r} (--field), but has {schema.names}"
+            f"{file.name} must have one column named {field!r} (--field), but has {one_line(names)}"
         )
     kind = schema.field(field).type
     kind = kind.value_type if arrow.types.is_dictionary(kind) else kind
     if str(kind).removeprefix("large_").removesuffix("_view") not in ("string", "binary"):
-        raise ValueError(f"{file.name}: the column {field!r} must hold strings, but holds {kind}")
+        raise ValueError(
+            f"{file.name}: the column {field!r} must hold strings, but holds {one_line(kind)}"
+        )
     return table
 
 
@@ -47,9 +58,9 @@ def rows(file: IO[bytes], field: str, skip: int) -> Iterator[tuple[int, bytes | 
     number = 0
     try:
         for group in range(table.num_row_groups):
-            size = table.metadata.row_group(group).num_rows
-            if number + size <= max(skip, number):
-                number += size
+            stop = number + table.metadata.row_group(group).num_rows
+            if stop <= max(skip, number):
+                number = stop
                 continue
             for batch in table.iter_batches(_BATCH_ROWS, [group], [field], use_threads=False):
                 # As bytes, so that invalid UTF-8 spoils one row only.
@@ -57,5 +68,8 @@ def rows(file: IO[bytes], field: str, skip: int) -> Iterator[tuple[int, bytes | 
                     number += 1
                     if number > skip:
                         yield number, value
-    except (arrow.ArrowException, OSError) as error:
-        raise ValueError(f"{file.name}, row {number + 1}: the data is corrupt ({error})") from None
+            if number != stop:  # Arrow passes over a page whose header is damaged.
+                raise arrow.ArrowInvalid(f"its row group should end at row {stop}")
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        cause = one_line(error)
+        raise ValueError(f"{file.name}, row {number + 1}: the data is corrupt ({cause})") from None

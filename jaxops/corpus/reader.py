@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops.batching import Ragged
-from jaxops.corpus.arrays import map_array
+from jaxops.corpus.arrays import check_boundaries, map_array
 from jaxops.corpus.manifest import (
     MANIFEST,
     SPLITS_DTYPE,
     Manifest,
+    find_parts,
     part_counts,
     part_folder,
     shard_files,
@@ -72,7 +73,7 @@ class Corpus:
         counts = (shard["documents"] for manifest in parts.values() for shard in manifest.shards)
         self._first_documents = list(itertools.accumulate(counts, initial=0))
         self._identity = hashlib.sha256(repr(list(parts.values())).encode()).hexdigest()
-        self._mapped = functools.lru_cache(_MAPPED_SHARDS)(_map_shard)
+        self._mapped = functools.lru_cache(_MAPPED_SHARDS)(functools.partial(_map_shard, set()))
 
     def __len__(self) -> int:
         return self._first_documents[-1]
@@ -111,12 +112,18 @@ class Corpus:
         return f"Corpus({str(self.folder)!r}, documents={len(self)}, tokens={self.token_count})"
 
 
-def _map_shard(shard: _Shard) -> Ragged:
-    return Ragged(map_array(shard.ids, shard.dtype), map_array(shard.splits, SPLITS_DTYPE))
+def _map_shard(checked: set[_Shard], shard: _Shard) -> Ragged:
+    """Its boundaries are checked when it is first used, so that opening a corpus reads none."""
+    ids, splits = map_array(shard.ids, shard.dtype), map_array(shard.splits, SPLITS_DTYPE)
+    if shard not in checked:
+        check_boundaries(shard.splits, splits, len(ids))
+        checked.add(shard)
+    return Ragged(ids, splits)
 
 
 def _load_parts(folder: Path) -> dict[Path, Manifest]:
-    counts = part_counts(folder)
+    found = find_parts(folder)
+    counts = {count for _, count in found}
     if not counts:
         if (folder / MANIFEST).exists() and part_counts(folder.parent):
             raise ValueError(f"{folder} is one part of a corpus; open {folder.parent}")
@@ -126,20 +133,17 @@ def _load_parts(folder: Path) -> dict[Path, Manifest]:
     if len(counts) > 1:
         raise ValueError(f"{folder} mixes runs that were divided into {sorted(counts)} parts")
     (count,) = counts
-    paths = [part_folder(folder, index, count) for index in range(count)]
-    parts = {path: Manifest.load(path) for path in paths if (path / MANIFEST).exists()}
-    unfinished = [
-        f"{index}/{count}"
-        for index, path in enumerate(paths)
-        if path not in parts or parts[path].resume is not None
-    ]
-    if unfinished:
-        which = f" with --shard {', '.join(unfinished[:10])}" if count > 1 else ""
-        more = f" and {len(unfinished) - 10} more" if len(unfinished) > 10 else ""
+    paths = {index: part_folder(folder, index, count) for index, _ in found}
+    parts = {path: Manifest.load(path) for path in paths.values()}
+    finished = {index for index, path in paths.items() if parts[path].resume is None}
+    if unfinished := count - len(finished):
+        shown = itertools.islice((f"{i}/{count}" for i in range(count) if i not in finished), 10)
+        which = f" with --shard {', '.join(shown)}" if count > 1 else ""
+        more = f" and {unfinished - 10} more" if unfinished > 10 else ""
         raise ValueError(f"{folder} is unfinished. Run jaxops tokenize again{which}{more}.")
 
     # Only the parts that read a file know its hash, and those are neighbours.
-    for before, after in itertools.pairwise(paths):
+    for before, after in itertools.pairwise(parts):
         if difference := parts[before].difference(parts[after]):
             raise ValueError(f"{after} is not of the same run as {before.name}: {difference}")
     for path, manifest in parts.items():

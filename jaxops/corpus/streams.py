@@ -4,6 +4,7 @@ import codecs
 import gzip
 import importlib
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -23,6 +24,15 @@ _ENCODINGS = {
 UNDECODED = "\udcff"
 _MARK_ERRORS = "jaxops.corpus.mark"
 codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+
+# Read as text, these would be bad records with a few lines of noise among them that pass.
+_OTHER_COMPRESSION = {
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\x00",
+    "zip": rb"PK\x03\x04",
+    "7z": rb"7z\xbc\xaf\x27\x1c",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
 
 
 class DamagedStreamError(Exception):
@@ -62,8 +72,14 @@ def read_lines(file: IO[bytes], limit: int) -> Iterator[str | None]:
 
 def _decompressed(file: IO[bytes]) -> tuple[Any, tuple[type[Exception], ...]]:
     """A stream of the content, and what it raises if damaged. Names can lie; first bytes do not."""
-    magic = file.read(4)
+    start = file.read(10)
     file.seek(0)
+    for name, signature in _OTHER_COMPRESSION.items():
+        if re.match(signature, start):
+            raise ValueError(
+                f"{file.name} is compressed with {name}. Unpack it, or use gzip or zstd."
+            )
+    magic = start[:4]
     if magic.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file), (EOFError, gzip.BadGzipFile, zlib.error)
     is_skippable_frame = magic[1:] == b"\x2a\x4d\x18"  # As pzstd begins its files.

@@ -17,7 +17,7 @@ from jaxops.batching.arguments import check_choice, check_count
 from jaxops.corpus import encoding
 from jaxops.corpus.formats import Format, Reading, Unit
 from jaxops.corpus.inputs import find_inputs, read_batches
-from jaxops.corpus.manifest import SKIPPED, Manifest, part_counts, part_folder
+from jaxops.corpus.manifest import SKIPPED, Manifest, dtype_for, part_counts, part_folder
 from jaxops.corpus.writer import PartWriter
 from jaxops.text.tokenizer import check_tokenizer
 
@@ -116,7 +116,7 @@ def tokenize_files(
             hashed.update(len(each.share))
     wanted = Manifest(
         tokenizer={"fingerprint": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size},
-        dtype="uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32",
+        dtype=dtype_for(tokenizer.vocab_size),
         settings=settings,
         inputs=entries,
         resume={"file": 0, "records": 0, "skipped_bytes": 0},

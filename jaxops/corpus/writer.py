@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 
 from jaxops.batching import Ragged
-from jaxops.corpus.arrays import GrowingArray, check_size
+from jaxops.corpus.arrays import GrowingArray, check_boundaries, check_size, map_array
 from jaxops.corpus.inputs import Batch, Cursor
 from jaxops.corpus.manifest import MANIFEST, SKIPPED, SPLITS_DTYPE, Manifest, shard_files
 
@@ -93,6 +93,10 @@ class PartWriter:
                 "Run it as before, or delete the folder or choose another to start again."
             )
         check_shards(self.folder, stored)
+        if stored.resume is not None and stored.shards:  # What follows its end is to be dropped.
+            last, path = stored.shards[-1], shard_files(self.folder, len(stored.shards) - 1)[1]
+            splits = map_array(path, SPLITS_DTYPE, last["documents"] + 1)
+            check_boundaries(path, splits, last["tokens"])
         return stored
 
     def _drop_unsaved(self, skipped_bytes: int) -> None:
@@ -141,6 +145,9 @@ def check_shards(part: Path, manifest: Manifest) -> None:
         ids, splits = shard_files(part, index)
         check_size(ids, manifest.ids_dtype, shard["tokens"], may_be_longer=is_open)
         check_size(splits, SPLITS_DTYPE, shard["documents"] + 1, may_be_longer=is_open)
+    unlisted = shard_files(part, len(manifest.shards))[0]
+    if manifest.resume is None and unlisted.exists():
+        raise ValueError(f"{part / MANIFEST} is damaged: it does not list {unlisted.name}")
 
 
 def _lock(file: IO[bytes], folder: Path) -> None:

@@ -1,0 +1,191 @@
+"""Damaged inputs and shard folders give the right documents or a clear error, never others."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import json
+import lzma
+import os
+import shutil
+import zipfile
+
+import hypothesis
+import hypothesis.strategies as st
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from jaxops import corpus
+from tests.corpus.samples import END, IDS, TEXTS, VOCAB, documents, jsonl, tiny, tokenize, write
+from tests.corpus.test_inputs import zstd
+from tests.fuzz.harness import examples, fuzz, result_or_none
+from tests.fuzz.mutations import damaged_json, mutate_bytes
+
+pytestmark = pytest.mark.one_jax
+
+
+@pytest.fixture(autouse=True)
+def _warm(monkeypatch, tmp_path):
+    """Compile, and start the libraries' threads, before the caps apply."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    tokenize([write(tmp_path / "warm.parquet", checked_parquet(TEXTS))], tmp_path / "out")
+
+
+def checked_parquet(column, **options):
+    sink = pa.BufferOutputStream()
+    table = pa.table({"text": column, "n": range(len(column))})
+    pq.write_table(table, sink, row_group_size=25, write_page_checksum=True, **options)
+    return sink.getvalue().to_pybytes()
+
+
+def read(tmp_path, name, content, **options):
+    shutil.rmtree(tmp_path / "out", ignore_errors=True)
+    path = write(tmp_path / name, content)
+    options |= {"max_document_bytes": 200}
+    return result_or_none(tokenize, [path], tmp_path / "out", naming=name, **options)
+
+
+def test_damaged_records_spoil_no_others(tmp_path):
+    def case(rng):
+        record = damaged_json(rng, {"text": "a b", "meta": {"id": [1]}})
+        content = jsonl(TEXTS[:3]).encode() + record + b"\n" + jsonl(TEXTS[3:6]).encode()
+        skipping = read(tmp_path, "a.jsonl", content, skip_bad=True)
+        assert skipping[:3] + skipping[-3:] == IDS[:6]
+        strict = read(tmp_path, "a.jsonl", content)
+        assert strict in (None, skipping)
+        return strict
+
+    fuzz(case, 60)
+
+
+def test_damaged_text_in_any_encoding_and_unit(tmp_path):
+    def case(rng):
+        content = rng.choice([jsonl(TEXTS[:9]), "\n".join(TEXTS[:9]), "\r\n\r\n".join(TEXTS[:9])])
+        encoded = content.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+        return read(
+            tmp_path,
+            rng.choice(["input.txt", "input.jsonl", "input", "input.parquet"]),
+            rng.choice([bytes, gzip.compress, zstd.compress])(mutate_bytes(rng, encoded)),
+            unit=rng.choice(["line", "paragraph", "file"]),
+            skip_bad=rng.random() < 0.3,
+        )
+
+    fuzz(case, 100)
+
+
+def test_a_damaged_container_with_checksums_is_never_misread(tmp_path):
+    content, checksum = jsonl(TEXTS).encode(), {zstd.CompressionParameter.checksum_flag: 1}
+    containers = [
+        ("a.jsonl.gz", gzip.compress(content, mtime=0)),
+        ("a.jsonl.zst", zstd.compress(content, options=checksum)),
+        ("a.parquet", checked_parquet(TEXTS)),
+        ("a.parquet", checked_parquet(TEXTS, compression="none", use_dictionary=False)),
+        ("a.parquet", checked_parquet(pa.array(TEXTS).dictionary_encode(), compression="zstd")),
+    ]
+
+    def case(rng):
+        name, whole = rng.choice(containers)
+        found = read(tmp_path, name, whole[:4] + mutate_bytes(rng, whole[4:]))
+        assert found in (None, IDS), f"{len(found)} documents from {name}"
+        return found
+
+    fuzz(case, 200)
+
+
+def zipped(content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.txt", content)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "compress"), [("bzip2", bz2.compress), ("xz", lzma.compress), ("zip", zipped)]
+)
+def test_other_compression_is_not_skipped_through_as_text(tmp_path, name, compress):
+    path = write(tmp_path / "input", compress(jsonl(TEXTS).encode()))
+    with pytest.raises(ValueError, match=f"input is compressed with {name}"):
+        tokenize([path], tmp_path / "other", skip_bad=True)
+
+
+WORDS = st.sampled_from([*VOCAB, '"', "\\", "\\n", "{", "\ufeff", "\0", "😀", "</s>"])
+
+
+@examples(25)
+@hypothesis.given(
+    rows=st.lists(st.lists(WORDS, max_size=5), min_size=1, max_size=5),
+    space=st.sampled_from(" \n\r\x0b\x85\u2028"),
+    ensure_ascii=st.booleans(),
+    line_end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+def test_any_sound_jsonl_is_read_whole(tmp_path, rows, space, ensure_ascii, line_end, encoding):
+    lines = [json.dumps({"text": space.join(row)}, ensure_ascii=ensure_ascii) for row in rows]
+    expected = [[VOCAB.get(word, 0) for word in row] + [END] for row in rows]
+    assert read(tmp_path, "a.jsonl", line_end.join(lines).encode(encoding)) == expected
+
+
+def damage_folder(rng, folder):
+    part = rng.choice(sorted(folder.iterdir()))
+    manifest = part / "manifest.json"
+    match rng.randrange(10):
+        case 0:
+            index, count = (rng.choice([0, 1, 2, 3, 10**15]) for _ in range(2))
+            if not (other := part.with_name(f"part-{index:05}-of-{count:05}")).exists():
+                part.rename(other)
+        case 1:
+            rng.choice(sorted(part.iterdir())).unlink()
+        case 2:  # A boundary that is out of order or out of range. Others cannot be told.
+            path = rng.choice(sorted(part.glob("*.splits.npy")))
+            data = bytearray(path.read_bytes())
+            data[rng.randrange(128, len(data), 8) + rng.randint(1, 7)] ^= 1 << rng.randrange(8)
+            path.write_bytes(data)
+        case _:
+            stored = json.loads(manifest.read_bytes())
+            manifest.write_bytes(damaged_json(rng, stored, ["uint32", "uint16"]))
+
+
+def test_damaged_folders(tmp_path):
+    source, folder = write(tmp_path / "a.jsonl", jsonl(TEXTS)), tmp_path / "damaged"
+    for index, count in (0, 1), (0, 2), (1, 2):
+        whole = tmp_path / f"in {count}"
+        corpus.tokenize_files(tiny(), [source], whole, shard=(index, count), shard_tokens=100)
+
+    def case(rng):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(tmp_path / f"in {rng.randint(1, 2)}", folder)
+        damage_folder(rng, folder)
+        found = result_or_none(documents, folder, naming=folder)
+        assert found in (None, IDS), f"{len(found)} documents"
+        return found
+
+    fuzz(case, 200)
+
+
+def test_resuming_from_a_damaged_folder(tmp_path):
+    source, folder = write(tmp_path / "a.jsonl", jsonl(TEXTS)), tmp_path / "damaged"
+    tokenize([source], tmp_path / "begun", shard_tokens=100)
+    (path,) = tmp_path.glob("begun/*/manifest.json")
+    stored = json.loads(path.read_bytes())
+    saved = [stored["shards"][0], {"documents": 2}]
+    records = saved[0]["documents"] + 2
+    saved[1]["tokens"] = sum(map(len, IDS[records - 2 : records]))
+    resume = {"file": 0, "records": records, "skipped_bytes": 0}
+    path.write_text(json.dumps(stored | {"shards": saved, "resume": resume, "complete": False}))
+
+    def resumes_elsewhere(path):
+        """That the place in the inputs matches the shards is taken on trust."""
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            now = json.loads(path.read_bytes())
+            return now["resume"]["records"] != sum(shard["documents"] for shard in now["shards"])
+
+    def case(rng):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(tmp_path / "begun", folder)
+        damage_folder(rng, folder)
+        moved = any(map(resumes_elsewhere, folder.glob("*/manifest.json")))
+        found = result_or_none(tokenize, [source], folder, shard_tokens=100, naming=folder)
+        assert found in (None, IDS) or moved, f"{len(found)} documents"
+        return found
+
+    fuzz(case, 100)
