@@ -22,6 +22,7 @@ from jaxops.dispatch.call import Call, describe_types
 from jaxops.dispatch.trial import Candidate, Trial, run_trial
 
 _FORMAT = 1
+_LARGEST_FILE = 1 << 24  # Bytes. A trial takes a few thousand.
 _DEFAULT_BUDGET_SECONDS = 30.0  # Enough to compile several Mosaic kernels.
 
 _remembered: dict[Path, Trial] = {}
@@ -93,15 +94,23 @@ def _folder() -> Path:
 
 
 def _read(path: Path, key: dict[str, Any]) -> Trial | None:
-    try:
-        stored = json.loads(path.read_bytes())
-        seconds = {name: float(value) for name, value in stored["seconds"].items()}
-        sound = all(0 < value < math.inf for value in seconds.values())
-        if stored["key"] == key and sound and (not seconds or "xla" in seconds):
-            return Trial(seconds, dict(stored["rejections"]), bool(stored["complete"]))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        pass
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        with path.open("rb") as file:
+            stored = json.loads(file.read(_LARGEST_FILE))
+        trial = Trial(stored["seconds"], stored["rejections"], stored["complete"])
+        if stored["key"] == key and _is_sound(trial):
+            trial.summary().encode()  # It will be printed, which a lone surrogate cannot be.
+            return trial
     return None
+
+
+def _is_sound(trial: Trial) -> bool:
+    return (
+        (type(trial.seconds), type(trial.rejections), type(trial.complete)) == (dict, dict, bool)
+        and all(type(each) is float and 0 < each < math.inf for each in trial.seconds.values())
+        and all(type(each) is str for each in trial.rejections.values())
+        and (not trial.seconds or "xla" in trial.seconds)
+    )
 
 
 def _write(path: Path, key: dict[str, Any], trial: Trial) -> None:
