@@ -6,6 +6,8 @@ first branch that can. Neither ever backs up.
 """
 
 import dataclasses
+import functools
+import graphlib
 
 import numpy as np
 
@@ -40,12 +42,13 @@ def compile_expression(node: Node) -> Automata:
     start = program.emit(node, _MATCH)
     classes, members = _classes(list(program.sets))
     # The forward states: between matches, or just after some character of the expression.
-    places = [start, *sorted({step[2] for step in program.steps if step[0] == "consume"})]
+    places = np.array([start, *sorted({step[2] for step in program.steps if step[0] == "consume"})])
+    _check(len(places) - 1, MAX_STATES, "automaton states")
     state_of = np.zeros(len(program.steps) + 1, int)
     state_of[places[1:]] = range(1, len(places))
 
     def viable(outcome: np.ndarray) -> frozenset[int]:
-        return frozenset(place for place in places[1:] if outcome[place] != _FAIL)
+        return frozenset(places[1:][outcome[places[1:]] != _FAIL].tolist())
 
     at_end = viable(program.outcomes(np.zeros((len(members), 1), bool), frozenset())[:, 0])
     states = {at_end: 0}
@@ -64,12 +67,13 @@ def compile_expression(node: Node) -> Automata:
 
     for live in queue:
         outcomes = program.outcomes(members, live).T
-        for following in map(viable, outcomes):
+        followers = list(map(viable, outcomes))
+        for following in followers:
             if following not in states:
                 _check(len(states), MAX_STATES, "automaton states")
                 states[following] = len(states)
                 queue.append(following)
-        backward.append([states[viable(outcome)] for outcome in outcomes])
+        backward.append([states[following] for following in followers])
         action_rows.append([action(outcome, is_last=False) for outcome in outcomes])
     last_actions = [action(outcome, True) for outcome in program.outcomes(members, at_end).T]
 
@@ -79,7 +83,6 @@ def compile_expression(node: Node) -> Automata:
     def by_action(part: int) -> np.ndarray:
         return np.stack([np.frombuffer(key[part], np.int32) for key in actions], axis=1)
 
-    _check(len(places) - 1, MAX_STATES, "automaton states")
     return Automata(
         classes,
         backward=by_symbol(backward, backward[0]),
@@ -151,6 +154,18 @@ class _Program:
         self.steps.append(step)
         return len(self.steps) - 1
 
+    @functools.cached_property
+    def order(self) -> list[int]:
+        """Each instruction after those that it reaches without consuming.
+
+        There is such an order because nothing that can match the empty string is repeated.
+        """
+        reached = {
+            index: step[1] if step[0] == "try" else [step[2]] if step[0] == "peek" else []
+            for index, step in enumerate(self.steps)
+        }
+        return list(graphlib.TopologicalSorter(reached).static_order())
+
     def outcomes(self, members: np.ndarray, live: frozenset[int]) -> np.ndarray:
         """What an engine at each instruction does with a character of each class.
 
@@ -160,20 +175,18 @@ class _Program:
         """
         table = np.full((len(self.steps), members.shape[1]), _FAIL)
         table[_MATCH] = _MATCH
-        while True:  # Only a loop's head refers to later instructions: one pass a level of nesting.
-            before = table.copy()
-            for index, (kind, *operands) in enumerate(self.steps):
-                if kind == "consume" and operands[1] in live:
-                    table[index] = np.where(members[operands[0]], operands[1] + 1, _FAIL)
-                elif kind == "peek":
-                    passes = members[operands[0]] == operands[2]
-                    table[index] = np.where(passes, table[operands[1]], _FAIL)
-                elif kind == "try":
-                    branches = table[operands[0]]
-                    first = (branches != _FAIL).argmax(axis=0)
-                    table[index] = branches[first, np.arange(len(first))]
-            if np.array_equal(table, before):
-                return table
+        for index in self.order:
+            kind, *operands = self.steps[index]
+            if kind == "consume" and operands[1] in live:
+                table[index] = np.where(members[operands[0]], operands[1] + 1, _FAIL)
+            elif kind == "peek":
+                passes = members[operands[0]] == operands[2]
+                table[index] = np.where(passes, table[operands[1]], _FAIL)
+            elif kind == "try":
+                branches = table[operands[0]]
+                first = (branches != _FAIL).argmax(axis=0)
+                table[index] = branches[first, np.arange(len(first))]
+        return table
 
 
 def _classes(sets: list[Characters]) -> tuple[np.ndarray, np.ndarray]:

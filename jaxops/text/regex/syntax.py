@@ -91,8 +91,8 @@ def literal(text: str) -> Node:
 def parse(pattern: str, *, tiktoken: bool = False) -> Node:
     """Parse as Oniguruma does for `tokenizers`, or else as `tiktoken` does.
 
-    They differ in `$` (the end of a line; the end of the text), in `{m,n}+` (repeated; possessive)
-    and in what `\\w` holds.
+    They differ in `$` (the end of a line; the end of the text), in `{m,n}+` (repeated; possessive),
+    in `{,}` (plain characters; `*`) and in what `\\w` holds.
     """
     _check_length(pattern)
     parser = _Parser(pattern, tiktoken)
@@ -112,6 +112,12 @@ class _Parser:
     pattern: str
     tiktoken: bool
     at: int = 0
+    letter: str = ""  # The character before, if Oniguruma makes one string of it and the next.
+
+    @property
+    def braces(self) -> str:
+        """The expression for a count. Other braces are plain characters."""
+        return (r"\{(?!\})" if self.tiktoken else r"\{(?!,?\})") + r"(\d*)(,?)(\d*)\}"
 
     def refuse(self, construct: str) -> NoReturn:
         near = self.pattern[max(self.at - 12, 0) : self.at + 4]
@@ -130,14 +136,13 @@ class _Parser:
             self.refuse(f"nesting more than {MAX_DEPTH} groups")
         options = [self.chain(ignore_case, depth)]
         while self.eat(r"\|"):
+            self.letter = ""
             options.append(self.chain(ignore_case, depth))
         return options[0] if len(options) == 1 else Choice(tuple(options))
 
     def chain(self, ignore_case: bool, depth: int) -> Node:
         parts = []
         while not self.peek(r"[|)]|\Z"):
-            if ignore_case and not self.tiktoken and self.peek(f"(?i:{'|'.join(_LIGATURES)})"):
-                self.refuse("ignoring case in letters that a ligature folds to")
             parts.append(self.quantified(self.atom(ignore_case, depth)))
         return parts[0] if len(parts) == 1 else Chain(tuple(parts))
 
@@ -146,7 +151,7 @@ class _Parser:
         most: int | None
         if symbol := self.eat(r"[*+?]"):
             least, most = _QUANTIFIERS[symbol[0]]
-        elif braces := self.eat(r"\{(?!,?\})(\d*)(,?)(\d*)\}"):
+        elif braces := self.eat(self.braces):
             least = int(braces[1] or 0)
             most = int(braces[3]) if braces[3] else None if braces[2] else least
             if not least <= (least if most is None else most) <= MAX_REPEAT:
@@ -155,6 +160,8 @@ class _Parser:
                 return Repeat(Repeat(node, least, most), *_QUANTIFIERS[more[0]])
         else:
             return node
+        if (least, most) != (1, 1):
+            self.letter = ""
         if not self.eat(r"\+"):
             return Repeat(node, least, most, lazy=bool(self.eat(r"\?")))
         if not isinstance(node, Characters):
@@ -164,7 +171,9 @@ class _Parser:
         return exhausted if most is None else Choice((Repeat(node, most, most), exhausted))
 
     def atom(self, ignore_case: bool, depth: int) -> Node:
+        before, self.letter = self.letter, ""
         if self.eat(r"\("):
+            self.letter = before if self.peek(r"\?:") else ""
             return self.group(ignore_case, depth + 1)
         if self.eat(r"\["):
             return self.brackets(ignore_case)
@@ -174,9 +183,16 @@ class _Parser:
             return Peek(_NOT_NEWLINE if end[0] == "$" and not self.tiktoken else _ANY, wanted=False)
         if self.peek(r"\^"):
             self.refuse("the anchor ^")
-        if self.peek(r"[*+?]|\{(\d+,?\d*|,\d+)\}"):
+        if self.peek(rf"[*+?]|{self.braces}"):
             self.refuse("a quantifier with nothing to repeat")
-        return self.folded(self.named_class(in_brackets=False) or self.span(False), ignore_case)
+        if named := self.named_class(in_brackets=False):
+            return self.folded(named, ignore_case)
+        character = self.span(False)
+        if ignore_case and not self.tiktoken:
+            self.letter = chr(character.edges[0]).lower()
+            if before + self.letter in _LIGATURES:
+                self.refuse("ignoring case in letters that a ligature folds to")
+        return self.folded(character, ignore_case)
 
     def group(self, ignore_case: bool, depth: int) -> Node:
         kind = match[1] if (match := self.eat(r"\?(:|i:|!|=)")) else None
@@ -185,6 +201,8 @@ class _Parser:
         node = self.choice(ignore_case or kind == "i:", depth)
         if not self.eat(r"\)"):
             self.refuse("an unclosed group")
+        if kind != ":" or isinstance(node, Choice):
+            self.letter = ""
         if kind not in ("!", "="):
             return node
         if not isinstance(node, Characters):
