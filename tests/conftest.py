@@ -26,7 +26,16 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-_TINY = {"attention", "cli", "dispatch", "ops", "test_generate.py", "test_train.py"}
+_TINY = {
+    "attention",
+    "cli",
+    "devices",
+    "dispatch",
+    "fusion",
+    "ops",
+    "test_generate.py",
+    "test_train.py",
+}
 
 
 @pytest.fixture(autouse=True)
