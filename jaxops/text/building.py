@@ -75,7 +75,7 @@ def _stages(components: list[Spec], loaders: dict) -> tuple[Stage, ...]:
 def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedToken]:
     entries = [] if spec.value is None else list(spec)
     check_sizes(spec, [entry.get("content", str) for entry in entries])
-    owners = {token_id: token for token, token_id in model.vocab.items()}
+    owners = dict(zip(model.vocab.values(), model.vocab, strict=True))
     listed = dict(owners)
     added: dict[str, AddedToken] = {}
     next_id = model.size

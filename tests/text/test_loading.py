@@ -4,6 +4,7 @@ import base64
 import codecs
 import copy
 import json
+import re
 import shutil
 
 import huggingface_hub
@@ -17,6 +18,7 @@ from jaxops import text
 from jaxops.text import byte_alphabet
 from jaxops.text.files import reading
 from jaxops.text.files.source import locate
+from jaxops.text.normalizers import on_host
 from tests.text import patterns
 from tests.text.reference import BERT, GPT2, ROBERTA, from_json, hub, sample_texts
 
@@ -58,12 +60,6 @@ def test_a_cached_hub_model_needs_no_network(monkeypatch):
     expected = hub(BERT)[0]
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert_same_tables(text.load_tokenizer(BERT), expected)
-
-
-def test_an_unknown_hub_model_offline(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(FileNotFoundError, match="'jaxops/none' is not a local path, and neither"):
-        text.load_tokenizer("jaxops/none")
 
 
 @pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, "google-bert/bert-base-cased"])
@@ -262,3 +258,41 @@ def test_a_missing_file_and_a_bad_tiktoken_line(tmp_path):
     (tmp_path / "a.tiktoken").write_text("YQ== 0\nYg==\n")
     with pytest.raises(ValueError, match="line 2: expected base64 and a rank"):
         text.load_tokenizer(tmp_path, pattern=".")
+
+
+def test_tiktoken_options_are_checked(tmp_path):
+    (tmp_path / "a.tiktoken").write_text(tiktoken_file(RANKS))
+    with pytest.raises(TypeError, match="pattern must be a string, but it is a Pattern"):
+        text.load_tokenizer(tmp_path, pattern=re.compile("."))
+    with pytest.raises(TypeError, match="special_tokens must map tokens to ids"):
+        text.load_tokenizer(tmp_path, pattern=".", special_tokens={"<s>"})
+    plain, from_numpy = (
+        text.load_tokenizer(tmp_path, pattern=".", special_tokens={"<s>": kind(300)})
+        for kind in (int, np.int64)
+    )
+    assert (from_numpy.bos_id, from_numpy.fingerprint) == (300, plain.fingerprint)
+
+
+def test_the_lines_of_vocab_txt_end_where_the_reference_ends_them(tmp_path):
+    (path := tmp_path / "vocab.txt").write_bytes("[UNK]\n[CLS]\n[SEP]\na\x1c\nb\xa0\nc".encode())
+    expected, ours = tokenizers.models.WordPiece.read_file(str(path)), text.load_tokenizer(path)
+    assert {token: ours.token_to_id(token) for token in expected} == expected
+
+
+def test_added_tokens_are_normalized_in_turns(monkeypatch):
+    monkeypatch.setattr(on_host, "_ROW_BYTES", 8)
+    contents = ["É" * size for size in range(1, 7)]
+    added = [{"id": 4 + n, "content": each} for n, each in enumerate(contents)]
+    ours = from_json(SMALL | {"added_tokens": added, "normalizer": {"type": "Lowercase"}})
+    assert [ours.id_to_token(4 + n) for n in range(6)] == [each.lower() for each in contents]
+
+
+def test_a_bare_vocabulary_obeys_add_bos_token(tmp_path):
+    (tmp_path / "vocab.json").write_text(
+        json.dumps({"\u0120": 0, "<s>": 1, "</s>": 2, "<mask>": 3})
+    )
+    (tmp_path / "merges.txt").write_text("#version: 0.2")
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "</s>"}')
+    templates = text.load_tokenizer(tmp_path)._post_processor
+    assert templates.single == ((None, 2, 0), (0, None, 0))
+    assert templates.pair == (*templates.single, (1, None, 1))

@@ -58,6 +58,8 @@ def replace_all(texts: list[str], old: str, new: str) -> list[str]:
     """`str.replace` on each text, refusing first if the result would be too large."""
     if not old:
         raise ValueError("replacing the empty string is not supported")
+    if old not in "".join(texts):
+        return texts
     if len(new) > len(old):
         total = sum(len(text) + text.count(old) * (len(new) - len(old)) for text in texts)
         if total > MAX_CHARACTERS:

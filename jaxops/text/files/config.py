@@ -5,8 +5,7 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxops.text.files.reading import read_json
-from jaxops.text.files.source import Sibling
+from jaxops.text.files.reading import TextFile
 from jaxops.text.files.spec import Spec
 
 _ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
@@ -24,9 +23,8 @@ class Config:
     spec: Spec
 
     @classmethod
-    def read(cls, sibling: Sibling) -> "Config":
-        path = sibling("tokenizer_config.json")
-        spec = Spec({} if path is None else read_json(path), "tokenizer_config.json")
+    def parse(cls, file: TextFile | None) -> "Config":
+        spec = Spec({} if file is None else file.json(), "tokenizer_config.json")
         spec.expect(dict)
         return cls(spec)
 

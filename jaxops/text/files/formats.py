@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxops.text import byte_alphabet
+from jaxops.text import byte_alphabet, unicode
 from jaxops.text.files.config import Config
-from jaxops.text.files.reading import read_lines
-from jaxops.text.files.source import Sibling
+from jaxops.text.files.reading import TextFile
 from jaxops.text.files.spec import Spec
 
 Json = dict[str, Any]
@@ -21,10 +20,9 @@ _ROBERTA_CLASSES = "RobertaTokenizer", "BartTokenizer"
 _BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
 
 
-def from_vocab_and_merges(path: Path, vocab: Json, sibling: Sibling, config: Config) -> Json:
+def from_vocab_and_merges(path: Path, vocab: Json, merges: TextFile | None, config: Config) -> Json:
     """GPT-2's byte-level BPE; RoBERTa's if the vocabulary has its special tokens."""
-    merges_path = sibling("merges.txt")
-    if merges_path is None:
+    if merges is None:
         raise FileNotFoundError(f"{path} looks like a vocab.json, but has no merges.txt beside it")
     named_class = config.expect_class(_GPT2_CLASSES + _ROBERTA_CLASSES, path)
     if "\u0120" not in vocab:
@@ -37,28 +35,46 @@ def from_vocab_and_merges(path: Path, vocab: Json, sibling: Sibling, config: Con
         defaults = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
         ends = {"cls": ["<s>", vocab["<s>"]], "sep": ["</s>", vocab["</s>"]]}
         post_processor = byte_level | ends | {"type": "RobertaProcessing", "trim_offsets": True}
+    if named_class not in _ROBERTA_CLASSES and config.spec.get("add_bos_token", bool, False):
+        post_processor = _beginning_with(config.token("bos") or "<|endoftext|>", vocab, config)
     added = config.added_tokens(vocab, defaults)
     for token in added:
         if token["content"] == "<mask>":
             token.setdefault("lstrip", True)
-    merges = [line.strip(" \t") for line in read_lines(merges_path)]
+    pairs = [line.strip(" \t") for line in merges.lines()]
     return {
         "added_tokens": added,
         "pre_tokenizer": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": [line for line in merges if line]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [pair for pair in pairs if pair]},
         "post_processor": post_processor,
         "decoder": byte_level,
     }
 
 
-def from_vocab_txt(path: Path, config: Config) -> Json:
+def _beginning_with(token: str, vocab: Json, config: Config) -> Json:
+    if token not in vocab:
+        config.spec["add_bos_token"].refuse(f"{token!r} is not in the vocabulary")
+    first, second = ({"Sequence": {"id": name, "type_id": i}} for i, name in enumerate("AB"))
+    single = [{"SpecialToken": {"id": token, "type_id": 0}}, first]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, second],
+        "special_tokens": {token: {"ids": [vocab[token]]}},
+    }
+
+
+def from_vocab_txt(file: TextFile, config: Config) -> Json:
     """BERT's WordPiece. Unless the configuration says, it is cased if its vocabulary is."""
-    config.expect_class(_BERT_CLASSES, path)
-    vocab = {line.rstrip(): index for index, line in enumerate(read_lines(path))}
+    config.expect_class(_BERT_CLASSES, path := file.path)
+    spaces = "".join(unicode.characters("whitespace"))  # Python's has four control characters more.
+    vocab = {line.rstrip(spaces): index for index, line in enumerate(file.lines())}
     names = {role: config.token(role) or token for role, token in _BERT_TOKENS.items()}
     for role in ("unk", "cls", "sep"):
         if names[role] not in vocab:
-            raise ValueError(f"{path} is not a BERT vocabulary: it has no line {names[role]!r}")
+            raise ValueError(
+                f"{path} is not a BERT vocabulary: it has no line {reprlib.repr(names[role])}"
+            )
     cased = any(token != token.lower() for token in vocab if token.isalpha())
     return {
         "added_tokens": config.added_tokens(vocab, names),
@@ -78,9 +94,10 @@ def from_vocab_txt(path: Path, config: Config) -> Json:
     }
 
 
-def from_tiktoken(path: Path, pattern: str, special_tokens: Mapping[str, int]) -> Json:
+def from_tiktoken(file: TextFile, pattern: str, special_tokens: Mapping[str, int]) -> Json:
+    path = file.path
     vocab: dict[str, int] = {}
-    for number, line in enumerate(read_lines(path), start=1):
+    for number, line in enumerate(file.lines(), start=1):
         if not line.strip():
             continue
         try:
@@ -93,7 +110,7 @@ def from_tiktoken(path: Path, pattern: str, special_tokens: Mapping[str, int]) -
                 f"{path}, line {number}: expected base64 and a rank, found {found}"
             ) from None
         if not is_new:
-            raise ValueError(f"{path}, line {number}: {encoded} already has another rank")
+            raise ValueError(f"{path}, line {number}: {encoded:.40} already has another rank")
     if missing := [byte for byte, c in enumerate(byte_alphabet.ALPHABET) if c not in vocab]:
         raise ValueError(f"{path} has no token for the byte 0x{missing[0]:02X}; is it cut off?")
     split = {

@@ -1,6 +1,7 @@
 """Reading text and JSON files, however they were saved."""
 
 import codecs
+import dataclasses
 import json
 import re
 from collections.abc import Callable
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 MAX_FILE_BYTES = 1 << 27
+MAX_ITEMS = 1 << 23  # Lines or JSON values. Parsed, each can take thirty times its bytes.
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
 _LFS_POINTER = "version https://git-lfs"
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     """The text of a file in UTF-8, or in UTF-16 with a byte-order mark, with LF line ends."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
@@ -31,34 +33,51 @@ def read_text(path: Path) -> str:
             f"{path} is not {error.encoding.upper()} text at byte {error.start}: it is cut off, in "
             f"another encoding or binary.{hint if path.suffix.lower() == '.model' else ''}"
         ) from None
-    if not text.strip():
+    if not text or text.isspace():
         raise ValueError(f"{path} is empty")
     if text.startswith(_LFS_POINTER):
         raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
-def read_lines(path: Path) -> list[str]:
-    """Split at line feeds only: tokens may hold the other characters that can end a line."""
-    return read_text(path).rstrip("\n \t").split("\n")
+@dataclasses.dataclass(frozen=True)
+class TextFile:
+    """Read once, so that the fingerprint is of the very text that was parsed."""
 
+    path: Path
+    text: str = dataclasses.field(repr=False)
 
-def read_json(path: Path, parse_float: Callable[[str], float] | None = None) -> Any:
-    text = read_text(path)
-    try:
-        value = json.loads(text, parse_float=parse_float)
-        if _SURROGATE_ESCAPE.search(text):
-            json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeEncodeError as error:
-        point = ord(error.object[error.start])
-        raise ValueError(
-            f"{path} has a lone surrogate, \\u{point:04x}, which is not text"
-        ) from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON, and may be cut off: {error}") from None
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply to be a tokenizer file") from None
-    return value
+    @classmethod
+    def read(cls, path: Path) -> "TextFile":
+        return cls(path, _read_text(path))
+
+    def lines(self) -> list[str]:
+        """Split at line feeds only: tokens may hold the other characters that can end a line."""
+        self._check_count("\n", "lines")
+        return self.text.rstrip("\n \t").split("\n")
+
+    def json(self, parse_float: Callable[[str], float] | None = None) -> Any:
+        self._check_count(",[{", "values")
+        try:
+            value = json.loads(self.text, parse_float=parse_float)
+            if _SURROGATE_ESCAPE.search(self.text):
+                json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            point = ord(error.object[error.start])
+            raise ValueError(
+                f"{self.path} has a lone surrogate, \\u{point:04x}, which is not text"
+            ) from None
+        except ValueError as error:
+            raise ValueError(
+                f"{self.path} is not valid JSON, and may be cut off: {error}"
+            ) from None
+        except RecursionError:
+            raise ValueError(f"{self.path} is nested too deeply to be a tokenizer file") from None
+        return value
+
+    def _check_count(self, marks: str, items: str) -> None:
+        if len(self.text) > MAX_ITEMS and sum(map(self.text.count, marks)) > MAX_ITEMS:
+            raise ValueError(f"{self.path} has more than {MAX_ITEMS} {items}, which is the limit")
 
 
 def reference_float(text: str) -> float:

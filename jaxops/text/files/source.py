@@ -1,6 +1,5 @@
 """Finding a tokenizer's files, in a folder or on the Hugging Face Hub."""
 
-import functools
 import os
 import re
 from collections.abc import Callable
@@ -20,7 +19,9 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Path, 
     """The main file of `source`, and the way to those beside it. A local path comes first."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise TypeError(f"source must be a Hub name or a path, but it is {source!r}")
-    path = Path(source).expanduser()
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise TypeError(f"revision must name a branch, tag or commit, but it is {revision!r}")
+    path = Path(os.path.expanduser(source))  # Path's own raises for an unknown user.
     if not path.exists():
         if (
             isinstance(source, str)
@@ -43,31 +44,7 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Path, 
 
 
 def _on_hub(name: str, revision: str | None) -> tuple[Path, Sibling]:
-    """The cache is asked first, so a tokenizer that has loaded once needs no network."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # Slow to import.
+    from jaxops.text.files.hub import Repository  # `huggingface_hub` is slow to import.
 
-    failures: list[Exception] = []
-
-    def download(file: str, revision: str | None) -> Path | None:
-        cached = try_to_load_from_cache(name, file, revision=revision)
-        if cached is not None:  # A path, or the mark of a file that the Hub said is not there.
-            return Path(cached) if isinstance(cached, str) else None
-        try:
-            return Path(hf_hub_download(name, file, revision=revision))
-        except errors.EntryNotFoundError as error:
-            failures.append(error)
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise FileNotFoundError(
-                f"{name!r} is not a local path, and the Hub did not give its {file}: {error}"
-            ) from error
-
-    for file in MAIN_FILES:
-        if path := download(file, revision):
-            # The other files must be of the same commit, which names the folder.
-            return path, functools.partial(download, revision=path.parent.name)
-    cause = failures[0] if failures else None
-    raise FileNotFoundError(
-        f"{name!r} is not a local path, and neither the Hub nor its cache gave its "
-        f"{' or '.join(MAIN_FILES)}" + (f": {cause}" if cause else "")
-    ) from cause
+    repository = Repository(name, revision)
+    return repository.first_of(MAIN_FILES), repository.sibling

@@ -6,8 +6,11 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
+from jaxops.text.files.messages import one_line
+
 T = TypeVar("T")
 
+_MAX_LISTED = 1024  # Members of a `Sequence` at any depth, nulls and other sequences included.
 _REQUIRED: Any = object()
 _KINDS = {
     bool: "true or false",
@@ -31,7 +34,7 @@ class Spec:
     path: str = ""
 
     def refuse(self, reason: str) -> NoReturn:
-        raise SpecError(f"{self.path or 'the top level'}: {reason}")
+        raise SpecError(one_line(f"{self.path or 'the top level'}: {reason}"))
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -85,10 +88,13 @@ class Spec:
 
     def components(self, members: str, limit: int = 32) -> list["Spec"]:
         """This component as a flat list: a `Sequence` gives its `members`, and null gives none."""
-        pending, flat = [self], []
+        pending, flat, listed = [self], [], 0
         while pending:
             spec = pending.pop()
             if spec.value is not None and spec["type"].value == "Sequence":
+                listed += len(spec[members].expect(list))
+                if listed > _MAX_LISTED:
+                    self.refuse(f"has over {_MAX_LISTED} components; the limit is {limit}")
                 pending.extend(reversed(list(spec[members])))
             elif spec.value is not None:
                 flat.append(spec)

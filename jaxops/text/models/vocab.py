@@ -43,7 +43,14 @@ def read_vocab(spec: Spec) -> dict[str, int]:
     if not vocab:
         spec.refuse("is empty")
     check_sizes(spec, vocab)
-    owners: dict[int, str] = {}
+    ids = vocab.values()
+    if (
+        set(map(type, ids)) == {int}
+        and 0 <= min(ids) <= max(ids) <= MAX_ID
+        and len(set(ids)) == len(ids)
+    ):
+        return vocab
+    owners: dict[int, str] = {}  # Something is wrong: find what.
     for token, token_id in vocab.items():
         if type(token_id) is not int or not 0 <= token_id <= MAX_ID:
             found = reprlib.repr(token_id)

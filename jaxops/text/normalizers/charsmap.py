@@ -6,6 +6,7 @@ import binascii
 import numpy as np
 
 MAX_KEYS = 1 << 18  # Of the lengths asked for, and their prefixes. NFKC needs a twentieth of it.
+MAX_TRIE_BYTES = 1 << 22  # Likewise.
 
 
 def read_charsmap(encoded: str, longest_key: int) -> dict[str, str]:
@@ -20,6 +21,8 @@ def read_charsmap(encoded: str, longest_key: int) -> dict[str, str]:
     size = int.from_bytes(blob[:4], "little")
     if not 4 <= size <= len(blob) - 4 or size % 4:
         raise ValueError(f"is cut off or corrupt: it has {len(blob)} bytes and a trie of {size}")
+    if size > MAX_TRIE_BYTES:
+        raise ValueError(f"has a trie of {size} bytes; the limit is {MAX_TRIE_BYTES}")
     units = np.frombuffer(blob, "<u4", size // 4, offset=4).astype(np.int64)
     strings = blob[4 + size :]
 

@@ -1,0 +1,180 @@
+"""Loading by name, with the real `huggingface_hub` against a Hub of our own on the loopback."""
+
+import errno
+import hashlib
+import http.server
+import json
+import socket
+import threading
+import time
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from jaxops import text
+
+pytestmark = pytest.mark.one_jax
+
+OLD, NEW = "1" * 40, "2" * 40
+VOCAB = {"a": 0, "Ġ": 1, "</s>": 2}
+MODEL = {"type": "WordLevel", "vocab": VOCAB, "unk_token": "a"}
+TOKENIZER = {"tokenizer.json": json.dumps({"model": MODEL})}
+CONFIG = {"tokenizer_config.json": '{"eos_token": "</s>"}'}
+BARE = {"vocab.json": json.dumps(VOCAB), "merges.txt": "#version: 0.2"}
+
+
+class Hub(http.server.HTTPServer):
+    """One repository. `faults` gives a file the answers that come before the right one."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits, self.main = {OLD: TOKENIZER | CONFIG}, OLD
+        self.faults, self.requests = {}, []
+
+    def fail(self, file, status, code=None, times=99):
+        self.faults[file] = [(status, code)] * times
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, (*_, revision, file) = self.server, self.path.split("/")
+        hub.requests.append(file)
+        commit = hub.main if revision == "main" else revision
+        content = hub.commits.get(commit, {}).get(file, "").encode()
+        if hub.faults.get(file):
+            status, code = hub.faults[file].pop()
+        elif commit not in hub.commits:
+            status, code = 404, "RevisionNotFound"
+        else:
+            status, code = (200, None) if content else (404, "EntryNotFound")
+        if status is None and self.command == "GET":
+            return  # The connection drops.
+        self.send_response(status or 200)
+        self.send_header("X-Error-Code", code or "")
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("Content-Length", len(content))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        endpoint, connect = f"http://127.0.0.1:{hub.server_port}", socket.create_connection
+
+        def connect_here_only(address, *arguments, **keywords):
+            assert address == hub.server_address
+            return connect(address, *arguments, **keywords)
+
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(socket, "create_connection", connect_here_only)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # Between retries.
+        huggingface_hub.close_session()  # It holds the proxy settings.
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        yield hub
+        hub.shutdown()
+        huggingface_hub.close_session()
+
+
+def load(**options):
+    return text.load_tokenizer("some/model", **options)
+
+
+@pytest.mark.parametrize("files", [TOKENIZER | CONFIG, TOKENIZER, BARE])
+def test_once_loaded_it_needs_no_network(hub, files):
+    hub.commits[OLD] = files
+    first = load()
+    hub.requests.clear()
+    assert load().fingerprint == load(revision=OLD).fingerprint == first.fingerprint
+    assert hub.requests == []
+
+
+def test_a_named_branch_is_followed_and_a_commit_stays(hub):
+    assert load().eos_id == 2
+    hub.commits[NEW], hub.main = TOKENIZER | {"tokenizer_config.json": '{"eos_token": "a"}'}, NEW
+    assert [load(revision=each).eos_id for each in (None, "main", None, OLD)] == [2, 0, 0, 2]
+
+
+@pytest.mark.parametrize("files", [TOKENIZER | CONFIG, BARE])
+def test_a_named_branch_comes_from_the_cache_while_the_hub_is_down(hub, files):
+    hub.commits[OLD] = files
+    expected = load().fingerprint
+    for file in TOKENIZER | CONFIG | BARE:
+        hub.fail(file, 503)
+    assert load(revision="main").fingerprint == expected
+
+
+@pytest.mark.parametrize("status", [403, 429, 503, None])
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file, status):
+    hub.commits[OLD] |= BARE
+    hub.fail(file, status)
+    with pytest.raises(FileNotFoundError, match=f"its {file} could not be fetched.*{status or ''}"):
+        load()
+    hub.faults.clear()
+    assert load().eos_id == 2
+
+
+@pytest.mark.parametrize(("status", "times"), [(503, 2), (429, 2), (None, 3)])
+def test_a_passing_fault_is_retried(hub, status, times):
+    hub.fail("tokenizer_config.json", status, times=times)
+    assert load().eos_id == 2
+
+
+def test_a_mirror_s_plain_404_means_absent(hub):
+    hub.fail("tokenizer_config.json", 404)
+    assert load().eos_id is None
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "GatedRepo", "it is gated. .*hf auth login"),
+        (403, "GatedRepo", "it is gated. .*hf auth login"),
+        (401, "RepoNotFound", "no such model. If it is private"),
+        (404, "RevisionNotFound", "no such branch, tag or commit"),
+        (404, "EntryNotFound", "has no tokenizer.json or vocab.json or vocab.txt"),
+    ],
+)
+def test_a_refusal_says_what_to_do_on_one_line(hub, status, code, message):
+    hub.fail("tokenizer.json", status, code)
+    with pytest.raises(FileNotFoundError, match=rf"\A'some/model' is not a local .*{message}.*\Z"):
+        load()
+
+
+def test_offline_it_says_what_the_cache_does_not_know(hub, monkeypatch):
+    huggingface_hub.hf_hub_download("some/model", "tokenizer.json")  # As `tokenizers` leaves it.
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="whether 'some/model' has a tokenizer_config.json"):
+        assert load().eos_id is None
+    with pytest.raises(FileNotFoundError, match="not in the Hub's cache, and HF_HUB_OFFLINE"):
+        text.load_tokenizer("some/other")
+
+
+def test_a_full_disk_and_bad_names(hub, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="not a name that the Hub allows"):
+        text.load_tokenizer("some/a..b")
+    with pytest.raises(TypeError, match="revision must name a branch, tag or commit, but it is 2"):
+        load(revision=2)
+
+    def download(*arguments, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(OSError, match=r"\A\[Errno \d+\] No space"):
+        load()
