@@ -92,7 +92,7 @@ def fuzz(case, count):
                 accepted += bool(case(random.Random(f"{SEED} {number}")))
         except (Exception, OutOfTime) as error:
             frames = traceback.extract_tb(error.__traceback__)
-            place = type(error), frames[-1].lineno, str(error)[:8]
+            place = type(error), *(frame.lineno for frame in frames[-3:])
             report = "".join(traceback.format_list(frames[-3:])) + f"{error!r:.600}"
             failures.setdefault(place, f"case {number} of seed {SEED}:\n{report}")
     if failures:
