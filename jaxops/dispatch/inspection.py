@@ -1,7 +1,7 @@
 """`explain` and `tune`: lower a function, and watch what its ops choose."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxops.dispatch import measurements
 from jaxops.dispatch.call import Call, describe_types, shape_of
-from jaxops.dispatch.lowering import logging_choices
+from jaxops.dispatch.lowering import Log, logging_choices
+from jaxops.dispatch.notes import Fusion, notes_on
 
 # A choice stays in the jit cache. Changing this context makes every jitted function choose again.
 _generation = jax.make_user_context(0)
@@ -24,12 +25,18 @@ class Group:
       operands: the shape and dtype of each operand, by name, with the axes that `vmap` added.
       implementation: what runs it.
       reason: why.
+      parts: if `fuse` made this op, what it stands for, such as `("matmul", "bias", "relu")`.
+      source: if `fuse` made it, the file and line that it came from.
+      saved_bytes: the size of the arrays between those parts, which the program no longer has.
     """
 
     op: str
     operands: dict[str, jax.ShapeDtypeStruct]
     implementation: str
     reason: str
+    parts: tuple[str, ...] = ()
+    source: str | None = None
+    saved_bytes: int = 0
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -37,24 +44,51 @@ class Group:
 
     def __str__(self) -> str:
         operands = describe_types(list(self.operands), list(self.operands.values()))
-        return f"{self.op}({operands})\n  {self.implementation}: {self.reason}"
+        lines = [f"{self.op}({operands})", f"{self.implementation}: {self.reason}"]
+        if self.source is not None:
+            saved = f"; saves {self.saved_bytes:,} bytes" if self.saved_bytes else ""
+            lines.insert(1, f"{self.source}: {', '.join(self.parts)}{saved}")
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """Code that resembles a pattern of `fuse` and was left as it is: which, where and why."""
+
+    pattern: str
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"near miss: {self.pattern}\n  {self.source}: {self.reason}"
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """The ops of a function, in program order. Print it."""
+    """The ops of a function in program order, and what `fuse` left alone in it. Print it."""
 
     groups: tuple[Group, ...]
+    near_misses: tuple[NearMiss, ...] = ()
+    _reports: tuple[Any, ...] = field(default=(), compare=False)
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self.groups)) or "no jaxops ops"
+        return "\n".join(map(str, (*(self.groups or ["no jaxops ops"]), *self.near_misses)))
+
+    def draw(self, language: str = "graphviz") -> str:
+        """The graph that `fuse` saw, with a frame around each group: "graphviz" or "mermaid"."""
+        if not self._reports:
+            raise ValueError(
+                "draw: only a fused function has a graph to draw. Write explain(fuse(f), x).draw()."
+            )
+        return self._reports[0].draw(self._reports, language)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Say which implementation each op in `jax.jit(fn)(*args, **kwargs)` gets, and why.
 
     `fn` is lowered but not run, so the arguments may be `jax.ShapeDtypeStruct`s. As under `jit`,
-    lowering for a GPU runs the trials that are not cached yet.
+    lowering for a GPU runs the trials that are not cached yet. Where `fn` is or calls a fused
+    function, the result also says where each op came from, and what was nearly rewritten.
     """
     return _inspect("explain", fn, args, kwargs)
 
@@ -84,18 +118,43 @@ def _inspect(name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Expla
     with logging_choices(tuning=name == "tune") as log:
         traced.lower()
 
-    groups = []
-    for call, types in _calls_in(traced.jaxpr):
-        if choice := log.choices.get((call, types)):  # Dead code is never lowered.
-            operands = call.named([shape_of(each) for each in types])
-            groups.append(Group(call.op.name, operands, choice.implementation, choice.reason))
-    return Explanation(tuple(groups))
+    reports: dict[Any, None] = {}
+    groups = tuple(_groups_in(traced.jaxpr, log, reports))
+    misses = tuple(miss for report in reports for miss in report.near_misses())
+    return Explanation(groups, misses, tuple(reports))
 
 
-def _calls_in(jaxpr: Any) -> Iterator[tuple[Call, tuple[Any, ...]]]:
-    """Lowering meets identical calls only once, so the list of them comes from the jaxpr."""
+def _groups_in(
+    jaxpr: Any, log: Log, reports: dict[Any, None], within: Fusion | None = None, back: bool = False
+) -> Iterator[Group]:
+    """Lowering meets identical calls only once, so the list of them comes from the jaxpr.
+
+    Adds the `reports` of the fused functions that it meets. `back` says that it is in a transpose.
+    """
+    chains = set()
     for equation in jaxpr.eqns:
+        fusion, is_back = within, back or "transpose(" in str(equation.source_info.name_stack)
+        for subject in notes_on(equation):
+            if isinstance(subject, Fusion):
+                fusion = subject
+            else:
+                reports[subject] = None
+
         if isinstance(call := equation.params.get("call"), Call):
-            yield call, tuple(variable.aval for variable in equation.invars)
+            types = tuple(variable.aval for variable in equation.invars)
+            if choice := log.choices.get((call, types)):  # Dead code is never lowered.
+                operands = call.named([shape_of(each) for each in types])
+                group = Group(call.op.name, operands, choice.implementation, choice.reason)
+                yield group if fusion is None else _described(group, fusion)
+        elif fusion and fusion.operands and not (fusion is within or fusion in chains or is_back):
+            chains.add(fusion)
+            reason = "left to XLA, which already makes one kernel of it"
+            yield _described(Group(fusion.op, fusion.operands, "xla", reason), fusion)
         for inner in jaxprs_in_params(equation.params):
-            yield from _calls_in(inner)
+            yield from _groups_in(inner, log, reports, fusion, is_back)
+
+
+def _described(group: Group, fusion: Fusion) -> Group:
+    """The ops of a derivative come from the same line, but the saving is counted once."""
+    saved_bytes = fusion.saved_bytes if group.op == fusion.op else 0
+    return replace(group, parts=fusion.parts, source=fusion.source(), saved_bytes=saved_bytes)

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.ops.attention import _apply, blocks
+from jaxops.ops.attention import apply, blocks
 from tests.kernels.conftest import _no_races  # noqa: F401
 
 
@@ -9,4 +9,4 @@ def small_tiles(monkeypatch):
     """Tiles of 16, so that sequences of a few dozen take the blockwise form."""
     monkeypatch.setattr(blocks, "_SIDE_ON_CPU", 16)
     monkeypatch.setattr(blocks, "_SIDE_ELSEWHERE", 16)
-    _apply.clear_cache()
+    apply.clear_cache()

@@ -135,7 +135,7 @@ def attention(  # type: ignore[misc]  # The overloads leave the keywords to be l
         arguments.precision("attention", precision),
         residual=arguments.flag("attention", "return_residual", return_residual),
     )
-    results = _apply(options, implementation, operands)
+    results = apply(options, implementation, operands)
     if given_query.ndim == 3:
         results = [result[0] for result in results]
     return (results[0], results[1]) if return_residual else results[0]
@@ -143,9 +143,10 @@ def attention(  # type: ignore[misc]  # The overloads leave the keywords to be l
 
 # An eager call is then one dispatch, in which the reshapes cost nothing.
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _apply(
+def apply(
     options: AttentionOptions, implementation: str | None, operands: dispatch.Operands
 ) -> list[jax.Array]:
+    """The output, and the residual if asked for, from checked operands of full rank."""
     query = operands["query"]
     aligned = dispatch.align(ATTENTION, options, **heads.grouped(operands))
     check_interpreter(options, implementation, aligned)

@@ -147,10 +147,10 @@ def _replay(
     def weights_of(tile: Tile) -> jax.Array:
         return jnp.exp(tile.logits() - shift)
 
-    if "bias" not in strip.operands:
+    if "bias" not in strip.operands and strip.options.fill is None:
         return query, weights_of, unless_blind
 
-    # Under a bias such as -1e9 on all that a query sees, the log of the sum is lost in rounding
+    # Under a bias or a fill such as -1e9 on a whole row, the log of the sum is lost in rounding
     # beside the peak, and these weights add up to the number of keys.
     def add_up(total: jax.Array, tile: Tile) -> jax.Array:
         return total + weights_of(tile).sum(-1, keepdims=True)

@@ -12,7 +12,7 @@ from jax.interpreters import ad
 
 from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind
 from jaxops.dispatch.choice import declined
-from jaxops.ops.attention import cudnn, flash, forms, samples
+from jaxops.ops.attention import cudnn, filled, flash, forms, samples
 from jaxops.ops.attention.problem import (
     INPUTS,
     KEY_AXES,
@@ -122,12 +122,14 @@ def _with_kernels(op: Op, *kernels: Kernel) -> Op:
 
 
 ATTENTION = _with_kernels(
-    Op("attention", _forward_signature, forms.forward, _jvp), flash.FORWARD, cudnn.FORWARD
+    Op("attention", _forward_signature, forms.forward, _jvp),
+    filled.guarded_forward(flash.FORWARD),
+    filled.guarded_forward(cudnn.FORWARD),
 )
 _BACKWARD = _with_kernels(
     Op("attention_backward", _backward_signature, forms.backward, _jvp_of_backward),
-    flash.BACKWARD,
-    cudnn.BACKWARD,
+    filled.guarded_backward(flash.BACKWARD),
+    filled.guarded_backward(cudnn.BACKWARD),
 )
 _TANGENT = Op(
     "attention_tangent",

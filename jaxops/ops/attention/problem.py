@@ -3,6 +3,7 @@
 Inside the ops, query heads are split into `k` groups of `g`, one group for each key head.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,24 @@ class AttentionOptions:
     precision: Any
     residual: bool = False
     bias_gradient: bool = False
+
+    @property
+    def fill(self) -> float | None:
+        return None
+
+
+@dataclass(frozen=True)
+class FilledOptions(AttentionOptions):
+    """Attention as written by hand, `softmax(where(visible, logits, fill)) @ value`, for `fuse`.
+
+    A hidden key keeps whatever weight `fill` earns it, and a bias of `-inf` is only added.
+    """
+
+    hidden_logit: float = -math.inf
+
+    @property
+    def fill(self) -> float:
+        return self.hidden_logit
 
 
 def lengths_of(operands: Operands) -> tuple[Any, Any]:

@@ -145,11 +145,18 @@ class Tile:
         return products if cap is None else jnp.tanh(products) * cap
 
     def logits(self) -> jax.Array:
-        """What the softmax is taken of: `-inf` where hidden."""
+        """What the softmax is taken of: `-inf`, or the call's fill, where hidden."""
         logits = self.capped
         if "bias" in self.operands:
             logits += self.take_scores(self.operands["bias"]).astype(logits.dtype)
-        return self.where_visible(logits, -jnp.inf)
+        if self.options.fill is None:
+            return self.where_visible(logits, -jnp.inf)
+        logits = self.where_visible(logits, self.options.fill)
+        for block, shape in ((self.queries, (1, 1, 1, -1, 1)), (self.keys, (1, 1, 1, 1, -1))):
+            if block.first_new is not None:  # What two blocks share must count once.
+                is_new = block.indices().reshape(shape) >= block.first_new
+                logits = jnp.where(is_new, logits, -jnp.inf)
+        return logits
 
     def through_cap(self, change: jax.Array) -> jax.Array:
         """`change` times the slope of the soft cap."""

@@ -33,6 +33,8 @@ class Visibility:
     @property
     def may_hide_keys(self) -> bool:
         """Whether there can be a key that no query sees."""
+        if self._weighs_hidden_keys:
+            return False
         queries, keys = lengths_of(self.operands)
         return self._may_strand(keys, queries, self.options.after)
 
@@ -41,6 +43,10 @@ class Visibility:
         """Whether there can be a query that sees no key."""
         queries, keys = lengths_of(self.operands)
         return self._may_strand(queries, keys, self.options.before)
+
+    @property
+    def _weighs_hidden_keys(self) -> bool:
+        return self.options.fill not in (None, -jnp.inf)
 
     def _may_strand(self, length: Any, other_length: Any, reach: int | None) -> bool:
         if any(name in self.operands for name in _DYNAMIC):
@@ -73,7 +79,7 @@ class Visibility:
             rules.append((of_query == of_key) & (of_query >= 0))
         if "mask" in operands:
             rules.append(keys.of(queries.of(operands["mask"], 3), 4))
-        if "bias" in operands:
+        if "bias" in operands and options.fill is None:
             rules.append(keys.of(queries.of(operands["bias"], 3), 4) != -jnp.inf)
         for block, index in ((queries, row), (keys, column)):
             if block.first_new is not None:
@@ -101,7 +107,7 @@ class Visibility:
             rules.append(first_column < per_batch("key_lengths"))
         if "query_segments" in operands:
             rules.append(_ids_may_meet(operands, queries, keys))
-        if not rules:
+        if not rules or self._weighs_hidden_keys:
             return None
         in_any_row = functools.reduce(operator.and_, rules).any(axis=0)
         return _in_any_mapped_row(jnp.broadcast_to(in_any_row, (queries.count, keys.count)))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops import dispatch
 from jaxops.ops import arguments
-from jaxops.ops.softmax.forward import LOG_SOFTMAX, SOFTMAX, SoftmaxOptions
+from jaxops.ops.softmax.forward import LOG_SOFTMAX, SOFTMAX, FilledOptions, SoftmaxOptions
 
 
 def softmax(
@@ -69,6 +69,19 @@ def log_softmax(
     return _apply(LOG_SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
 
 
+def filled_softmax(
+    x: jax.Array,
+    axes: Sequence[int],
+    where: Any,
+    fill: float,
+    scale: Any,
+    bias: Any,
+    is_causal: bool,
+) -> jax.Array:
+    """`jax.nn.softmax(jnp.where(keep, x * scale + bias, fill), axes)`, for `fuse` alone."""
+    return _apply(SOFTMAX, x, axes, where, scale, bias, is_causal, None, fill)
+
+
 def _apply(
     op: dispatch.Op,
     x: Any,
@@ -78,6 +91,7 @@ def _apply(
     bias: Any,
     is_causal: Any,
     implementation: str | None,
+    fill: float | None = None,
 ) -> jax.Array:
     implementation = dispatch.requested(op, implementation)
     x = _numbers(op.name, "x", x)
@@ -108,7 +122,8 @@ def _apply(
         queries = shape[-2]
         others["positions"] = jax.lax.broadcasted_iota(jnp.int32, (queries, 1), 0)
 
-    options = SoftmaxOptions(axes, op is LOG_SOFTMAX, float(scale), queries)
+    static = (axes, op is LOG_SOFTMAX, float(scale), queries)
+    options = SoftmaxOptions(*static) if fill is None else FilledOptions(*static, fill)
     operands = {name: arguments.with_rank(other, len(shape)) for name, other in others.items()}
     operands["x"] = x if x.shape == shape else jnp.broadcast_to(x, shape)
     (y,) = dispatch.bind(op, options, implementation, **dispatch.align(op, options, **operands))

@@ -15,6 +15,8 @@ from jaxops.ops.softmax import derivative, forms
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
 from pallas_kernels import softmax as softmax_kernel
 
+_MARGIN = 128.0  # This far below its row's peak, a logit has no weight in float32.
+
 
 @dataclass(frozen=True)
 class SoftmaxOptions:
@@ -33,6 +35,24 @@ class SoftmaxOptions:
     scale: float
     queries: Any
 
+    @property
+    def fill(self) -> float | None:
+        return None
+
+
+@dataclass(frozen=True)
+class FilledOptions(SoftmaxOptions):
+    """Softmax as written by hand, `jax.nn.softmax(where(keep, logits, fill))`, for `fuse`.
+
+    A row with nothing to keep is uniform, or NaN for a fill of `-inf`. A NaN spoils its whole row.
+    """
+
+    masked_logit: float
+
+    @property
+    def fill(self) -> float:
+        return self.masked_logit
+
 
 def _signature(options: SoftmaxOptions) -> Signature:
     return signature_over(options.axes, ("x", "where", "bias", "scale", "positions"))
@@ -46,19 +66,30 @@ def _xla(
     scale: jax.Array | None = None,
     positions: jax.Array | None = None,
 ) -> Results:
+    keep = _keep(x, where, positions)
+    if options.fill is not None:
+        logits = _filled(_logits(options, x, bias, scale), keep, options.fill)
+        return (jax.nn.softmax(logits, options.axes).astype(x.dtype),)
+    if scale is not None or options.scale <= 0:  # Only a positive scale leaves -inf as it is.
+        keep = _both(keep, x != -jnp.inf)
+    logits = _logits(options, x, bias, scale)
+    return (forms.softmax(logits, keep, options.axes, options.log).astype(x.dtype),)
+
+
+def _logits(
+    options: SoftmaxOptions, x: jax.Array, bias: jax.Array | None, scale: jax.Array | None
+) -> jax.Array:
     dtype = accumulator_dtype(x.dtype)
     logits = x.astype(dtype)
-    keep = _keep(x, where, positions)
-
-    if scale is not None or options.scale <= 0:  # Only a positive scale leaves -inf as it is.
-        keep = _both(keep, logits != -jnp.inf)
     if scale is not None:
         logits *= scale.astype(dtype)
     elif options.scale != 1:
         logits *= options.scale
-    if bias is not None:
-        logits += bias.astype(dtype)
-    return (forms.softmax(logits, keep, options.axes, options.log).astype(x.dtype),)
+    return logits if bias is None else logits + bias.astype(dtype)
+
+
+def _filled(x: jax.Array, keep: jax.Array | None, fill: float) -> jax.Array:
+    return x if keep is None else jnp.where(keep, x, fill)
 
 
 def _keep(x: jax.Array, where: jax.Array | None, positions: jax.Array | None) -> jax.Array | None:
@@ -94,6 +125,9 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
         terms.append(cast(tangents["bias"], dtype) * jnp.ones_like(x, dtype))
     total = functools.reduce(lambda a, b: cast(a, dtype) + cast(b, dtype), terms)
     masked = "where" in operands or "positions" in operands
+    if masked and options.fill is not None:  # The fill is a constant, whatever weight it gets.
+        keep = _keep(x, operands.get("where"), operands.get("positions"))
+        total, masked = _filled(total, keep, 0), False
     jacobian = derivative.JacobianOptions(options.axes, options.log, masked)
     return (y,), (derivative.tangent_of(y, cast(total, y.dtype), jacobian, call.implementation),)
 
@@ -113,7 +147,17 @@ def _adapt(
         where = _keep(x, where, positions)
     launch = functools.partial(launch, is_causal=is_causal, log=options.log)
     scale_or_number = options.scale if scale is None else scale
-    return (along_last_axis(launch, options.axes, x, where, bias, scale_or_number),)
+    y = along_last_axis(launch, options.axes, x, where, bias, scale_or_number)
+    if options.fill is None:
+        return (y,)
+
+    # The kernel drops what is masked: the same thing, if each row keeps a logit far above the fill.
+    kept = _filled(_logits(options, x, bias, scale), _keep(x, where, positions), -jnp.inf)
+    peak = kept.max(options.axes)
+    agrees = ((peak > options.fill + _MARGIN) & (peak < jnp.inf)).all()
+    return jax.lax.cond(
+        agrees, lambda: (y,), lambda: _xla(options, x, where, bias, scale, positions)
+    )
 
 
 def _sample(options: SoftmaxOptions, operands: Operands) -> Operands:

@@ -1,0 +1,39 @@
+"""How `fuse` tells `explain` what it did: through the names of scopes.
+
+An equation keeps its scopes under every transformation and in every cache, so `explain` finds these
+notes however deeply the fused function is wrapped. To a profiler they are ordinary names.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    """One group. The attributes are those of `Group`; only a group with no op has `operands`."""
+
+    op: str
+    parts: tuple[str, ...]
+    saved_bytes: int
+    source: Callable[[], str]
+    operands: dict[str, jax.ShapeDtypeStruct] | None
+
+
+class Note(str):
+    """A scope's name. Its `subject` is a `Fusion`, or the report on a whole fused function."""
+
+    subject: Any
+
+    def __new__(cls, name: str, subject: Any = None) -> "Note":
+        note = super().__new__(cls, name)
+        note.subject = subject
+        return note
+
+
+def notes_on(equation: Any) -> list[Any]:
+    """The subjects of the notes on an equation, outermost first."""
+    scopes = equation.source_info.name_stack.stack
+    return [scope.name.subject for scope in scopes if isinstance(scope.name, Note)]

@@ -1,0 +1,10 @@
+"""Rewriting a traced function with jaxops ops.
+
+`function` traces it, `graph` makes a dataflow graph of the jaxpr, `patterns` finds groups in that
+with the help of `reading`, and `rewrite` runs the graph with those groups replaced.
+"""
+
+from jaxops.fusion.config import FusionConfig
+from jaxops.fusion.function import fuse
+
+__all__ = ["FusionConfig", "fuse"]

@@ -1,0 +1,160 @@
+"""Matmul, bias, an elementwise chain and a residual, as `linear`."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import dispatch
+from jaxops.fusion.axes import Mismatch, among, flat, without
+from jaxops.fusion.graph import Node
+from jaxops.fusion.match import Match, Operand, Pattern, Search, needed_elsewhere
+from jaxops.fusion.reading.chains import ELEMENTWISE, Chain, chains_after
+from jaxops.fusion.reading.epilogue import Epilogue, Steps
+from jaxops.fusion.reading.logits import numbered, total_scale
+from jaxops.fusion.reading.norm import Normalized
+from jaxops.fusion.reading.products import DOT, Product
+from jaxops.fusion.views import CAST, MOVES, View, moved, source
+from jaxops.ops.arguments import accumulator_dtype, cast
+from jaxops.ops.linear import activation, forward
+from jaxops.ops.norm.forms import Norm
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """Binds the op itself: the public functions round a float32 scale or bias to half precision."""
+
+    options: forward.LinearOptions
+    dtype: np.dtype
+    steps: Steps | None
+
+    def __call__(self, x: jax.Array, weight: jax.Array, **others: jax.Array) -> jax.Array:
+        options, op = self.options, _op_for(self.options.norm)
+        operands = {name: others.get(name) for name in ("offset", "bias", "residual")}
+        operands |= {"x": x if options.norm else cast(x, self.dtype)}
+        operands |= {"weight": cast(weight, self.dtype)}
+        if scales := numbered("scale", others):
+            several = len(scales) > 1
+            operands["scale"] = (
+                total_scale(scales, [False] * len(scales), x.dtype) if several else scales[0]
+            )
+        operands = dispatch.align(op, options, **operands)
+
+        if (steps := self.steps) is not None:
+            affine = replace(options, out_dtype=accumulator_dtype(self.dtype))
+            (y,) = dispatch.result_types(op, affine, **operands | {"residual": None})
+            function, captured = activation.trace(op.name, lambda y: steps(y, others), y)
+            options = replace(options, activation=function)
+            operands |= {f"captured{index}": each for index, each in enumerate(captured)}
+        return dispatch.bind(op, options, dispatch.requested(op, None), **operands)[0]
+
+
+def _op_for(norm: Norm | None) -> dispatch.Op:
+    if norm is None:
+        return forward.LINEAR
+    return forward.LAYER_NORM_LINEAR if norm.subtract_mean else forward.RMS_NORM_LINEAR
+
+
+def matches_of(
+    product: Product,
+    search: Search,
+    normed: tuple[int, Normalized, list[Node]] | None = None,
+    taken: Container[Node] = (),
+) -> Iterator[Match]:
+    """`product` with each epilogue that it could have, longest first.
+
+    Args:
+      normed: which of its operands is a norm, that norm, and the nodes from its input on.
+      taken: nodes that are about to be claimed.
+    """
+    dtype, out_dtype = product.dtype, product.result.dtype
+    wide = accumulator_dtype(dtype)
+    # A float16 product's gradient is taken in float16, where a float32 cotangent may not fit.
+    if out_dtype != dtype and (out_dtype != wide or dtype == jnp.float16):
+        raise Mismatch(f"the op cannot keep a product of {dtype} whose result is {out_dtype}")
+
+    def is_free(node: Node) -> bool:
+        return search.is_free(node) and node not in taken
+
+    for chain in chains_after(product.result, is_free, search.pinned, wide):
+        side = normed[0] if normed else _side_of_the_rows(product, chain)
+        x, weight = product.operands[side], product.operands[1 - side]
+        inner, columns = product.contracted, without(weight.factors, product.contracted)
+        rows = tuple(axis for axis in x.layout if not among(axis, inner))
+        epilogue = Epilogue.of(chain, columns)
+        if not search.config.elementwise and set(epilogue.parts) - {"bias", "residual"}:
+            continue
+
+        weight = source(weight)
+        transposed = bool(among(weight.factors[:1], columns))
+        result = (*rows, columns)
+        operands = {
+            "x": Operand(normed[1].x if normed else x, (*rows, inner)),
+            "weight": Operand(weight, (columns, inner) if transposed else (inner, columns)),
+        }
+        parts = ["matmul", *epilogue.parts]
+        norm = normed[1].norm if normed else None
+        if normed:
+            vectors = {f"scale{index}": each for index, each in enumerate(normed[1].scales)}
+            vectors |= {"offset": normed[1].offset} if normed[1].offset else {}
+            operands |= {name: Operand(each, (inner,)) for name, each in vectors.items()}
+            parts.insert(0, "layer norm" if normed[1].norm.subtract_mean else "rms norm")
+        if epilogue.bias:
+            operands["bias"] = Operand(epilogue.bias, (columns,))
+        by_row = epilogue.captured | ({"residual": epilogue.residual} if epilogue.residual else {})
+        operands |= {name: Operand(each, result, broadcasts=True) for name, each in by_row.items()}
+
+        options = forward.LinearOptions(
+            norm, None, transposed, product.precision, chain.result.dtype
+        )
+        yield Match.of(
+            _op_for(norm).name,
+            parts,
+            product.node,
+            [*(normed[2] if normed else ()), product.node, *chain.nodes],
+            operands,
+            _Linear(options, dtype, epilogue.steps),
+            result,
+            chain.result,
+        )
+
+
+def _side_of_the_rows(product: Product, chain: Chain) -> int:
+    """Which operand is `x`. Either gives the right result, but the wrong one costs transposes.
+
+    The weight is the side along which the bias varies, or else the one whose axis ends up last.
+    """
+    left = without(product.operands[0].factors, product.contracted)
+    first = next((view for view in chain.views if view.node.name not in MOVES), None)
+    for extra in chain.extras(first) if first and first.made_by == "add" else ():
+        if extra.factors and not without(extra.factors, left) and left != product.result.factors:
+            return 1
+    view = chain.result
+    while len(users := view.value.users) == 1 and users[0].name == "transpose":
+        view = moved(view, users[0])
+    return int(bool(among(flat(view.layout[-1:]), left)))
+
+
+def has_batch_axes(node: Node) -> bool:
+    return any(node.inputs[0].shape[axis] != 1 for axis in node.params["dimension_numbers"][1][0])
+
+
+def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
+    product = Product.behind(View.of(node.output))
+    followers = [user for user in node.output.users if search.is_free(user)]
+    has_epilogue = any(user.name in ELEMENTWISE and user.name != CAST for user in followers)
+    if has_batch_axes(node):
+        if has_epilogue and ("attention", node) not in search.seen:
+            raise Mismatch("the matmul has batch axes, so there is no one weight")
+        return
+    yield from ([match] for match in matches_of(product, search))
+    if has_epilogue and node.output not in search.pinned:
+        inside: Any = {user for user in followers if user.name in ELEMENTWISE}
+        if reason := needed_elsewhere(node.output, inside, "the product"):
+            raise Mismatch(reason)
+
+
+LINEAR = Pattern("linear", (DOT,), _propose)

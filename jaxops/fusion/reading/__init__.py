@@ -1,0 +1,1 @@
+"""Recognisers for the pieces that patterns are made of. They read the graph and change nothing."""

@@ -1,0 +1,119 @@
+"""Walking the graph while keeping track of which axis is which."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxops.fusion.axes import Axis, Layout, Mismatch, among, flat, fresh, regroup
+from jaxops.fusion.constants import FLOATS
+from jaxops.fusion.graph import Node, Value
+
+MOVES = frozenset({"broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "transpose"})
+CAST = "convert_element_type"
+
+
+class View(NamedTuple):
+    """A value, with names for its axes. Along a factor that it lacks, it is broadcast."""
+
+    value: Value
+    layout: Layout
+
+    @classmethod
+    def of(cls, value: Value) -> "View":
+        return cls(value, fresh(value.shape))
+
+    @property
+    def factors(self) -> Axis:
+        return flat(self.layout)
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype
+
+    @property
+    def node(self) -> Node:
+        assert self.value.producer is not None
+        return self.value.producer
+
+    @property
+    def made_by(self) -> str | None:
+        """The name of its node, unless that asks for an accuracy or a dtype of its own."""
+        node = self.value.producer
+        if node is None or node.params.get("accuracy") or node.params.get("out_dtype") is not None:
+            return None
+        return node.name
+
+    def operands(self) -> list["View"]:
+        """The inputs of its node, which must be elementwise."""
+        return [self.operand(value) for value in self.node.inputs]
+
+    def operand(self, value: Value) -> "View":
+        """A scalar, or an array of the same rank that broadcasts against this one."""
+        sized = zip(self.layout, value.shape, strict=False)
+        return View(value, tuple(() if size == 1 else axis for axis, size in sized))
+
+    def is_same(self, other: "View") -> bool:
+        return self.value is other.value and self.factors == other.factors
+
+
+def is_float_cast(node: Node) -> bool:
+    return node.name == CAST and node.inputs[0].dtype in FLOATS and node.output.dtype in FLOATS
+
+
+def is_exact_cast(node: Node) -> bool:
+    if not is_float_cast(node):
+        return False
+    before, after = node.inputs[0].dtype, node.output.dtype
+    return before == after or before.itemsize < after.itemsize
+
+
+def source(view: View, *, through: Callable[[Node], bool] | None = None) -> View:
+    """The same elements before any moves, and before the one-input nodes that `through` accepts."""
+    while (node := view.value.producer) is not None:
+        if node.name in MOVES:
+            try:
+                view = View(node.inputs[0], _layout_before(node, view.layout))
+            except Mismatch:
+                break
+        elif through is not None and through(node):
+            view = View(node.inputs[0], view.layout)
+        else:
+            break
+    return view
+
+
+def moved(view: View, node: Node) -> View:
+    """The result of `node`, a move of `view`. One that repeats elements is a mismatch."""
+    if node.name == "transpose":
+        return View(node.output, tuple(view.layout[axis] for axis in node.params["permutation"]))
+    if node.name == "pvary" or _transposes_too(node):
+        raise Mismatch
+    return View(node.output, regroup(view.factors, node.output.shape))
+
+
+def reduced(view: View, over: Axis) -> View:
+    """The input of the reduction that made `view`, if the reduced axes are to be called `over`."""
+    axes, (operand,) = sorted(map(int, view.node.params["axes"])), view.node.inputs
+    if among(over, view.factors) or 0 in operand.shape:
+        raise Mismatch
+    layout = list(view.layout)
+    for axis, factors in zip(axes, regroup(over, [operand.shape[a] for a in axes]), strict=True):
+        layout.insert(axis, factors)
+    return View(operand, tuple(layout))
+
+
+def _layout_before(node: Node, layout: Layout) -> Layout:
+    shape = node.inputs[0].shape
+    if node.name == "transpose":
+        return tuple(layout[node.params["permutation"].index(axis)] for axis in range(len(shape)))
+    if node.name == "broadcast_in_dim" and len(node.inputs) == 1:
+        sized = zip(node.params["broadcast_dimensions"], shape, strict=True)
+        return tuple(() if size == 1 else layout[axis] for axis, size in sized)
+    if _transposes_too(node):
+        raise Mismatch
+    return regroup(flat(layout), shape)
+
+
+def _transposes_too(node: Node) -> bool:
+    if node.name == "broadcast_in_dim":
+        return list(order := node.params["broadcast_dimensions"]) != sorted(order)
+    return node.name == "reshape" and node.params["dimensions"] is not None

@@ -1,0 +1,67 @@
+"""The kernels, for a call whose hidden logits are a number such as -1e9. See `FilledOptions`.
+
+A kernel hides keys outright. That is the same as long as each query sees something far above the
+fill, which its log-sum-exp tells. For data on which it is not, the XLA form runs.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.dispatch import Kernel, Operands, Results
+from jaxops.ops.attention import forms
+from jaxops.ops.attention.fused import FlatCall
+from jaxops.ops.attention.problem import AttentionOptions
+
+# This far below the log-sum-exp of up to 2**31 keys, a logit has no weight in float32.
+_MARGIN = 150.0
+
+
+def guarded_forward(kernel: Kernel) -> Kernel:
+    def adapt(launch: Callable[..., Any], options: AttentionOptions, **operands: Any) -> Results:
+        if options.fill is None:
+            return kernel.adapt(launch, options, **operands)
+        results = kernel.adapt(launch, _hiding(options, residual=True), **operands)
+
+        def exact() -> Results:
+            call = FlatCall.of(options, operands)
+            flat = forms.forward(options, **call.operands)
+            return tuple(map(call.restored, flat, ("query", "residual")))
+
+        agrees = _agrees(options.fill, results[1], operands)
+        return jax.lax.cond(agrees, lambda: results[: 1 + options.residual], exact)
+
+    return dataclasses.replace(kernel, adapt=adapt)
+
+
+def guarded_backward(kernel: Kernel) -> Kernel:
+    def adapt(launch: Callable[..., Any], options: AttentionOptions, **operands: Any) -> Results:
+        if options.fill is None:
+            return kernel.adapt(launch, options, **operands)
+        gradients = kernel.adapt(launch, _hiding(options), **operands)
+
+        def exact() -> Results:
+            call = FlatCall.of(options, operands)
+            flat = forms.backward(options, **call.operands)
+            return tuple(map(call.restored, flat, ("query", "key", "value")))
+
+        agrees = _agrees(options.fill, operands["residual"], operands)
+        return jax.lax.cond(agrees, lambda: gradients, exact)
+
+    return dataclasses.replace(kernel, adapt=adapt)
+
+
+def _hiding(options: AttentionOptions, **changes: Any) -> AttentionOptions:
+    names = (field.name for field in dataclasses.fields(AttentionOptions))
+    return AttentionOptions(**{name: getattr(options, name) for name in names} | changes)
+
+
+def _agrees(fill: float, residual: jax.Array, operands: Operands) -> jax.Array:
+    """Half the fill leaves room for a kernel's rounding. A kernel also keeps hidden NaNs out."""
+    above_the_fill = (residual > max(fill, fill / 2) + _MARGIN).all()
+    return (
+        above_the_fill & jnp.isfinite(operands["key"]).all() & jnp.isfinite(operands["value"]).all()
+    )
