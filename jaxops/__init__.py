@@ -2,17 +2,27 @@
 
 from jaxops.dispatch import explain, tune, use_implementation
 from jaxops.ops.attention import attention
+from jaxops.ops.batch_norm import batch_norm
+from jaxops.ops.conv import conv2d
+from jaxops.ops.elementwise import elementwise
 from jaxops.ops.linear import layer_norm_linear, linear, rms_norm_linear
+from jaxops.ops.matmul import matmul
 from jaxops.ops.norm import layer_norm, rms_norm
+from jaxops.ops.reduce import reduce
 from jaxops.ops.softmax import log_softmax, softmax
 
 __all__ = [
     "attention",
+    "batch_norm",
+    "conv2d",
+    "elementwise",
     "explain",
     "layer_norm",
     "layer_norm_linear",
     "linear",
     "log_softmax",
+    "matmul",
+    "reduce",
     "rms_norm",
     "rms_norm_linear",
     "softmax",

@@ -20,21 +20,35 @@ def align(op: Op, options: Any, **operands: jax.Array | None) -> dict[str, Any]:
     like the batch (FSDP) is gathered. Inside `shard_map` all come to vary over the same axes.
     """
     call, values = Call.of(op, options, None, operands)
-    present, types = call.named(values), [jax.typeof(value) for value in values]
-    if all(each.sharding.mesh.empty for each in types):
-        return present
+    if all(jax.typeof(value).sharding.mesh.empty for value in values):
+        return call.named(values)
+    aligned = align_labelled(call.named(values), call.labels(values)[0], call.signature.reduced)
+    return vary_alike(aligned)
 
-    splits = splits_of(call, types)
-    specs = [spec_for(labels, splits) for labels in call.labels(types)[0]]
+
+def align_labelled(
+    operands: Operands, labels: Sequence[Labels], reduced: Sequence[str] = ()
+) -> Operands:
+    """The resharding of `align`, given each operand's labels. An axis of None is gathered."""
+    types = [jax.typeof(value) for value in operands.values()]
+    if all(each.sharding.mesh.empty for each in types):
+        return operands
+
+    splits = _splits(types, labels, reduced)
+    specs = [spec_for(each, splits) for each in labels]
     moves = tuple(
         (name, NamedSharding(mesh_of(types), spec))
-        for name, each, spec in zip(call.names, types, specs, strict=True)
+        for name, each, spec in zip(operands, types, specs, strict=True)
         if mesh_axes_by_axis(spec) != mesh_axes_by_axis(each.sharding.spec)
     )
-    if moves:
-        present |= _resharded(present, moves)
+    return operands | _resharded(operands, moves) if moves else operands
+
+
+def vary_alike(operands: Operands) -> Operands:
+    """Marked as varying over the same manual axes, as JAX's own functions do for themselves."""
+    types = map(jax.typeof, operands.values())
     varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
-    return {name: vary_over(operand, varying) for name, operand in present.items()}
+    return {name: vary_over(operand, varying) for name, operand in operands.items()}
 
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
@@ -51,12 +65,16 @@ def vary_over(x: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:
 
 def splits_of(call: Call, types: Sequence[Any]) -> Splits:
     """How explicit mesh axes split each label, with earlier operands taking precedence."""
+    return _splits(types, call.labels(types)[0], call.signature.reduced)
+
+
+def _splits(types: Sequence[Any], of_operands: Sequence[Labels], reduced: Sequence[str]) -> Splits:
     splits: Splits = {}
-    for index, (each, labels) in enumerate(zip(types, call.labels(types)[0], strict=True)):
+    for index, (each, labels) in enumerate(zip(types, of_operands, strict=True)):
         for label, mesh_axes in zip(labels, mesh_axes_by_axis(each.sharding.spec), strict=True):
             taken = any(set(mesh_axes) & set(other) for other in splits.values())
             # Splitting a reduction costs an all-reduce of the result: only the input may do it.
-            allowed = label is not None and (index == 0 or label not in call.signature.reduced)
+            allowed = label is not None and (index == 0 or label not in reduced)
             if mesh_axes and allowed and not taken:
                 splits.setdefault(label, mesh_axes)
     return splits

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops.devices.memory import allocatable_bytes, memory_stats
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.op import Kernel, Results
 
@@ -190,10 +191,8 @@ def _bytes_needed(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> int:
 
 def _bytes_allowed(device: Any) -> int:
     """Half of what is free, which leaves room for whatever else the program is doing."""
-    stats = device.memory_stats() or {}
-    if "bytes_limit" not in stats:
-        return _BYTES_IF_UNKNOWN
-    return (stats["bytes_limit"] - stats.get("bytes_in_use", 0)) // 2
+    free = allocatable_bytes(memory_stats(device))
+    return _BYTES_IF_UNKNOWN if free is None else free // 2
 
 
 def _failure(error: Exception) -> str:

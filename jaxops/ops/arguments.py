@@ -3,6 +3,8 @@
 import contextlib
 import math
 import numbers
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -59,6 +61,50 @@ def vector(op: str, name: str, value: Any, size: Any, per: str) -> jax.Array | N
             f"one value for each {per}."
         )
     return converted
+
+
+def mask_for(op: str, where: Any, x: jax.Array) -> jax.Array | None:
+    """An optional mask that broadcasts to `x`: boolean, and of its rank."""
+    if where is None:
+        return None
+    mask = array(op, "where", where)
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(
+            f"{op}: `where` has dtype {mask.dtype}, but must be boolean or integer, with true for "
+            "keep. Compare it, as in where > 0; only softmax and attention take an additive `bias`."
+        )
+    if not broadcasts_to(mask.shape, x.shape):
+        raise ValueError(
+            f"{op}: `where` has shape {mask.shape}, but must broadcast to {x.shape}, the shape of "
+            "`x`. Axes line up from the right: add any that are missing, as in where[..., None]."
+        )
+    return with_rank(cast(mask, bool), x.ndim)
+
+
+def broadcasts_to(shape: Sequence[Any], full: Sequence[Any]) -> bool:
+    sizes = zip(shape[::-1], full[::-1], strict=False)
+    return len(shape) <= len(full) and all(size in (1, whole) for size, whole in sizes)
+
+
+def axes(op: str, axis: Any, shape: tuple[Any, ...]) -> tuple[int, ...]:
+    """Sorted and counted from the end, so that they survive new leading axes."""
+    rank = len(shape)
+    if axis is None:
+        return tuple(range(-rank, 0))
+    try:
+        given = [operator.index(each) for each in (axis if isinstance(axis, Sequence) else [axis])]
+    except TypeError:
+        fix = "Pass a mask as `where=`." if getattr(axis, "ndim", 0) else "It cannot be traced."
+        came = f"an array of shape {axis.shape}" if hasattr(axis, "shape") else repr(axis)
+        raise TypeError(
+            f"{op}: `axis` is {came}, but must be an integer, a tuple of integers or None. {fix}"
+        ) from None
+    if not all(-rank <= each < rank for each in given):
+        raise ValueError(f"{op}: `axis` is {axis}, but `x` has {rank} axes: its shape is {shape}.")
+    from_the_end = sorted({each % rank - rank for each in given})
+    if len(from_the_end) < len(given):
+        raise ValueError(f"{op}: `axis` is {axis}, which names an axis of `x` twice.")
+    return tuple(from_the_end)
 
 
 def float_dtype(op: str, name: str, value: Any, default: np.dtype) -> np.dtype:
@@ -120,11 +166,20 @@ def with_rank(x: jax.Array, rank: int) -> jax.Array:
     return x if x.ndim == rank else jax.lax.expand_dims(x, range(rank - x.ndim))
 
 
+def axis_labels(x: jax.Array) -> tuple[str | None, ...]:
+    """For `dispatch.align_labelled`: axes that line up from the right share a label."""
+    return tuple(None if size == 1 else str(axis - x.ndim) for axis, size in enumerate(x.shape))
+
+
 def cast(x: jax.Array, dtype: Any) -> jax.Array:
     """`x.astype(dtype)`, skipping the dispatch when there is nothing to do."""
     return x if x.dtype == dtype else x.astype(dtype)
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype:
-    """What sums of `dtype` are taken in: float32, or `dtype` itself if that is as wide."""
-    return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)
+    """What sums of `dtype` are taken in: 32 bits of its kind, or `dtype` if that is as wide."""
+    if np.dtype(dtype).itemsize >= 4:
+        return np.dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(np.float32)
+    return np.dtype(np.uint32 if jnp.issubdtype(dtype, jnp.unsignedinteger) else np.int32)

@@ -10,10 +10,15 @@ import pytest
 
 import jaxops
 from jaxops import (
+    batch_norm,
+    conv2d,
+    elementwise,
     layer_norm,
     layer_norm_linear,
     linear,
     log_softmax,
+    matmul,
+    reduce,
     rms_norm,
     rms_norm_linear,
     softmax,
@@ -21,6 +26,7 @@ from jaxops import (
 
 X, W = np.ones((2, 4), np.float32), np.ones((4, 6), np.float32)
 V4, V6 = W[:, 0], W[0]
+IMAGE, KERNEL = np.ones((1, 5, 5, 4), np.float32), np.ones((3, 3, 4, 6), np.float32)
 
 BAD_CALLS = [
     (lambda: softmax([1.0, 2.0]), TypeError, "softmax: `x` is list ... jnp.asarray"),
@@ -72,6 +78,56 @@ BAD_CALLS = [
     (lambda: linear(X, W, precision="best"), ValueError, "`precision` is 'best'"),
     (lambda: layer_norm_linear(X, V4, V6, W), ValueError, "layer_norm_linear: `offset` ... (4,)"),
     (lambda: rms_norm_linear(X, W, V6), ValueError, "rms_norm_linear: `weight` has shape (6,)"),
+    (lambda: matmul(X, W.T), ValueError, "matmul: `b` has shape (6, 4) ... k = 4 ... b.mT?"),
+    (lambda: matmul(X, 2.0), ValueError, "`b` is a scalar"),
+    (lambda: matmul(np.stack([X] * 2), np.stack([W] * 3)), ValueError, "(3,), do not broadcast"),
+    (lambda: matmul(X, W, compute_dtype="int8"), TypeError, "'int8', but must be a floating"),
+    (lambda: matmul(X, W * 1j, out_dtype="float32"), TypeError, "`out_dtype` ... complex"),
+    (lambda: matmul(X, W, implementation="cudnn"), ValueError, "matmul: `implementation`"),
+    (lambda: elementwise("add", X, X), TypeError, "`fn` is 'add'"),
+    (lambda: elementwise(jnp.sin), ValueError, "`arrays` is empty"),
+    (lambda: elementwise(jnp.add, X, [1]), TypeError, "`arrays[1]` is list"),
+    (lambda: elementwise(jnp.add, X, W), ValueError, "(2, 4), (4, 6), which do not broadcast"),
+    (lambda: elementwise(lambda x: x * V4, X), ValueError, "gave shape (4,) ... closes over"),
+    (lambda: elementwise(lambda x: x - x.mean(), X), ValueError, "one element at a time"),
+    (lambda: reduce(X, "avg"), ValueError, "`op` is 'avg' ... 'mean'"),
+    (lambda: reduce(X, 0), TypeError, "`op` is 0"),
+    (lambda: reduce(X, jnp.greater), ValueError, "`op` must ... keep the dtype ... bool"),
+    (lambda: reduce(X, "sum", 2), ValueError, "reduce: `axis` is 2"),
+    (lambda: reduce(X * 1j, "max"), TypeError, "needs real numbers"),
+    (lambda: reduce(X, "sum", where=X), TypeError, "reduce: `where` has dtype float32"),
+    (lambda: reduce(X, "sum", where=V6 > 0), ValueError, "(6,), but must broadcast to (2, 4)"),
+    (lambda: reduce(X, "mean", initial=0), ValueError, '"mean" takes none'),
+    (lambda: reduce(X, "max", initial=V4), ValueError, "`initial` has shape (4,)"),
+    (lambda: reduce(X.astype(int), "max", initial=0.5), TypeError, "`initial` has dtype float32"),
+    (lambda: reduce(X.astype("uint8"), "max", initial=-1), ValueError, "only 0 to 255"),
+    (lambda: reduce(X, "sum", ddof=1), ValueError, '`ddof` is 1, but only "var"'),
+    (lambda: reduce(X, "var", ddof=-1), ValueError, "`ddof` is -1"),
+    (lambda: batch_norm(X, training=False), ValueError, "`statistics` is None"),
+    (lambda: batch_norm(X, None, None, V4, training=True), TypeError, "(mean, variance)"),
+    (
+        lambda: batch_norm(X, V4, V4, (V4, V6), training=True),
+        ValueError,
+        "`statistics[1]` ... (4,)",
+    ),
+    (lambda: batch_norm(X, V6, training=True), ValueError, "`scale` has shape (6,) ... axis=1"),
+    (lambda: batch_norm(X, training=True, momentum=99), ValueError, "`momentum` is 99"),
+    (lambda: batch_norm(X, training=True, axis=None), TypeError, "`axis` is None"),
+    (lambda: batch_norm(X, training=True, axis_name="b"), ValueError, "`axis_name` is 'b'"),
+    (lambda: jax.jit(batch_norm)(X, training=True), TypeError, "`training` ... static"),
+    (lambda: conv2d(X, KERNEL), ValueError, "`x` has shape (2, 4) ... [..., H, W, C]"),
+    (lambda: conv2d(IMAGE, KERNEL.T), ValueError, 'I = 4 ... kernel_layout="OIHW"?'),
+    (lambda: conv2d(IMAGE, KERNEL, groups=3), ValueError, "must divide the 4 channels"),
+    (lambda: conv2d(IMAGE, KERNEL[:, :, :1], groups=4), ValueError, "must divide the 6 outputs"),
+    (lambda: conv2d(IMAGE, KERNEL[:0]), ValueError, "at least 1 by 1"),
+    (lambda: conv2d(IMAGE, KERNEL, V4), ValueError, "conv2d: `bias` has shape (4,)"),
+    (lambda: conv2d(IMAGE, KERNEL, stride=(1, 0)), ValueError, "`stride` is (1, 0)"),
+    (lambda: jax.jit(conv2d)(IMAGE, KERNEL, dilation=2), TypeError, "`dilation` is traced"),
+    (lambda: conv2d(IMAGE, KERNEL, padding="FULL"), ValueError, "`padding` is 'FULL'"),
+    (lambda: conv2d(IMAGE, KERNEL, padding=(1, 1, 1, 1)), ValueError, "((top, bottom), (left"),
+    (lambda: conv2d(IMAGE, KERNEL, layout="CHWN"), ValueError, "`layout` is 'CHWN'"),
+    (lambda: conv2d(IMAGE, KERNEL, precision="F32_F32_F32"), ValueError, "no dot algorithm"),
+    (lambda: conv2d(IMAGE, KERNEL, activation=jax.nn.glu), ValueError, "conv2d: `activation`"),
     (lambda: jaxops.use_implementation("triton"), ValueError, "'triton' ... 'xla', 'pallas'"),
     (lambda: jaxops.explain(X), TypeError, "`fn` is of type ndarray ... explain(f, x)"),
 ]
@@ -83,7 +139,21 @@ def test_error_names_the_cause(call, error, message):
         jax.eval_shape(call)
 
 
-@pytest.mark.parametrize("op", [softmax, log_softmax, layer_norm, rms_norm, linear])
+@pytest.mark.parametrize(
+    "op",
+    [
+        softmax,
+        log_softmax,
+        layer_norm,
+        rms_norm,
+        linear,
+        matmul,
+        elementwise,
+        reduce,
+        batch_norm,
+        conv2d,
+    ],
+)
 def test_the_example_in_the_docstring(op):
     names = {"jax": jax, "jnp": jnp, op.__name__: op}
     (example,) = doctest.DocTestFinder().find(op, globs=names)

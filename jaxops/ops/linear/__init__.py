@@ -175,10 +175,7 @@ def _with_activation(
     function: Any,
     operands: dispatch.Operands,
 ) -> jax.Array:
-    if not callable(function):
-        raise TypeError(
-            f"{op.name}: `activation` is {function!r}, but must be a function, such as jax.nn.gelu."
-        )
+    activations.check_callable(op.name, function)
     affine = replace(options, out_dtype=arguments.accumulator_dtype(operands["weight"].dtype))
     before = operands | {"residual": None}
     (y_type,) = dispatch.result_types(op, affine, **before)
@@ -234,8 +231,7 @@ def _residual(op: str, value: Any, shape: tuple[Any, ...]) -> jax.Array | None:
     if value is None:
         return None
     residual = arguments.float_array(op, "residual", value)
-    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
-    if residual.ndim > len(shape) or not all(size in (1, full) for size, full in sizes):
+    if not arguments.broadcasts_to(residual.shape, shape):
         raise ValueError(
             f"{op}: `residual` has shape {residual.shape}, but must broadcast to {shape}, "
             "the shape of the result."

@@ -77,10 +77,17 @@ class Activation:
         return read(self.result)
 
 
-def apply(function: Callable[..., Any], y: jax.Array) -> Any:
-    """Call a user's activation, which cannot know that `y` is float32, nor how many axes it has."""
+def apply(function: Callable[..., Any], *values: jax.Array) -> Any:
+    """Call a user's function, which cannot know that it gets float32, nor with how many axes."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return function(y)
+        return function(*values)
+
+
+def check_callable(op: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"{op}: `activation` is {function!r}, but must be a function, such as jax.nn.gelu."
+        )
 
 
 def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activation, list[jax.Array]]:
@@ -92,7 +99,7 @@ def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activatio
 
     def inlined(y: jax.Array) -> Any:
         with jax.disable_jit():
-            return _checked_result(op, apply(function, y), y)
+            return checked_result(op, apply(function, y), y)
 
     traced = jax.make_jaxpr(inlined)(y_type)
     jaxpr: Any = traced.jaxpr
@@ -124,7 +131,7 @@ def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activatio
     return activation, [with_rank(jnp.asarray(each), y_type.ndim) for each in captured]
 
 
-def _checked_result(op: str, result: Any, y: jax.Array) -> jax.Array:
+def checked_result(op: str, result: Any, y: jax.Array) -> jax.Array:
     if getattr(result, "shape", None) != y.shape:
         came = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
         raise ValueError(

@@ -220,5 +220,6 @@ def _op(name: str, module: Any, adapt: Callable[..., Results]) -> Op:
 
 
 LINEAR = _op("linear", linear_kernel, _adapt_linear)
+MATMUL = _op("matmul", linear_kernel, _adapt_linear)
 LAYER_NORM_LINEAR = _op("layer_norm_linear", norm_linear_kernel, _adapt_norm_linear)
 RMS_NORM_LINEAR = _op("rms_norm_linear", norm_linear_kernel, _adapt_norm_linear)

@@ -1,0 +1,158 @@
+"""`conv2d`, on XLA's convolution, which picks among the vendor's kernels itself."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import dispatch
+from jaxops.ops import arguments
+from jaxops.ops.conv.geometry import PADDING_MODES, Geometry
+from jaxops.ops.linear import activation as activations
+
+
+def conv2d(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | Sequence[int]] = "SAME",
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    layout: str = "NHWC",
+    kernel_layout: str = "HWIO",
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """`activation(cross_correlation(x, kernel) + bias)`, accumulated in float32.
+
+    >>> conv2d(jnp.ones((8, 32, 32, 3)), jnp.ones((5, 5, 3, 16)), stride=2).shape
+    (8, 16, 16, 16)
+
+    Args:
+      x: `[..., height, width, channels]`, or `[..., channels, height, width]` for "NCHW".
+      kernel: `[height, width, channels / groups, out]`, whatever `layout` is.
+      bias: `[out]`.
+      stride: one for both axes, or `(height, width)`.
+      padding: "SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", one size for all sides,
+        `(height, width)`, or `((top, bottom), (left, right))`.
+      dilation: the spacing of the kernel's taps: one for both axes, or `(height, width)`.
+      groups: splits the channels and the outputs alike. As many as the channels is depthwise.
+      layout: "NHWC" or "NCHW", of `x` and of the result.
+      kernel_layout: "HWIO", or "OIHW" for PyTorch's `[out, channels / groups, height, width]`.
+      activation: any elementwise function. It receives float32 (float64 for a float64 product).
+      precision: a `jax.lax.Precision` or its name.
+      compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
+
+    Returns:
+      An array of `x`'s dtype and layout, with `out` channels.
+    """
+    geometry = Geometry.of(stride, padding, dilation, groups, layout, kernel_layout)
+    x = arguments.float_array("conv2d", "x", x)
+    kernel = arguments.float_array("conv2d", "kernel", kernel)
+    geometry.check(x, kernel)
+    per = f"output of `kernel`, which is {kernel_layout} with shape {kernel.shape}"
+    bias = arguments.vector("conv2d", "bias", bias, kernel.shape[kernel_layout.index("O")], per)
+    if activation is not None:
+        activations.check_callable("conv2d", activation)
+    compute_dtype = arguments.float_dtype("conv2d", "compute_dtype", compute_dtype, x.dtype)
+
+    operands = _aligned(geometry, x, kernel, bias)
+    y = _affine(geometry, _precision(precision), compute_dtype, **operands)
+    if activation is not None:
+        y = activations.checked_result("conv2d", activations.apply(activation, y), y)
+    return arguments.cast(y, x.dtype)
+
+
+def _precision(value: Any) -> Any:
+    try:
+        if isinstance(value, tuple | list):
+            left, right = map(jax.lax.Precision, value)
+            return left, right
+        return None if value is None else jax.lax.Precision(value)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"conv2d: `precision` is {value!r}, but must be a jax.lax.Precision or its name, such "
+            'as "highest". Convolutions take no dot algorithm; pass a dtype as `compute_dtype`.'
+        ) from None
+
+
+def _aligned(
+    geometry: Geometry, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
+) -> dispatch.Operands:
+    """Explicit mesh axes may split the first batch axis and the outputs. The rest is gathered."""
+    outputs = "O" if geometry.groups == 1 else None
+    operands = {"x": x, "kernel": kernel}
+    labels = [
+        ("N" if x.ndim > 3 else None, *[None] * (x.ndim - 1)),
+        tuple(outputs if axis == "O" else None for axis in geometry.kernel_layout),
+    ]
+    if bias is not None:
+        operands["bias"] = bias
+        labels.append((outputs,))
+    return dispatch.align_labelled(operands, labels)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _affine(
+    geometry: Geometry,
+    precision: Any,
+    dtype: Any,
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    """The convolution and the bias, in the accumulator's dtype."""
+    wide = arguments.accumulator_dtype(dtype)
+    # bfloat16 is summed in float32 anyway, and asking for that as the result's dtype would make
+    # the operands float32 too, here and in the backward pass. float16 could overflow.
+    result_dtype = dtype if x.dtype == dtype == jnp.bfloat16 else wide
+    y = _convolve(geometry, precision, result_dtype, x.astype(dtype), kernel.astype(dtype))
+    y = arguments.cast(y, wide)
+    if bias is None:
+        return y
+    others = [axis for axis in range(-y.ndim, 0) if axis != geometry.layout.index("C") - 4]
+    return y + jax.lax.expand_dims(bias.astype(dtype).astype(wide), others)
+
+
+def _convolve(
+    geometry: Geometry, precision: Any, dtype: Any, x: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    convolve = functools.partial(_convolve, geometry, precision, dtype, kernel=kernel)
+    if x.ndim != 4:
+        return convolve(x[None])[0] if x.ndim == 3 else jax.vmap(convolve)(x)
+
+    padding, layout = geometry.padding, geometry.layout
+    if isinstance(padding, str) and padding in PADDING_MODES:
+        widths = [(0, 0)] * 4
+        for axis, dilation in zip("HW", geometry.dilation, strict=True):
+            reach = (kernel.shape[geometry.kernel_layout.index(axis)] - 1) * dilation
+            widths[layout.index(axis)] = (reach // 2, reach - reach // 2)
+        x, padding = jnp.pad(x, widths, PADDING_MODES[padding]), "VALID"
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        geometry.stride,
+        padding,
+        rhs_dilation=geometry.dilation,
+        dimension_numbers=(layout, geometry.kernel_layout, layout),
+        feature_group_count=geometry.groups,
+        precision=precision,
+        preferred_element_type=dtype,
+        out_sharding=_result_sharding(geometry, x, kernel),
+    )
+
+
+def _result_sharding(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> NamedSharding | None:
+    """JAX works it out only for a kernel that is not split."""
+    sharding = jax.typeof(kernel).sharding
+    if (outputs := sharding.spec[geometry.kernel_layout.index("O")]) is None:
+        return None
+    splits = {"N": jax.typeof(x).sharding.spec[0], "C": outputs}
+    return NamedSharding(sharding.mesh, PartitionSpec(*map(splits.get, geometry.layout)))

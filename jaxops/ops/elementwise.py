@@ -1,0 +1,101 @@
+"""`elementwise`: a function of numbers, applied to arrays. XLA fuses it, so it has no kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+from jax.typing import ArrayLike
+
+from jaxops import dispatch
+from jaxops.ops import arguments
+from jaxops.ops.linear.activation import apply
+
+
+def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
+    """`fn` of each set of matching elements, with half precision computed in float32.
+
+    >>> elementwise(jax.grad(lambda x, power: x**power), jnp.array([1.0, 2.0]), 3)
+    Array([ 3., 12.], dtype=float32)
+
+    Args:
+      fn: takes a scalar from each array, and returns a scalar or a pytree of them. It may use
+        `jax.lax.cond`, `while_loop` and `jax.grad`.
+      *arrays: they broadcast against one another.
+
+    Returns:
+      Arrays of the broadcast shape, each in the dtype that `fn` gives for the dtypes of `arrays`.
+    """
+    if not callable(fn):
+        raise TypeError(f"elementwise: `fn` is {fn!r}, but must be a function, such as jnp.add.")
+    if not arrays:
+        raise ValueError("elementwise: `arrays` is empty, but must hold at least one array.")
+    named = {f"arrays[{index}]": value for index, value in enumerate(arrays)}
+    operands = {name: arguments.array("elementwise", name, each) for name, each in named.items()}
+    shape = _common_shape(operands)
+    labels = [arguments.axis_labels(each) for each in operands.values()]
+    values = list(dispatch.align_labelled(operands, labels).values())
+
+    on_scalars = functools.partial(apply, fn)
+    types = _result_types(on_scalars, values)
+    wide = [arguments.with_rank(_widened(each), len(shape)) for each in values]
+    results = _mapped(lambda *scalars: jax.tree.map(jnp.asarray, on_scalars(*scalars)), shape, wide)
+    return jax.tree.map(lambda result, each: arguments.cast(result, each.dtype), results, types)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return arguments.cast(x, arguments.accumulator_dtype(x.dtype)) if is_float else x
+
+
+def _mapped(fn: Callable[..., Any], shape: Sequence[Any], values: Sequence[jax.Array]) -> Any:
+    """A `vmap` for each axis, over just those values that do not broadcast along it."""
+    if not shape:
+        return fn(*values)
+    axes = [0 if each.shape[0] == shape[0] else None for each in values]
+    kept = [
+        v if axis == 0 else jax.lax.squeeze(v, [0]) for v, axis in zip(values, axes, strict=True)
+    ]
+    return jax.vmap(lambda *rest: _mapped(fn, shape[1:], rest), axes)(*kept)
+
+
+def _common_shape(operands: dict[str, jax.Array]) -> tuple[Any, ...]:
+    try:
+        return jnp.broadcast_shapes(*(each.shape for each in operands.values()))
+    except (ValueError, TypeError):
+        shapes = ", ".join(str(each.shape) for each in operands.values())
+        raise ValueError(
+            f"elementwise: `arrays` have the shapes {shapes}, which do not broadcast. Axes line up "
+            "from the right: add any that are missing, as in x[:, None]."
+        ) from None
+
+
+def _result_types(fn: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
+    def scalar_type(value: jax.Array) -> Any:
+        each = jax.typeof(value)
+        return each.update(shape=(), sharding=each.sharding.update(spec=jax.P()))
+
+    traced, types = jax.make_jaxpr(fn, return_shape=True)(*map(scalar_type, values))
+    for each in jax.tree.leaves(types):
+        if each.shape:
+            raise ValueError(
+                f"elementwise: `fn` must turn scalars into scalars, but it gave shape "
+                f"{each.shape}. Pass an array that it closes over as one of `arrays`."
+            )
+    if _reduces_a_scalar(traced.jaxpr):
+        raise ValueError(
+            "elementwise: `fn` takes a sum, mean or maximum of a scalar, but it sees one element "
+            "at a time. Reduce first, with jaxops.reduce, and pass the result as one of `arrays`."
+        )
+    return types
+
+
+def _reduces_a_scalar(jaxpr: Any) -> bool:
+    """As in `x - x.mean()`, which would be zero everywhere."""
+    return any(
+        (each.primitive.name.startswith("reduce_") and each.params.get("axes") == ())
+        or any(map(_reduces_a_scalar, jaxprs_in_params(each.params)))
+        for each in jaxpr.eqns
+    )

@@ -1,0 +1,140 @@
+"""`matmul`: NumPy's rules for shapes, on the product that `linear` computes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import dispatch
+from jaxops.ops import arguments
+from jaxops.ops.linear.forward import MATMUL, LinearOptions
+
+_KINDS = (jnp.integer, jnp.floating, jnp.complexfloating)  # Each holds those before it.
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`a @ b`, accumulated in 32 bits or more and rounded once.
+
+    >>> matmul(jnp.ones((5, 1, 2, 3), jnp.bfloat16), jnp.ones((4, 3, 6))).shape
+    (5, 4, 2, 6)
+
+    Args:
+      a: `[..., m, k]`, or `[k]`.
+      b: `[..., k, n]`, or `[k]`. The leading axes broadcast against those of `a`.
+      precision: as in `jax.lax.dot_general`.
+      compute_dtype: what both are cast to. By default `a.dtype`, if that is floating point and `b`
+        is not complex, and otherwise what the two promote to.
+      out_dtype: by default that same dtype, with integers widened to 32 bits.
+      implementation: "xla", "pallas", "interpret", or None for the fastest.
+
+    Returns:
+      `[..., m, n]`, less the axis that a vector does not have.
+    """
+    implementation = dispatch.requested(MATMUL, implementation)
+    a, b = arguments.array("matmul", "a", a), arguments.array("matmul", "b", b)
+    _check_shapes(a, b)
+    common = _common_dtype(a, b)
+    compute_dtype = _dtype("compute_dtype", compute_dtype, common)
+    if _kind(compute_dtype) > _kind(common):
+        common = compute_dtype
+    result = arguments.accumulator_dtype(common) if _kind(common) == 0 else common
+    out_dtype = _dtype("out_dtype", out_dtype, result)
+    options = LinearOptions(None, None, False, arguments.precision("matmul", precision), out_dtype)
+
+    vector_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
+    a = arguments.cast(a[None] if a.ndim == 1 else a, compute_dtype)
+    b = arguments.cast(b[:, None] if b.ndim == 1 else b, compute_dtype)
+
+    def product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+        return dispatch.bind(MATMUL, options, implementation, x=rows, weight=matrix)[0]
+
+    y = _over_the_batch(product, *_aligned(a, b))
+    return jax.lax.squeeze(y, vector_axes) if vector_axes else y
+
+
+def _aligned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    labels = [
+        (*arguments.axis_labels(a)[:-1], "k"),
+        (*arguments.axis_labels(b)[:-2], "k", "n"),
+    ]
+    operands = dispatch.vary_alike(dispatch.align_labelled({"a": a, "b": b}, labels, ("k",)))
+    return operands["a"], operands["b"]
+
+
+def _over_the_batch(product: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Map the axes along which `b` varies. Along the others, `a` just has more rows.
+
+    So nothing is broadcast in memory, and the kernel is launched once for each matrix of `b`.
+    """
+    a = arguments.with_rank(a, max(a.ndim, b.ndim))
+    if b.ndim == 2:
+        return product(a, b)
+    axis = a.ndim - b.ndim
+    if b.shape[0] == 1:
+        return _over_the_batch(product, a, jax.lax.squeeze(b, [0]))
+
+    def inner(a: jax.Array, b: jax.Array) -> jax.Array:
+        return _over_the_batch(product, a, b)
+
+    if a.shape[axis] == 1:
+        return jax.vmap(inner, (None, 0), axis)(jax.lax.squeeze(a, [axis]), b)
+    return jax.vmap(inner, (axis, 0), axis)(a, b)
+
+
+def _check_shapes(a: jax.Array, b: jax.Array) -> None:
+    for name, operand in (("a", a), ("b", b)):
+        if operand.ndim == 0:
+            raise ValueError(
+                f"matmul: `{name}` is a scalar, but must have an axis. Scale with `*`."
+            )
+    if b.shape[max(b.ndim - 2, 0)] != a.shape[-1]:
+        fix = " Did you mean b.mT?" if b.shape[-1] == a.shape[-1] else ""
+        raise ValueError(
+            f"matmul: `b` has shape {b.shape}, but must be [..., k, n] or [k] with k = "
+            f"{a.shape[-1]}, since `a` has shape {a.shape}.{fix}"
+        )
+    for left, right in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False):
+        if left != right and 1 not in (left, right):
+            raise ValueError(
+                f"matmul: the leading axes of `b`, {b.shape[:-2]}, do not broadcast against those "
+                f"of `a`, {a.shape[:-2]}. They line up from the right: add any that are missing."
+            )
+
+
+def _kind(dtype: Any) -> int:
+    return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), -1)
+
+
+def _common_dtype(a: jax.Array, b: jax.Array) -> np.dtype:
+    if _kind(a.dtype) == 1 >= _kind(b.dtype):
+        return a.dtype
+    if _kind(b.dtype) == 1 > _kind(a.dtype):
+        return b.dtype
+    with jax.numpy_dtype_promotion("standard"):
+        common = jnp.result_type(a.dtype, b.dtype)
+    return np.dtype(np.int32) if _kind(common) < 0 else common
+
+
+def _dtype(name: str, value: Any, default: np.dtype) -> np.dtype:
+    """A cast may round, but may not drop fractions or imaginary parts."""
+    if value is None:
+        return default
+    try:
+        if _kind(jnp.dtype(value)) >= _kind(default):
+            return jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    except TypeError:
+        pass
+    kind = ("numeric", "floating-point", "complex")[_kind(default)]
+    raise TypeError(
+        f"matmul: `{name}` is {value!r}, but must be a {kind} dtype, such as {default}."
+    )

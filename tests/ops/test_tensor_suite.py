@@ -1,0 +1,188 @@
+"""The rules for all ops, on those that are thin layers over XLA. References are in float64."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import jaxops
+from tests.dispatch.test_sharding import mesh_of, placed
+from tests.ops import test_suite
+from tests.ops.cases import value_and_gradients
+from tests.ops.reference import assert_close, float64, in_x64, normal
+
+KEEP = np.arange(6) % 3 != 1
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`x` has two more axes in front of `shapes["x"]`, which the result keeps."""
+
+    name: str
+    op: Callable
+    reference: Callable
+    shapes: dict
+
+    def operands(self, dtype=jnp.float32, rows=(4, 2)):
+        shapes = self.shapes | {"x": (*rows, *self.shapes["x"])}
+        return {k: normal(i, v, dtype, 0.5, 0.25) for i, (k, v) in enumerate(shapes.items())}
+
+
+def convolution(x, kernel, bias):
+    """A window of 2 by 1, with no padding."""
+    return jnp.tanh(x[..., :-1, :, :] @ kernel[0, 0] + x[..., 1:, :, :] @ kernel[1, 0] + bias)
+
+
+def batch_norm(x, scale, offset):
+    over = {"axis": tuple(range(x.ndim - 1)), "where": KEEP[:, None]}
+    return (x - x.mean(**over)) / (x.var(**over) + 1e-5) ** 0.5 * scale + offset
+
+
+def reductions(x, gain):
+    def over_rows(op, **options):
+        return jaxops.reduce(x, op, -2, where=KEEP[:, None], **options)
+
+    named = over_rows("sum") + over_rows("mean") + over_rows("max") + over_rows("std", ddof=1)
+    return jaxops.elementwise(jnp.multiply, named + over_rows(jnp.logaddexp), gain)
+
+
+def reductions_by_hand(x, gain):
+    x = x[..., KEEP, :]
+    return (x.sum(-2) + x.mean(-2) + x.max(-2) + x.std(-2, ddof=1) + jax.nn.logsumexp(x, -2)) * gain
+
+
+CASES = [
+    Case(
+        "matmul",
+        lambda x, b: jaxops.matmul(x, b),
+        lambda x, b: x @ b,
+        {"x": (2, 6, 4), "b": (2, 4, 8)},
+    ),
+    Case(
+        "elementwise",
+        lambda x, gain: jaxops.elementwise(lambda x, g, c: jnp.sin(x * g) + c, x, gain, 2),
+        lambda x, gain: jnp.sin(x * gain) + 2,
+        {"x": (6, 4), "gain": (6, 1)},
+    ),
+    Case("reduce", reductions, reductions_by_hand, {"x": (6, 4), "gain": (4,)}),
+    Case(
+        "batch_norm",
+        lambda **o: jaxops.batch_norm(**o, training=True, where=KEEP[:, None])[0],
+        batch_norm,
+        {"x": (6, 4), "scale": (4,), "offset": (4,)},
+    ),
+    Case(
+        "conv2d",
+        lambda **o: jaxops.conv2d(**o, padding="VALID", activation=jnp.tanh),
+        convolution,
+        {"x": (4, 2, 4), "kernel": (2, 1, 4, 6), "bias": (6,)},
+    ),
+]
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def of_a_dict(function):
+    return lambda operands: function(**operands)
+
+
+def plainly(op, operands):
+    return value_and_gradients(op)(operands)
+
+
+@functools.cache
+def expected(case, transform=plainly, dtype="float32"):
+    return in_x64(functools.partial(transform, of_a_dict(case.reference)), case.operands(dtype))
+
+
+def run(case, operands, transform=plainly):
+    return jax.jit(functools.partial(transform, of_a_dict(case.op)))(operands)
+
+
+@every_case
+@pytest.mark.one_jax
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision(case, dtype):
+    operands = case.operands(dtype)
+    y, gradients = run(case, operands)
+    chex.assert_trees_all_equal_dtypes((y, gradients), (operands["x"], operands))
+    assert_close((y, gradients), expected(case, plainly, dtype))
+
+
+@every_case
+@pytest.mark.one_jax
+def test_x64(case):
+    operands = case.operands()
+    with jax.enable_x64():
+        actual = run(case, float64(operands))
+        narrow = jax.eval_shape(functools.partial(run, case), operands)
+    assert actual[0].dtype == jnp.float64
+    assert_close(actual, expected(case))
+    assert {leaf.dtype for leaf in jax.tree.leaves(narrow)} == {np.dtype("float32")}
+
+
+@every_case
+@pytest.mark.parametrize(
+    "name",
+    ["all at once", pytest.param("grad of nested vmaps", marks=pytest.mark.one_jax)],
+)
+def test_transformations(case, name):
+    transform = test_suite.TRANSFORMS[name]
+    assert_close(run(case, case.operands(), transform), expected(case, transform))
+
+
+@every_case
+@pytest.mark.one_jax
+def test_empty_batch(case):
+    operands = case.operands(rows=(0, 2))
+    with jax.debug_nans(True):
+        y, gradients = run(case, operands)
+    assert y.shape == (0, *expected(case)[0].shape[1:])
+    chex.assert_trees_all_equal(gradients, jax.tree.map(np.zeros_like, operands))
+
+
+@every_case
+def test_export_with_a_symbolic_batch(case):
+    operands = case.operands()
+    function = jax.jit(value_and_gradients(of_a_dict(case.op)))
+    types = test_suite.with_symbolic_batch(operands)
+    exported = jax.export.export(function, platforms=["cpu", "cuda"])(types)
+    assert "mosaic" not in exported.mlir_module()
+    assert_close(exported.call(operands), expected(case))
+
+
+def layouts(case):
+    """Each axis of `x` in turn, against parameters that want the same mesh axis, or another."""
+    rank = len(case.shapes["x"]) + 2
+    for axis in range(rank):
+        x = P(*[None] * axis, "data")
+        others = {k: v for k, v in case.shapes.items() if k != "x"}
+        yield {"x": x} | {k: P("data") for k in others}
+        yield {"x": x} | {
+            k: P(*[None] * (len(v) - 1), "model") for k, v in others.items() if v[-1] > 1
+        }
+
+
+@every_case
+def test_explicit_sharding_of_any_axis(case):
+    """Explicit shardings are checked while tracing, so only the last layout is run."""
+    mesh = mesh_of(AxisType.Explicit)
+    *others, last = [placed(case.operands(), mesh, specs) for specs in layouts(case)]
+    with jax.set_mesh(mesh):
+        for operands in others:
+            jax.eval_shape(functools.partial(run, case), operands)
+        assert_close(run(case, last), expected(case))
+
+
+@every_case
+@pytest.mark.one_jax
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_with_no_mesh_in_context(case, axis_type):
+    operands = placed(case.operands(), mesh_of(axis_type), list(layouts(case))[-4])
+    assert_close(jax.jit(of_a_dict(case.op))(operands), expected(case)[0])
