@@ -1,14 +1,18 @@
 """Finding devices, picking one, and running work across them."""
 
+from jaxops.devices.batched import run_batched
 from jaxops.devices.configuration import configure
 from jaxops.devices.discovery import DeviceInfo, list_devices, select_device
 from jaxops.devices.memory import MemoryStats, memory_stats
+from jaxops.devices.parallel import data_parallel
 
 __all__ = [
     "DeviceInfo",
     "MemoryStats",
     "configure",
+    "data_parallel",
     "list_devices",
     "memory_stats",
+    "run_batched",
     "select_device",
 ]

@@ -1,0 +1,34 @@
+"""Letting go of the pages of a memory-mapped file, which otherwise count as this process's."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+# Touching a page maps its neighbours too, up to a huge page, even those that were just released.
+_NEIGHBOURHOOD = 2 << 20
+
+
+def releaser(array: Any) -> Callable[[int, int], None] | None:
+    """A function that unmaps the rows `start:stop` of `array`, if it views a file.
+
+    Nothing is lost: the pages stay in the file cache, written or not, and return when touched.
+    """
+    owner, mode = array, None
+    while isinstance(owner, np.ndarray):
+        owner, mode = owner.base, getattr(owner, "mode", mode)
+    # With mode "c" the pages are the only copy of what was written to them.
+    if not isinstance(owner, mmap.mmap) or mode not in ("r", "r+", "w+") or not array.size:
+        return None
+    if not hasattr(mmap, "MADV_DONTNEED"):
+        return None
+    origin = np.frombuffer(owner, np.uint8).ctypes.data
+
+    def release(start: int, stop: int) -> None:
+        low, high = byte_bounds(array[start:stop])
+        first = max(low - low % _NEIGHBOURHOOD - origin, 0)
+        owner.madvise(mmap.MADV_DONTNEED, first, high - origin - first)
+
+    return release

@@ -1,0 +1,158 @@
+"""The host's side of `run_batched`: chunks cut from the inputs, and results put in their place."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.devices import arguments, pages
+
+
+class Queue:
+    """The rows that no device has taken yet. Any thread may use it."""
+
+    def __init__(self, length: int) -> None:
+        self._spans = deque([range(length)] if length else [])
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __bool__(self) -> bool:
+        return bool(self._spans) and not self._closed
+
+    def take(self, most: int) -> range | None:
+        with self._lock:
+            if not self:
+                return None
+            span = self._spans.popleft()
+            if len(span) > most:
+                self._spans.appendleft(span[most:])
+            return span[:most]
+
+    def give_back(self, spans: Sequence[range]) -> None:
+        with self._lock:
+            self._spans.extendleft(reversed(spans))
+
+    def close(self) -> None:
+        self._closed = True
+
+
+class Rows:
+    """The inputs and results of one run.
+
+    Attributes:
+      length: how many rows there are.
+      queue: those still to do.
+      on_stored: called with the count of each lot of rows that is done, by one thread at a time.
+    """
+
+    def __init__(self, arrays: Sequence[Any], out: Any, release_pages: bool) -> None:
+        leaves = jax.tree.leaves(arrays)
+        self._tree: Any = jax.tree.structure(tuple(arrays))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            raise TypeError(
+                "run_batched: an array is traced, but run_batched moves data from the host, so it "
+                "cannot be under jit, grad or vmap. Put those inside `fn`, or use jax.lax.map."
+            )
+        self.length = arguments.batch_length("run_batched", arrays)
+        self.queue = Queue(self.length)
+        self.on_stored: Callable[[int], Any] = lambda count: None
+        self._inputs = [
+            np.asarray(leaf) if isinstance(leaf, jax.Array) and not _is_key(leaf) else leaf
+            for leaf in leaves
+        ]
+        self._out, self._results = out, None
+        self._lock = threading.Lock()
+        mapped = [*self._inputs, *jax.tree.leaves(out)] if release_pages else []
+        self._releasers = list(filter(None, map(pages.releaser, mapped)))
+
+    def types(self, size: int) -> tuple[Any, ...]:
+        """The arguments of `fn` for a chunk of `size` rows, as shapes and dtypes."""
+        return self._tree.unflatten(
+            jax.ShapeDtypeStruct((size, *leaf.shape[1:]), _device_dtype(leaf))
+            for leaf in self._inputs
+        )
+
+    def chunk(self, span: range, size: int) -> list[Any]:
+        """These rows, and copies of the last up to `size`: zeros might be bad input to `fn`."""
+
+        def cut(leaf: Any) -> Any:
+            rows = leaf[span.start : span.stop]
+            rows = rows if _is_key(leaf) else np.asarray(rows)
+            return rows if len(span) == size else rows[np.arange(size).clip(max=len(span) - 1)]
+
+        return list(map(cut, self._inputs))
+
+    def expect(self, types: Any, size: int) -> None:
+        """Make room for the results, of which a chunk of `size` rows gives these types."""
+        arguments.check_is_a_batch("run_batched", types, size)
+        if any(map(_is_key, jax.tree.leaves(types))):
+            raise TypeError(
+                "run_batched: `fn` returns random keys, which NumPy cannot hold. "
+                "Return jax.random.key_data(keys)."
+            )
+        whole = jax.tree.map(
+            lambda each: jax.ShapeDtypeStruct((self.length, *each.shape[1:]), each.dtype), types
+        )
+        if self._results is not None:
+            _check_same(self._results, whole, "for another batch size `fn` gave")
+        elif self._out is not None:
+            _check_same(self._out, whole, "`out` has")
+            _check_writable(self._out)
+            self._results = self._out
+        else:
+            self._results = jax.tree.map(lambda each: np.empty(each.shape, each.dtype), whole)
+
+    def store(self, span: range, outputs: Sequence[jax.Array]) -> None:
+        """Wait for a chunk's outputs, and keep all but their padding."""
+        # Fetch all before writing any: `out` may be an input, which a failed chunk reads again.
+        fetched = [np.asarray(output)[: len(span)] for output in outputs]
+        for result, rows in zip(jax.tree.leaves(self._results), fetched, strict=True):
+            if isinstance(result, np.ndarray):
+                result[span.start : span.stop] = rows
+            else:
+                with self._lock:  # A store such as Zarr rewrites whole blocks, which chunks share.
+                    result[span.start : span.stop] = rows
+        for release in self._releasers:
+            release(span.start, span.stop)
+        with self._lock:
+            self.on_stored(len(span))
+
+    def results(self) -> Any:
+        return self._results
+
+
+def bytes_of(types: Any) -> int:
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(types))
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _device_dtype(leaf: Any) -> Any:
+    return leaf.dtype if _is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+
+
+def _check_same(given: Any, expected: Any, source: str) -> None:
+    def describe(leaf: Any) -> str:
+        is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+        return f"{leaf.dtype}{list(leaf.shape)}" if is_array else type(leaf).__name__
+
+    came, wanted = jax.tree.map(describe, given), jax.tree.map(describe, expected)
+    if jax.tree.flatten(came) != jax.tree.flatten(wanted):
+        raise ValueError(f"run_batched: the results are {wanted}, but {source} {came}.")
+
+
+def _check_writable(out: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(out):
+        if isinstance(leaf, jax.Array) or (
+            isinstance(leaf, np.ndarray) and not leaf.flags.writeable
+        ):
+            raise ValueError(
+                f"run_batched: `out{jax.tree_util.keystr(path)}` is read-only, but must be an "
+                'array that can be written, such as a np.memmap with mode "w+".'
+            )

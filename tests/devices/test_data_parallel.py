@@ -1,0 +1,126 @@
+"""`data_parallel`, in one process and across two."""
+
+import doctest
+import socket
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+import jaxops
+from jaxops.devices import data_parallel, run_batched
+from tests.devices.described import output_of, start_python
+from tests.ops.reference import assert_close
+
+X = np.random.default_rng(0).uniform(1, 2, (9, 3)).astype(np.float32)
+WEIGHT = np.float32([[1, 2], [3, 4], [5, 6]])
+
+
+def model(batch, weight):
+    return {"y": jnp.log(batch["x"]) @ weight, "id": batch["id"]}
+
+
+@pytest.mark.parametrize("length", [0, 1, 8, 9])
+def test_any_length(length):
+    with jax.debug_nans(True), jax.debug_infs(True):  # Padding with zeros would make one.
+        y = data_parallel(model)({"x": X[:length], "id": np.arange(length)}, weight=WEIGHT)
+    assert_close(y["y"], np.log(X[:length]) @ WEIGHT)
+    np.testing.assert_array_equal(y["id"], np.arange(length))
+
+
+def test_each_device_takes_its_part_and_it_traces_once():
+    traces = []
+
+    @data_parallel
+    def where_it_ran(x):
+        traces.append(x.shape)
+        return jnp.zeros_like(x, jnp.int32) + jax.lax.axis_index("batch")
+
+    np.testing.assert_array_equal(where_it_ran(X[:7, 0]), [0, 0, 1, 1, 2, 2, 3])
+    assert len(where_it_ran(X[:8, 0]).sharding.device_set) == 4
+    assert traces == [(2,)]
+
+
+def test_arrays_that_are_committed_elsewhere():
+    x, weight = jax.device_put((X, WEIGHT), jax.devices("cpu")[3])
+    mesh = Mesh(jax.devices("cpu")[:2], "batch")
+    assert_close(data_parallel(lambda x, w: x @ w, mesh=mesh)(x, w=weight), X @ WEIGHT)
+
+
+def test_padding_stays_out_of_statistics_and_gradients():
+    def norm(x, scale, keep=None, axis_name=None):
+        where = None if keep is None else keep[:, None]
+        return jaxops.batch_norm(x, scale, training=True, where=where, axis_name=axis_name)[0]
+
+    def gradients(f):
+        return jax.jit(jax.value_and_grad(lambda x, s: jnp.sin(f(x, scale=s)).sum(), (0, 1)))
+
+    across = data_parallel(lambda x, **k: norm(x, **k, axis_name="batch"), mask_argument="keep")
+    assert_close(gradients(across)(X, X[0]), gradients(norm)(X, X[0]))
+
+
+@pytest.mark.parametrize("in_context", [True, False])
+def test_one_axis_of_an_explicit_mesh(in_context):
+    grid = np.reshape(jax.devices("cpu"), (2, 2))
+    mesh = Mesh(grid, ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
+    weight = jax.device_put(WEIGHT, NamedSharding(mesh, P(None, "model")))
+    f = data_parallel(lambda x, w: x @ w, mesh=None if in_context else mesh, axis_name="data")
+    with jax.set_mesh(mesh if in_context else None):
+        y = f(X, w=weight), jax.jit(f)(X, w=weight)
+    assert_close(y, (X @ WEIGHT,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: data_parallel(None), TypeError, "`fn` is of type NoneType"),
+        (lambda: data_parallel(jnp.sin, mesh=jax.devices()), TypeError, "`mesh` is"),
+        (lambda: data_parallel(jnp.sum)(X), ValueError, "one row for each row"),
+        (lambda: data_parallel(jnp.dot)(X, WEIGHT), ValueError, r"`arrays\[1\]` has 3 rows"),
+        (lambda: data_parallel(jnp.sin)(x=X), ValueError, "no array among the positional"),
+        (lambda: data_parallel(jnp.sin, mask_argument="m")(X, m=X), TypeError, "`m` is the mask"),
+        (
+            lambda: data_parallel(jnp.sin, mesh=Mesh(jax.devices(), "data"))(X),
+            ValueError,
+            r"`axis_name` is 'batch'.*\('data',\)",
+        ),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("function", [data_parallel, run_batched])
+def test_the_example_in_the_docstring(function):
+    names = {"np": np, function.__name__: function}
+    (example,) = doctest.DocTestFinder().find(function, globs=names)
+    assert doctest.DocTestRunner().run(example) == (0, 1)
+
+
+@pytest.mark.one_jax
+def test_the_tokenizer_and_the_ops_across_two_processes(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=280, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(["the cat sat on the mat", "then the rat ran"], trainer)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+
+    with socket.create_server(("127.0.0.1", 0)) as vacant:
+        port = vacant.getsockname()[1]
+    arguments = ("-m", "tests.devices.two_processes", tmp_path / "tokenizer.json", port)
+    processes = [start_python(*arguments, index) for index in range(2)]
+    try:
+        for index, process in enumerate(processes):
+            assert f"process {index} agrees" in output_of(process)
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
