@@ -3,9 +3,9 @@
 import argparse
 import importlib.metadata
 
-from jaxops.cli import check, tokenize
+from jaxops.cli import check, devices, tokenize
 
-_COMMANDS = {"check": check, "tokenize": tokenize}
+_COMMANDS = {"check": check, "devices": devices, "tokenize": tokenize}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,0 +1,143 @@
+"""`jaxops devices`: what JAX finds on this machine, and which kernels each device can run."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+import jax
+
+import pallas_kernels
+from jaxops import devices
+from jaxops.devices import nvidia
+from jaxops.devices.memory import format_bytes
+from pallas_kernels import attention, linear, softmax
+
+SUMMARY = "List the devices that JAX finds, and the kernels that each can run."
+
+
+def _bfloat16(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, "bfloat16")
+
+
+# The kernels of a family ask the same of a card, so one ordinary call answers for them all.
+_FAMILIES: list[tuple[tuple[str, ...], Any, list[jax.ShapeDtypeStruct]]] = [
+    (("softmax", "log_softmax", "layer_norm", "rms_norm"), softmax, [_bfloat16(1024, 1024)]),
+    (
+        ("linear", "layer_norm_linear", "rms_norm_linear", "matmul"),
+        linear,
+        [_bfloat16(1024, 1024)] * 2,
+    ),
+    (("attention",), attention, [_bfloat16(1, 1024, 8, 128)] * 3),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+
+
+def run(args: argparse.Namespace) -> int:
+    # Looking at a card should not take three quarters of its memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = devices.list_devices()
+    except RuntimeError as error:
+        print(f"JAX could not start: {error}", *_advice([]), sep="\n", file=sys.stderr)
+        return 1
+    notes = [str(each.message) for each in caught if each.category is RuntimeWarning]
+    notes += _advice(found)
+    records = list(map(_record, found))
+    if args.json:
+        print(json.dumps({"devices": records, "notes": notes}, indent=1))
+    else:
+        print("\n\n".join([_table(records), _kernel_lines(records), *notes]))
+    return 0
+
+
+def _record(info: devices.DeviceInfo) -> dict[str, Any]:
+    record = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
+    del record["device"]
+    refusals = {op: _why_not(info, *kernel) for ops, *kernel in _FAMILIES for op in ops}
+    return record | {
+        "memory_stats": dataclasses.asdict(devices.memory_stats(info)),
+        "kernels": [op for op, why in refusals.items() if why is None],
+        "no_kernel": {op: why for op, why in refusals.items() if why is not None},
+    }
+
+
+def _why_not(info: devices.DeviceInfo, kernel: Any, operands: list[Any]) -> str | None:
+    if info.platform != "cuda":
+        return "the kernels need an NVIDIA GPU"
+    return kernel.why_unsupported(*operands, gpu=pallas_kernels.Gpu.of(info.device))
+
+
+def _table(records: list[dict[str, Any]]) -> str:
+    def size(count: int | None) -> str | None:
+        return None if count is None else format_bytes(count)
+
+    lines = [["device", "name", "capability", "process", "total", "JAX's limit", "free", "busy"]]
+    for each in records:
+        cells = [
+            _name(each),
+            each["name"],
+            each["compute_capability"],
+            each["process_index"],
+            size(each["total_bytes"]),
+            size(each["memory_stats"]["bytes_limit"]),
+            size(each["free_bytes"]),
+            None if each["utilization"] is None else f"{each['utilization']:.0%}",
+        ]
+        lines.append(["-" if cell is None else str(cell) for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _kernel_lines(records: list[dict[str, Any]]) -> str:
+    """One entry for all the devices that have the same answer."""
+    alike: dict[str, list[str]] = {}
+    for each in records:
+        reasons = dict.fromkeys(each["no_kernel"].values())
+        answer = "\n  ".join([", ".join(each["kernels"]) or "none", *reasons])
+        alike.setdefault(answer, []).append(_name(each))
+    lines = [f"Kernels on {', '.join(names)}: {answer}" for answer, names in alike.items()]
+    return "\n".join([*lines, "Every op runs on every device, through XLA where it has no kernel."])
+
+
+def _name(record: dict[str, Any]) -> str:
+    return f"{record['platform']}:{record['id']}"
+
+
+def _advice(found: list[devices.DeviceInfo]) -> list[str]:
+    """What to do about an NVIDIA driver whose cards JAX does not see."""
+    if cuda := [info for info in found if info.platform == "cuda"]:
+        hint = "`pip install nvidia-ml-py` shows how busy a card is, and what others use of it."
+        return [hint] if cuda[0].utilization is None and not _installed("nvidia.ml.py") else []
+    if (version := nvidia.driver_cuda_version()) is None:
+        return []
+    start = "There is an NVIDIA driver, for CUDA {}.{}, but".format(*version)
+    if version[0] < 12:
+        return [f"{start} JAX needs CUDA 12 or later. Update the driver."]
+    wanted = f"jax[cuda{min(version[0], 13)}]=={importlib.metadata.version('jax')}"
+    if not (plugins := _installed(r"jax.cuda\d+.plugin")):
+        return [f'{start} JAX has no CUDA plugin. Install it:\n  pip install "{wanted}"']
+    named = jax.config.jax_platforms
+    if named and not {"cuda", "gpu"} & set(named.split(",")):
+        return [f"{start} JAX_PLATFORMS is {named!r}. Unset it to use the GPU."]
+    return [
+        f"{start} {' and '.join(plugins)} found no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+        f'and that the only plugin is the one for this driver and JAX:\n  pip install "{wanted}"'
+    ]
+
+
+def _installed(pattern: str) -> list[str]:
+    """The packages whose names match, with their versions."""
+    packages = importlib.metadata.distributions()
+    return sorted(
+        {f"{p.name} {p.version}" for p in packages if re.fullmatch(pattern, p.name or "")}
+    )

@@ -1,0 +1,79 @@
+"""`jaxops devices`, on the real CPU and on described machines."""
+
+import json
+import re
+
+import jax
+import pytest
+
+from jaxops.cli import devices as command
+from jaxops.cli import main
+from jaxops.devices import backends, nvidia
+from tests import absent_gpu
+from tests.devices.described import GIB, h100, machine
+
+ROW_KERNELS = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
+
+
+def printed(capsys, *flags):
+    assert main(["devices", *flags]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_real_machine(capsys):
+    records = json.loads(printed(capsys, "--json"))["devices"]
+    on_cpu = [(each["id"], each["kernels"]) for each in records if each["platform"] == "cpu"]
+    assert on_cpu == [(device.id, []) for device in jax.devices("cpu")]
+    assert "Kernels on cpu:0, cpu:1, cpu:2, cpu:3: none" in printed(capsys)
+
+
+@absent_gpu.needs_interpreter
+def test_cards_and_their_kernels(monkeypatch, capsys):
+    cuda = [h100(0, in_use=10), h100(1, capability="8.0"), h100(2, capability="7.5")]
+    machine(monkeypatch, {0: nvidia.Card(80 * GIB, 19 * GIB, 0.42)}, cuda=cuda)
+    table = printed(capsys)
+    row = ["cuda:0", "NVIDIA H100", "9.0", "0", "80.0 GiB", "60.0 GiB", "50.0 GiB", "42%"]
+    assert re.split(r"  +", table.splitlines()[1]) == row
+    assert "attention kernels need Hopper" in table
+
+    hopper, ampere, turing, cpu = json.loads(printed(capsys, "--json"))["devices"]
+    assert (hopper["free_bytes"], hopper["memory_stats"]["num_allocs"]) == (50 * GIB, 7)
+    assert {"attention", "matmul", *ROW_KERNELS} < set(hopper["kernels"])
+    assert (ampere["kernels"], turing["kernels"], cpu["kernels"]) == (ROW_KERNELS, [], [])
+    assert "8.0 or later" in turing["no_kernel"]["softmax"]
+
+
+@pytest.mark.parametrize(
+    ("driver", "plugins", "platforms", "expected"),
+    [
+        ((13, 1), [], "", r'no CUDA plugin. Install it:\n  pip install "jax\[cuda13\]==0\.'),
+        ((12, 4), [], "", r'CUDA 12.4.*\n  pip install "jax\[cuda12\]=='),
+        ((11, 8), [], "", "Update the driver"),
+        ((13, 0), ["jax-cuda13-plugin 1"], "cpu", "JAX_PLATFORMS is 'cpu'"),
+        ((12, 8), ["jax-cuda13-plugin 1"], "", r"cuda13-plugin 1 found no GPU.*\n.*\[cuda12\]"),
+    ],
+)
+def test_a_driver_that_jax_does_not_use(driver, plugins, platforms, expected, monkeypatch, capsys):
+    machine(monkeypatch)
+    monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: driver)
+    monkeypatch.setattr(command, "_installed", lambda pattern: plugins)
+    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
+    assert re.search(expected, printed(capsys))
+    (note,) = json.loads(printed(capsys, "--json"))["notes"]
+    assert re.search(expected, note)
+
+
+def test_no_driver_no_advice(monkeypatch, capsys):
+    machine(monkeypatch)
+    monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: None)
+    assert json.loads(printed(capsys, "--json"))["notes"] == []
+    assert command._installed(r"jax.ib") == [f"jaxlib {jax.lib.__version__}"]
+
+
+def test_when_nothing_starts(monkeypatch, capsys):
+    def fail():
+        raise RuntimeError("Unable to initialize backend 'cuda': no card")
+
+    monkeypatch.setattr(backends, "started", fail)
+    assert main(["devices"]) == 1
+    assert "JAX could not start: Unable to initialize" in capsys.readouterr().err
