@@ -1,15 +1,23 @@
 """GPT-2 written with jaxops ops, for the other examples to share."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import checkpoint
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxops
+
+# What the code below takes for granted. Each is also the default of a `config.json`.
+_ASSUMED = {
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 
 class Affine(NamedTuple):
@@ -108,16 +116,7 @@ def logits(model: Model, hidden: jax.Array) -> jax.Array:
 
 def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
     """A GPT-2 checkpoint in safetensors, from a name on the Hugging Face Hub or from a folder."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-
-    def fetch(name: str) -> Path:
-        return Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
-
-    config = json.loads(fetch("config.json").read_bytes())
-    if config.get("model_type") != "gpt2":
-        raise ValueError(f"{source} is of type {config.get('model_type')!r}, not 'gpt2'")
-    stored = load_file(fetch("model.safetensors"))
+    config, stored = checkpoint.load(source, "gpt2", _ASSUMED)
     tensors = {name.removeprefix("transformer."): tensor for name, tensor in stored.items()}
 
     def array(name: str) -> jax.Array:

@@ -1,11 +1,10 @@
 """all-MiniLM-L6-v2, a small BERT that embeds sentences, written with jaxops ops."""
 
 import functools
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
+import checkpoint
 import jax
 import jax.numpy as jnp
 
@@ -59,11 +58,8 @@ def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def load(name: str = NAME) -> Model:
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-
-    config = json.loads(Path(hf_hub_download(name, "config.json")).read_bytes())
-    tensors = load_file(hf_hub_download(name, "model.safetensors"))
+    assumed = {"hidden_act": "gelu", "position_embedding_type": "absolute"}
+    config, tensors = checkpoint.load(name, "bert", assumed)
 
     def affine(*layers: str) -> Affine:
         weight, bias = (
