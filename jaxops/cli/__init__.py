@@ -3,9 +3,9 @@
 import argparse
 import importlib.metadata
 
-from jaxops.cli import check, devices, tokenize
+from jaxops.cli import benchmark, check, devices, tokenize
 
-_COMMANDS = {"check": check, "devices": devices, "tokenize": tokenize}
+_COMMANDS = {"benchmark": benchmark, "check": check, "devices": devices, "tokenize": tokenize}
 
 
 def main(argv: list[str] | None = None) -> int:

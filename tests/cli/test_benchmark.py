@@ -1,6 +1,5 @@
 """`jaxops benchmark`, on a clock that the test winds."""
 
-import argparse
 import gzip
 import json
 import types
@@ -8,7 +7,7 @@ import types
 import jax
 import pytest
 
-from jaxops import devices, text
+from jaxops import cli, devices, text
 from jaxops.cli import benchmark
 from tests.corpus.samples import DESCRIPTION, IDS, TEXTS, jsonl, write
 
@@ -43,9 +42,7 @@ def run(tmp_path, capsys, calls):
     def run(*options, files=None):
         files = {"a.jsonl": jsonl(TEXTS)} if files is None else files
         paths = [str(write(tmp_path / name, content)) for name, content in files.items()]
-        parser = argparse.ArgumentParser()
-        benchmark.add_arguments(parser)
-        status = benchmark.run(parser.parse_args([*paths, f"--tokenizer={tokenizer}", *options]))
+        status = cli.main(["benchmark", *paths, f"--tokenizer={tokenizer}", *options])
         return status, *capsys.readouterr()
 
     return run
