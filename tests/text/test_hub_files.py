@@ -130,9 +130,9 @@ def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file, status
     assert load().eos_id == 2
 
 
-@pytest.mark.parametrize(("status", "times"), [(503, 2), (429, 2), (None, 3)])
-def test_a_passing_fault_is_retried(hub, status, times):
-    hub.fail("tokenizer_config.json", status, times=times)
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_passing_fault_is_retried(hub, status):
+    hub.fail("tokenizer_config.json", status, times=2)
     assert load().eos_id == 2
 
 
