@@ -90,7 +90,8 @@ class Reading:
         if self.field not in record:
             raise BadRecordError(f"there is no field {self.field!r}, only {list(record)!s:.200}")
         if not isinstance(text := record[self.field], str):
-            found = {list: "a list", dict: "an object"}.get(type(text)) or json.dumps(text)
+            nested = "a list" if isinstance(text, list) else "an object"
+            found = nested if isinstance(text, list | dict) else json.dumps(text)
             raise BadRecordError(f"{self.field!r} must be a string, found {found:.40}")
         return text
 
