@@ -1,6 +1,7 @@
 """From raw bytes to model output inside one `jax.jit`."""
 
 from jaxops.dispatch import explain, tune, use_implementation
+from jaxops.fusion import FusionConfig, fuse
 from jaxops.ops.attention import attention
 from jaxops.ops.batch_norm import batch_norm
 from jaxops.ops.conv import conv2d
@@ -12,11 +13,13 @@ from jaxops.ops.reduce import reduce
 from jaxops.ops.softmax import log_softmax, softmax
 
 __all__ = [
+    "FusionConfig",
     "attention",
     "batch_norm",
     "conv2d",
     "elementwise",
     "explain",
+    "fuse",
     "layer_norm",
     "layer_norm_linear",
     "linear",

@@ -104,10 +104,10 @@ class Attend:
         mean = cast(value, dtype).mean(1, keepdims=True)
         if self.fill is None and not self.zeroes_the_masked:  # No bias can hide a NaN.
             mean += jnp.where(jnp.isnan(key).any((1, 3), keepdims=True), jnp.nan, 0).astype(dtype)
-        by_head = jnp.broadcast_to(
-            mean[:, :, :, None], (*mean.shape[:3], heads // key.shape[2], mean.shape[3])
-        )
-        return cast(output, dtype) + weight * by_head.reshape(len(mean), 1, heads, -1)
+        batch, _, key_heads, size = mean.shape
+        grouped = (batch, 1, key_heads, heads // key_heads, size)
+        by_head = jnp.broadcast_to(mean[:, :, :, None], grouped)
+        return cast(output, dtype) + weight * by_head.reshape(batch, 1, heads, size)
 
 
 def _padded(x: jax.Array, size: int) -> jax.Array:

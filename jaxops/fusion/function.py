@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.fusion import rewrite
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.mutation import refusing_mutation
+from jaxops.fusion.mutation import Snapshot
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -65,8 +65,10 @@ def fuse(fn: Any = _NO_FUNCTION, config: FusionConfig | None = None) -> Any:
     def traced(inputs: _Parted) -> _Parted:
         def pure(*arrays: Any) -> _Parted:
             own, args, kwargs = _Parted(list(arrays), inputs.static).whole()
-            with refusing_mutation(fn, own, args, kwargs):
-                return _Parted.of(call(own, *args, **kwargs))
+            snapshot = Snapshot(fn, own, args, kwargs)
+            result = call(own, *args, **kwargs)
+            snapshot.refuse_lost_updates(result)
+            return _Parted.of(result)
 
         _name_after(pure, fn)
         jaxpr, results = jax.make_jaxpr(pure, return_shape=True)(*inputs.arrays)

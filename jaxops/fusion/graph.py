@@ -15,6 +15,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxops.dispatch.notes import notes_on
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+NN_FILE = jax.nn.gelu.__code__.co_filename
 
 # A jitted function of more equations than this that is called repeatedly is taken for a layer. It
 # is rewritten once, not once a call, at the price that no pattern crosses its edge.
@@ -49,6 +50,7 @@ class Node:
       name: of its primitive; or, for one of JAX's own custom derivatives, of that function.
       traceback: where the user's code asked for it.
       scope: its name stack, with those of the dissolved calls around it.
+      within: the function of `jax.nn` that it is part of, if that was a dissolved call.
       index: its place in program order.
       body: for one of JAX's own custom derivatives, its result as computed from `inputs` by nodes
         that are not part of the graph.
@@ -59,6 +61,7 @@ class Node:
     inputs: list[Value]
     traceback: Any
     scope: Any
+    within: str | None = None
     outputs: list[Value] = field(default_factory=list)
     index: int = -1
     body: Value | None = None
@@ -122,6 +125,9 @@ def _expand(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], call: Node |
 
     # JAX traces its own functions once, so their equations point at whoever called them first.
     borrowed = call.traceback if call is not None and _is_by_jax(inner) else None
+    within = None if call is None else call.within
+    if call is not None and within is None and f" at {NN_FILE}" in inner.debug_info.func_src_info:
+        within = inner.debug_info.func_name
     calls = collections.Counter(id(equation.params.get("jaxpr")) for equation in inner.eqns)
     for equation in inner.eqns:
         source = equation.source_info
@@ -131,6 +137,7 @@ def _expand(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], call: Node |
             [read(atom) for atom in equation.invars],
             borrowed or source.traceback,
             source.name_stack if call is None else call.scope + source.name_stack,
+            within,
         )
         if node.name == "jit" and _dissolves(equation, calls[id(equation.params["jaxpr"])]):
             outputs = _expand(equation.params["jaxpr"], node.inputs, nodes, node)

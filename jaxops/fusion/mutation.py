@@ -1,37 +1,52 @@
 """Refusing a function that changes state, since it runs only while it is traced."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 _ADVICE = (
     "A fused function runs once for each signature, on copies, so the update would be lost. Return "
-    "the new state instead. For NNX, pass the state from nnx.split, call nnx.merge(graphdef, "
-    "state, copy=True) inside, and return nnx.state(model)."
+    "the new state instead. For NNX, pass the state from nnx.split, call nnx.merge inside, and "
+    "return nnx.state(model) beside the result."
 )
 
 
-@contextlib.contextmanager
-def refusing_mutation(fn: Any, owner: Any, args: Any, kwargs: Any) -> Iterator[None]:
-    """Raise if the block changes an argument, or leaves an array in something that `fn` holds."""
-    arguments = {"fn": owner} | {f"args[{index}]": each for index, each in enumerate(args)}
-    arguments |= {f"kwargs[{name!r}]": each for name, each in kwargs.items()}
-    before = {name: _contents(tree) for name, tree in arguments.items()}
-    tracers_before = _tracers_held(fn, arguments)
-    yield
+class Snapshot:
+    """What a call of `fn` could change, as it is before the call."""
 
-    for name, tree in arguments.items():
-        (structure, old), (new_structure, new) = before[name], _contents(tree)
-        changed = [path for path, leaf in old.items() if new.get(path) is not leaf]
-        if changed or structure != new_structure:
-            where = name + (jax.tree_util.keystr(changed[0]) if changed else "")
-            raise ValueError(f"fuse: the function changes {where}. {_ADVICE}")
-    for key, (name, _) in _tracers_held(fn, arguments).items():
-        if key not in tracers_before:
-            raise ValueError(f"fuse: the function stores an array in {name}. {_ADVICE}")
+    def __init__(self, fn: Any, owner: Any, args: Any, kwargs: Any) -> None:
+        self._fn = fn
+        self._arguments = {"fn": owner} | {f"args[{i}]": each for i, each in enumerate(args)}
+        self._arguments |= {f"kwargs[{name!r}]": each for name, each in kwargs.items()}
+        self._contents = {name: _contents(tree) for name, tree in self._arguments.items()}
+        self._tracers = _tracers_held(fn, self._arguments)
+
+    def refuse_lost_updates(self, result: Any) -> None:
+        """An update is not lost if `result` has the new value under the same key, as state does."""
+        pairs = jax.tree.leaves_with_path(result)
+        returned = {(path[-1:], id(leaf)) for path, leaf in pairs if path}
+        handed_back = set()
+        for name, tree in self._arguments.items():
+            (structure, old), (new_structure, new) = self._contents[name], _contents(tree)
+            changed = [path for path in old | new if old.get(path) is not new.get(path)]
+            lost = [path for path in changed if (path[-1:], id(new.get(path))) not in returned]
+            lost = [path for path in lost if not _is_a_cache(path, old)]
+            if lost or (structure != new_structure and old.keys() == new.keys()):
+                where = name + (jax.tree_util.keystr(lost[0]) if lost else "")
+                raise ValueError(f"fuse: the function changes {where}. {_ADVICE}")
+            handed_back |= {id(new[path]) for path in changed}
+        for key, (name, _) in _tracers_held(self._fn, self._arguments).items():
+            if key not in self._tracers and key not in handed_back:
+                raise ValueError(f"fuse: the function stores an array in {name}. {_ADVICE}")
+
+
+def _is_a_cache(path: Any, old: dict[Any, Any]) -> bool:
+    """Whether this is a `functools.cached_property` that was read for the first time."""
+    attribute = getattr(type(old.get(path[:-1])), getattr(path[-1], "name", ""), None)
+    return path not in old and isinstance(attribute, functools.cached_property)
 
 
 def _contents(tree: Any) -> tuple[Any, dict[Any, Any]]:
@@ -63,8 +78,13 @@ def _tracers_held(fn: Any, arguments: dict[str, Any]) -> dict[int, tuple[str, An
 
     tracers: dict[int, tuple[str, Any]] = {}
     for name, tree in held.items():
-        with contextlib.suppress(TypeError, ValueError):  # A dict whose keys cannot be sorted.
-            leaves = jax.tree.leaves(tree)
-            leaves += jax.tree.leaves([list(_attributes(leaf).values()) for leaf in leaves])
+        with contextlib.suppress(Exception):  # Any global may turn up: unsortable keys, a cycle.
+            leaves = _leaves(tree)
+            leaves += _leaves([list(_attributes(leaf).values()) for leaf in leaves])
             tracers |= {id(x): (name, x) for x in leaves if isinstance(x, jax.core.Tracer)}
     return tracers
+
+
+def _leaves(tree: Any) -> list[Any]:
+    """Without `is_leaf`, JAX warns of each iterator."""
+    return jax.tree.leaves(tree, is_leaf=lambda x: not jax.tree_util.is_tree_node(type(x)))

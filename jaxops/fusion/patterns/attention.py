@@ -20,6 +20,7 @@ from jaxops.fusion.reading.softmax import ANCHORS, Softmax, read_softmax
 from jaxops.fusion.views import MOVES, View, is_float_cast, moved, source
 from jaxops.ops.arguments import accumulator_dtype
 
+_ON_THE_WAY = ELEMENTWISE | MOVES | {"name", "sharding_constraint", "stop_gradient"}
 _MOST_PADDING = 2  # Keys and values of different widths are padded to one, up to this factor.
 
 
@@ -44,7 +45,7 @@ def _start(softmax: Softmax, path: Sequence[Step]) -> View:
 def _leads_to_a_matmul(value: Value, steps: int = 8) -> bool:
     return steps > 0 and any(
         user.name == DOT
-        or (user.name in ELEMENTWISE | MOVES and _leads_to_a_matmul(user.output, steps - 1))
+        or (user.name in _ON_THE_WAY and _leads_to_a_matmul(user.output, steps - 1))
         for user in value.users
     )
 
@@ -62,11 +63,12 @@ def _mixing(weights: View) -> Product:
         elif is_float_cast(user):
             weights = View(user.output, weights.layout)
         else:
-            raise Mismatch(f"`{user.name}` changes the weights before their use, as dropout does")
+            like = ", as dropout does" if user.name in ("mul", "div", "select_n") else ""
+            raise Mismatch(f"`{user.name}` comes between the weights and the values{like}")
 
 
 def _may_lead_on(node: Node) -> bool:
-    return node.name in ELEMENTWISE | MOVES and _leads_to_a_matmul(node.output)
+    return node.name in _ON_THE_WAY and _leads_to_a_matmul(node.output)
 
 
 def _match(softmax: Softmax, path: Sequence[Step], mixing: Product) -> Match:

@@ -144,6 +144,8 @@ def has_batch_axes(node: Node) -> bool:
 
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
     product = Product.behind(View.of(node.output))
+    if not product.contracted:  # An outer product is elementwise work.
+        return
     followers = [user for user in node.output.users if search.is_free(user)]
     has_epilogue = any(user.name in ELEMENTWISE and user.name != CAST for user in followers)
     if has_batch_axes(node):

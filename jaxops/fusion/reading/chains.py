@@ -1,6 +1,7 @@
 """Runs of elementwise ops, which may fork and rejoin as GELU does."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.constants import FLOATS, uniform
-from jaxops.fusion.graph import Node, Value
+from jaxops.fusion.graph import NN_FILE, Node, Value
 from jaxops.fusion.views import CAST, MOVES, View, moved, source
 
 # JAX's own custom derivatives are bound to a shape, so they are called again by name.
@@ -56,8 +57,18 @@ class Chain(NamedTuple):
         return [source(view.operand(each)) for each in outside]
 
     def parts(self) -> list[str]:
-        names = (node.name for node in self.nodes if node.name not in MOVES and node.name != CAST)
-        return [name.removeprefix("jax.") for name in names]
+        """Its ops by name, with those of one function of `jax.nn` as that function."""
+        computing = (node for node in self.nodes if node.name not in MOVES and node.name != CAST)
+        parts: list[str] = []
+        for function, nodes in itertools.groupby(computing, _function_of):
+            parts += [function] if function else (node.name.removeprefix("jax.") for node in nodes)
+        return parts
+
+
+def _function_of(node: Node) -> str | None:
+    codes = node.traceback.raw_frames()[0] if node.traceback else ()
+    names = [code.co_name for code in codes if code.co_filename == NN_FILE]
+    return names[-1] if names else node.within
 
 
 def chains_after(

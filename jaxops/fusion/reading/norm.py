@@ -182,6 +182,8 @@ class _Reader:
 
     def _under_mean(self, view: View) -> View | None:
         view, count = _plain(view), size_of(self.features)
+        if not isinstance(count, int):
+            return None
         if view.made_by == "div":
             total, constant, wanted = view.operands()[0], number(view.node.inputs[1]), count
         elif scaled := _beside_a_constant(view, "mul"):
