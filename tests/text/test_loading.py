@@ -296,3 +296,9 @@ def test_a_bare_vocabulary_obeys_add_bos_token(tmp_path):
     templates = text.load_tokenizer(tmp_path)._post_processor
     assert templates.single == ((None, 2, 0), (0, None, 0))
     assert templates.pair == (*templates.single, (1, None, 1))
+
+
+def test_the_first_token_added_to_a_unigram_model_is_not_taken_for_unknown():
+    model = {"type": "Unigram", "unk_id": 0, "vocab": [["?", -1.0], ["a", -1.0]]}
+    ours = from_json({"model": model, "added_tokens": [{"id": 2, "content": "<x>"}]})
+    assert text.tokenize(ours, ["a<x>bb<x>"]).ids.tolist() == [[1, 2, 0, 2]]

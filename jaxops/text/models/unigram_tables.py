@@ -7,22 +7,22 @@ import numpy as np
 from jaxops.text.byte_alphabet import ALPHABET
 from jaxops.text.files.spec import Spec
 from jaxops.text.models.unigram import MAX_TOKEN_BYTES, SIZE_BITS, Unigram
-from jaxops.text.models.vocab import Model, check_sizes, fallback_ids
+from jaxops.text.models.vocab import MAX_ID, Model, check_sizes, fallback_ids
 from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
 
 _UNKNOWN_PENALTY = 10.0  # What an unknown character costs beyond the dearest token.
+_NO_ENTRY = 2 * MAX_ID  # Past every id: the model also sees added tokens, which follow its own.
 
 
 def load(spec: Spec, byte_level: bool) -> Model:
     tokens, costs = _read_entries(spec["vocab"])
     vocab = {token: token_id for token_id, token in enumerate(tokens)}  # Of equal tokens, the last.
-    no_entry = len(tokens)
     if spec["unk_id"].value is not None:
         unknown = spec.count("unk_id", len(tokens) - 1)
     elif byte_level and all(letter in vocab for letter in ALPHABET):
-        unknown = no_entry
+        unknown = _NO_ENTRY
     else:
         spec["unk_id"].refuse("is needed, since the vocabulary does not cover all text")
 
@@ -42,12 +42,13 @@ def load(spec: Spec, byte_level: bool) -> Model:
         np.concatenate([np.arange(alphabet), labels[::-1]]),
         np.concatenate([np.ones(alphabet, np.int64), lengths[::-1]]),
         np.concatenate(
-            [np.full(alphabet, no_entry << SIZE_BITS), (ids << SIZE_BITS | sizes)[::-1]]
+            [np.full(alphabet, _NO_ENTRY << SIZE_BITS), (ids << SIZE_BITS | sizes)[::-1]]
         ),
         alphabet,
     )
     costs = np.append(costs, costs.max() + _UNKNOWN_PENALTY)
-    node_costs = np.where(trie.values == NO_VALUE, np.inf, costs[trie.values >> SIZE_BITS])
+    node_ids = np.minimum(trie.values >> SIZE_BITS, len(tokens))
+    node_costs = np.where(trie.values == NO_VALUE, np.inf, costs[node_ids])
 
     words: dict[bytes, int] = {}
     for length in range(1, KEY_BYTES + 1):
@@ -66,7 +67,7 @@ def load(spec: Spec, byte_level: bool) -> Model:
         fallback=fallback_ids(spec, vocab),
         longest=int(lengths.max()),
         unknown=unknown,
-        no_entry=no_entry,
+        no_entry=_NO_ENTRY,
     )
     shadowed = tuple((id_, token) for id_, token in enumerate(tokens) if vocab[token] != id_)
     return Model(stage, vocab, len(tokens), shadowed=shadowed)
