@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, batching, ops
+from benchmarks import attention, batching, devices, ops
 from benchmarks.timing import table
 
 
@@ -17,8 +17,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument(
         "--only",
-        choices=["ops", "attention", "tokenizer", "packing", "corpus"],
-        help="run just this part; attention, packing and corpus run only if named",
+        choices=["ops", "attention", "tokenizer", "packing", "corpus", "devices"],
+        help="run just this part; all but ops and tokenizer run only if named",
     )
     parser.add_argument(
         "--tokenizer",
@@ -63,6 +63,8 @@ def main(argv: list[str] | None = None) -> None:
         report("ops", ops.run(dtype=args.dtype))
     if args.only == "attention":
         report("attention", attention.run(dtype=args.dtype))
+    if args.only == "devices":
+        report("devices", devices.run())
     if args.only == "packing":
         report("packing", batching.run_packing())
     if args.only == "corpus":

@@ -16,6 +16,9 @@ from jaxops.devices.scheduling import Scheduler
 
 _STRATEGIES = ("auto", "cpu", "accelerator", "hybrid")
 
+# Beside accelerators the CPU's chunks are this much finer, or all would wait for its last ones.
+_CPUS_TO_AN_ACCELERATOR = 32
+
 
 def run_batched(
     fn: Callable[..., Any],
@@ -105,10 +108,12 @@ def _chosen(devices: Any, strategy: str) -> list[DeviceInfo]:
 def _limits(chosen: list[DeviceInfo], batch_size: int | None, budget: int | None) -> list[Limits]:
     """CPU devices share one memory, so each has a part of the budget and of what is free."""
     cpus = sum(info.platform == "cpu" for info in chosen)
+    accelerators = len(chosen) - cpus
+    parts_on_cpu = cpus + _CPUS_TO_AN_ACCELERATOR * accelerators
 
     def limits_of(info: DeviceInfo) -> Limits:
-        sharers, peers = (cpus, cpus) if info.platform == "cpu" else (1, len(chosen) - cpus)
+        sharers, parts = (cpus, parts_on_cpu) if info.platform == "cpu" else (1, accelerators)
         part, free = (each and each // sharers for each in (budget, info.free_bytes))
-        return Limits(batch_size, part, free, peers)
+        return Limits(batch_size, part, free, parts)
 
     return list(map(limits_of, chosen))

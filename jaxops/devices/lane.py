@@ -31,13 +31,13 @@ class Limits:
     Attributes:
       batch_size, memory_budget: the caller's, if any; the budget is this device's part.
       free_bytes: this device's part of what is free, if known.
-      device_count: how many devices share the rows.
+      parts: the device is expected to do about one of this many parts of the rows.
     """
 
     batch_size: int | None
     memory_budget: int | None
     free_bytes: int | None
-    device_count: int
+    parts: int
 
 
 class Lane:
@@ -129,7 +129,7 @@ class Lane:
 
     def _fitted(self) -> Program:
         limits = self._limits
-        size = programs.first_size(self._rows, self.is_accelerator, limits.device_count)
+        size = programs.first_size(self._rows, self.is_accelerator, limits.parts)
         budget = limits.memory_budget
         if budget is None and limits.free_bytes is not None:
             here = {self.device}

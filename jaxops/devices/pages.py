@@ -22,12 +22,14 @@ def releaser(array: Any) -> Callable[[int, int], None] | None:
     # With mode "c" the pages are the only copy of what was written to them.
     if not isinstance(owner, mmap.mmap) or mode not in ("r", "r+", "w+") or not array.size:
         return None
-    if not hasattr(mmap, "MADV_DONTNEED"):
+    if not array.ndim or not hasattr(mmap, "MADV_DONTNEED"):
         return None
     origin = np.frombuffer(owner, np.uint8).ctypes.data
+    (row_low, row_high), stride = byte_bounds(array[:1]), array.strides[0]
 
     def release(start: int, stop: int) -> None:
-        low, high = byte_bounds(array[start:stop])
+        ends = start * stride, (stop - 1) * stride  # The stride may be negative.
+        low, high = row_low + min(ends), row_high + max(ends)
         first = max(low - low % _NEIGHBOURHOOD - origin, 0)
         owner.madvise(mmap.MADV_DONTNEED, first, high - origin - first)
 

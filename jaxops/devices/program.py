@@ -96,10 +96,10 @@ def fitted(
     return program
 
 
-def first_size(rows: Rows, is_accelerator: bool, device_count: int) -> int:
+def first_size(rows: Rows, is_accelerator: bool, parts: int) -> int:
     """From the inputs alone. Powers of two let jobs of other lengths share their programs."""
     by_bytes = _CHUNK_BYTES[is_accelerator] // max(bytes_of(rows.types(1)), 1)
-    by_length = max(rows.length // (_CHUNKS_A_DEVICE * device_count), _FEWEST_ROWS)
+    by_length = max(rows.length // (_CHUNKS_A_DEVICE * parts), _FEWEST_ROWS)
     return no_more_than_needed(_power_of_two_in(min(by_bytes, by_length)), rows)
 
 

@@ -1,5 +1,6 @@
 """The host's side of `run_batched`: chunks cut from the inputs, and results put in their place."""
 
+import contextlib
 import math
 import threading
 from collections import deque
@@ -10,6 +11,8 @@ import jax
 import numpy as np
 
 from jaxops.devices import arguments, pages
+
+_UNLOCKED = contextlib.nullcontext()
 
 
 class Queue:
@@ -60,13 +63,11 @@ class Rows:
         self.length = arguments.batch_length("run_batched", arrays)
         self.queue = Queue(self.length)
         self.on_stored: Callable[[int], Any] = lambda count: None
-        self._inputs = [
-            np.asarray(leaf) if isinstance(leaf, jax.Array) and not _is_key(leaf) else leaf
-            for leaf in leaves
-        ]
+        self._inputs = list(map(_plain, leaves))
+        self._targets: list[Any] = []
         self._out, self._results = out, None
         self._lock = threading.Lock()
-        mapped = [*self._inputs, *jax.tree.leaves(out)] if release_pages else []
+        mapped = [*leaves, *jax.tree.leaves(out)] if release_pages else []
         self._releasers = list(filter(None, map(pages.releaser, mapped)))
 
     def types(self, size: int) -> tuple[Any, ...]:
@@ -77,14 +78,16 @@ class Rows:
         )
 
     def chunk(self, span: range, size: int) -> list[Any]:
-        """These rows, and copies of the last up to `size`: zeros might be bad input to `fn`."""
+        """`size` rows that end with these. Real rows fill it up, since zeros might be bad input.
 
-        def cut(leaf: Any) -> Any:
-            rows = leaf[span.start : span.stop]
-            rows = rows if _is_key(leaf) else np.asarray(rows)
-            return rows if len(span) == size else rows[np.arange(size).clip(max=len(span) - 1)]
-
-        return list(map(cut, self._inputs))
+        They are the rows before, which takes no copy, or the first row again if those run out.
+        """
+        start = span.stop - size
+        chunk = [leaf[max(start, 0) : span.stop] for leaf in self._inputs]
+        chunk = [rows if isinstance(rows, jax.Array) else np.asarray(rows) for rows in chunk]
+        if start < 0:
+            return [rows[np.arange(start, span.stop).clip(min=0)] for rows in chunk]
+        return chunk
 
     def expect(self, types: Any, size: int) -> None:
         """Make room for the results, of which a chunk of `size` rows gives these types."""
@@ -105,19 +108,19 @@ class Rows:
             self._results = self._out
         else:
             self._results = jax.tree.map(lambda each: np.empty(each.shape, each.dtype), whole)
+        self._targets = list(map(_plain, jax.tree.leaves(self._results)))
 
     def store(self, span: range, outputs: Sequence[jax.Array]) -> None:
-        """Wait for a chunk's outputs, and keep all but their padding."""
+        """Wait for a chunk's outputs, and keep all but those of the rows that filled it up."""
         # Fetch all before writing any: `out` may be an input, which a failed chunk reads again.
-        fetched = [np.asarray(output)[: len(span)] for output in outputs]
-        for result, rows in zip(jax.tree.leaves(self._results), fetched, strict=True):
-            if isinstance(result, np.ndarray):
-                result[span.start : span.stop] = rows
-            else:
-                with self._lock:  # A store such as Zarr rewrites whole blocks, which chunks share.
-                    result[span.start : span.stop] = rows
+        fetched = [np.asarray(output) for output in outputs]
+        for result, rows in zip(self._targets, fetched, strict=True):
+            # A store such as Zarr rewrites whole blocks, which chunks share.
+            with _UNLOCKED if isinstance(result, np.ndarray) else self._lock:
+                result[span.start : span.stop] = rows[-len(span) :]
+        start = max(span.stop - len(fetched[0]), 0) if fetched else span.start
         for release in self._releasers:
-            release(span.start, span.stop)
+            release(start, span.stop)
         with self._lock:
             self.on_stored(len(span))
 
@@ -127,6 +130,12 @@ class Rows:
 
 def bytes_of(types: Any) -> int:
     return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(types))
+
+
+def _plain(leaf: Any) -> Any:
+    """A plain NumPy array, which is the quickest to slice, unless it is lazy or holds keys."""
+    is_in_memory = isinstance(leaf, np.ndarray | jax.Array) and not _is_key(leaf)
+    return np.asarray(leaf) if is_in_memory else leaf
 
 
 def _is_key(leaf: Any) -> bool:

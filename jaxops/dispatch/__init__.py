@@ -8,7 +8,7 @@ from jaxops.dispatch.context import requested, use_implementation
 from jaxops.dispatch.inspection import explain, tune
 from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
 from jaxops.dispatch.primitive import bind, result_types
-from jaxops.dispatch.sharding import align, align_labelled, vary_alike, vary_over
+from jaxops.dispatch.sharding import align, align_labelled, broadcast_alike, vary_alike, vary_over
 
 __all__ = [
     "Call",
@@ -20,6 +20,7 @@ __all__ = [
     "align",
     "align_labelled",
     "bind",
+    "broadcast_alike",
     "explain",
     "requested",
     "result_types",

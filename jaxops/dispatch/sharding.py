@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.dispatch.call import Call, Labels
@@ -42,6 +43,14 @@ def align_labelled(
         if mesh_axes_by_axis(spec) != mesh_axes_by_axis(each.sharding.spec)
     )
     return operands | _resharded(operands, moves) if moves else operands
+
+
+def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Of one shape and one sharding. JAX sees to the second only under a mesh in context."""
+    shape = jnp.broadcast_shapes(*(each.shape for each in arrays))
+    whole = {str(index): jnp.broadcast_to(each, shape) for index, each in enumerate(arrays)}
+    labels = [tuple(map(str, range(len(shape))))] * len(whole)
+    return list(align_labelled(whole, labels).values())
 
 
 def vary_alike(operands: Operands) -> Operands:

@@ -41,6 +41,8 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     on_scalars = functools.partial(apply, fn)
     types = _result_types(on_scalars, values)
     wide = [arguments.with_rank(_widened(each), len(shape)) for each in values]
+    if any(jax.typeof(each).sharding.mesh.explicit_axes for each in wide):
+        wide = dispatch.broadcast_alike(*wide)  # A mapped `cond` needs them split alike.
     results = _mapped(lambda *scalars: jax.tree.map(jnp.asarray, on_scalars(*scalars)), shape, wide)
     return jax.tree.map(lambda result, each: arguments.cast(result, each.dtype), results, types)
 

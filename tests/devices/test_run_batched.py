@@ -135,6 +135,14 @@ def test_auto_decides_from_what_it_measures(accelerator, cpu, expected, accelera
     assert used == expected
 
 
+def test_beside_accelerators_the_cpu_takes_smaller_chunks(accelerators, launches):
+    everyone = threading.Barrier(2, timeout=60)
+    launches.before = lambda device, size: device in dict(launches) or everyone.wait()
+    x, chosen = np.arange(8192, dtype=np.int32), jax.devices("cpu")[1:3]
+    np.testing.assert_array_equal(run_batched(double, x, strategy="hybrid", devices=chosen), 2 * x)
+    assert set(launches) == {(1, 32), (2, 1024)}
+
+
 def test_the_next_chunk_is_sent_before_the_last_is_awaited(launches, monkeypatch):
     store, launched = Rows.store, []
     monkeypatch.setattr(Rows, "store", lambda *a: (launched.append(len(launches)), store(*a)))
@@ -169,7 +177,9 @@ def test_an_allocation_that_really_fails(launches):
     def greedy(x):  # Above two rows it wants more than any address space has.
         if len(x) <= 2:
             return 2 * x
-        return x + jax.lax.optimization_barrier(jnp.full(2**58, x[0, 0]))[x[0, 0].astype(int)]
+        at = x[0, 0].astype(int)
+        huge = jax.lax.fori_loop(0, at, lambda i, a: a.at[i, i].add(1), jnp.zeros((2**29, 2**29)))
+        return x + huge[at, at]
 
     results = run_batched(greedy, X[:9], batch_size=4, devices=jax.devices("cpu")[:1])
     np.testing.assert_array_equal(results, 2 * X[:9])

@@ -24,6 +24,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.one_jax
 def test_shapes_follow_numpy():
     pairs = [(normal(0, a), normal(1, b)) for a, b in SHAPES]
     actual = jax.jit(lambda pairs: [jaxops.matmul(*pair) for pair in pairs])(pairs)

@@ -108,6 +108,7 @@ def then(f, g):
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 1), (1, 2, 7), (3, 2, 4)])
+@pytest.mark.one_jax
 def test_a_function_sees_the_entries_in_order(shape):
     generator = np.random.default_rng(0)
     x = np.int32(256 * generator.integers(1, 251, shape) + generator.integers(251, size=shape))

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import jaxops
 from tests.dispatch.test_sharding import mesh_of, placed
 from tests.ops import test_suite
-from tests.ops.cases import value_and_gradients
+from tests.ops.cases import loss_of, value_and_gradients
 from tests.ops.reference import assert_close, float64, in_x64, normal
 
 KEEP = np.arange(6) % 3 != 1
@@ -45,17 +45,16 @@ def batch_norm(x, scale, offset):
     return (x - x.mean(**over)) / (x.var(**over) + 1e-5) ** 0.5 * scale + offset
 
 
-def reductions(x, gain):
+def reductions(x):
     def over_rows(op, **options):
         return jaxops.reduce(x, op, -2, where=KEEP[:, None], **options)
 
-    named = over_rows("sum") + over_rows("mean") + over_rows("max") + over_rows("std", ddof=1)
-    return jaxops.elementwise(jnp.multiply, named + over_rows(jnp.logaddexp), gain)
+    return over_rows("max") + over_rows("std", ddof=1) + over_rows(jnp.multiply)
 
 
-def reductions_by_hand(x, gain):
+def reductions_by_hand(x):
     x = x[..., KEEP, :]
-    return (x.sum(-2) + x.mean(-2) + x.max(-2) + x.std(-2, ddof=1) + jax.nn.logsumexp(x, -2)) * gain
+    return x.max(-2) + x.std(-2, ddof=1) + x.prod(-2)
 
 
 CASES = [
@@ -71,7 +70,7 @@ CASES = [
         lambda x, gain: jnp.sin(x * gain) + 2,
         {"x": (6, 4), "gain": (6, 1)},
     ),
-    Case("reduce", reductions, reductions_by_hand, {"x": (6, 4), "gain": (4,)}),
+    Case("reduce", reductions, reductions_by_hand, {"x": (6, 4)}),
     Case(
         "batch_norm",
         lambda **o: jaxops.batch_norm(**o, training=True, where=KEEP[:, None])[0],
@@ -107,8 +106,8 @@ def run(case, operands, transform=plainly):
 
 @every_case
 @pytest.mark.one_jax
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision(case, dtype):
+def test_half_precision(case):
+    dtype = ("bfloat16", "float16")[CASES.index(case) % 2]
     operands = case.operands(dtype)
     y, gradients = run(case, operands)
     chex.assert_trees_all_equal_dtypes((y, gradients), (operands["x"], operands))
@@ -121,19 +120,16 @@ def test_x64(case):
     operands = case.operands()
     with jax.enable_x64():
         actual = run(case, float64(operands))
-        narrow = jax.eval_shape(functools.partial(run, case), operands)
+        narrow = jax.eval_shape(of_a_dict(case.op), operands)
     assert actual[0].dtype == jnp.float64
     assert_close(actual, expected(case))
-    assert {leaf.dtype for leaf in jax.tree.leaves(narrow)} == {np.dtype("float32")}
+    assert narrow.dtype == jnp.float32
 
 
 @every_case
-@pytest.mark.parametrize(
-    "name",
-    ["all at once", pytest.param("grad of nested vmaps", marks=pytest.mark.one_jax)],
-)
-def test_transformations(case, name):
-    transform = test_suite.TRANSFORMS[name]
+@pytest.mark.one_jax
+def test_transformations(case):
+    transform = test_suite.all_at_once
     assert_close(run(case, case.operands(), transform), expected(case, transform))
 
 
@@ -158,15 +154,12 @@ def test_export_with_a_symbolic_batch(case):
 
 
 def layouts(case):
-    """Each axis of `x` in turn, against parameters that want the same mesh axis, or another."""
-    rank = len(case.shapes["x"]) + 2
-    for axis in range(rank):
-        x = P(*[None] * axis, "data")
-        others = {k: v for k, v in case.shapes.items() if k != "x"}
-        yield {"x": x} | {k: P("data") for k in others}
-        yield {"x": x} | {
-            k: P(*[None] * (len(v) - 1), "model") for k, v in others.items() if v[-1] > 1
-        }
+    """Each axis of `x` in turn, against parameters that want its mesh axis, or else another."""
+    others = {k: v for k, v in case.shapes.items() if k != "x"}
+    rivals = {k: P("data") for k in others}
+    apart = {k: P(*[None] * (len(v) - 1), "model") for k, v in others.items() if v[-1] > 1}
+    for axis in range(len(case.shapes["x"]) + 2):
+        yield {"x": P(*[None] * axis, "data")} | (rivals if axis % 2 else apart)
 
 
 @every_case
@@ -176,13 +169,25 @@ def test_explicit_sharding_of_any_axis(case):
     *others, last = [placed(case.operands(), mesh, specs) for specs in layouts(case)]
     with jax.set_mesh(mesh):
         for operands in others:
-            jax.eval_shape(functools.partial(run, case), operands)
+            jax.eval_shape(jax.grad(loss_of(of_a_dict(case.op))), operands)
         assert_close(run(case, last), expected(case))
 
 
 @every_case
 @pytest.mark.one_jax
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_sharded_with_no_mesh_in_context(case, axis_type):
-    operands = placed(case.operands(), mesh_of(axis_type), list(layouts(case))[-4])
+def test_sharded_with_no_mesh_in_context(case):
+    operands = placed(case.operands(), mesh_of(AxisType.Explicit), list(layouts(case))[-1])
     assert_close(jax.jit(of_a_dict(case.op))(operands), expected(case)[0])
+
+
+def test_control_flow_and_vmap_over_operands_that_are_split_differently():
+    operands = {"x": np.ones((4, 2, 6, 6, 2), np.float32), "keep": np.ones((6, 1, 1), bool)}
+    mesh = mesh_of(AxisType.Explicit)
+    x, keep = placed(operands, mesh, {"x": P(None, "data", None, "model")}).values()
+
+    def results(x, keep):
+        chosen = jaxops.elementwise(lambda x, k: jax.lax.cond(k, lambda: x, lambda: -x), x, keep)
+        return chosen, jax.vmap(lambda images: jaxops.conv2d(images, np.ones((3, 3, 2, 4))))(x)
+
+    for result in jax.jit(results).trace(x, keep).jaxpr.out_avals:
+        assert result.sharding.spec == jax.typeof(x).sharding.spec

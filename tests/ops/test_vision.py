@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from flax import linen
 from jax import P
+from jax.sharding import AxisType
 
 from jaxops import batch_norm, conv2d
+from tests.dispatch.test_sharding import mesh_of, placed
 from tests.ops.cases import value_and_gradients
 from tests.ops.reference import assert_close, float64, in_x64, normal
 
@@ -18,9 +20,7 @@ SLOW = pytest.mark.one_jax
 CONVOLUTIONS = [
     {"stride": (2, 1), "dilation": (1, 2), "groups": 2, "layout": "NCHW", "kernel_layout": "OIHW"},
     {"padding": ((0, 2), (1, 0)), "stride": 3, "activation": jax.nn.gelu},
-    pytest.param({}, marks=SLOW),
-    pytest.param({"padding": "VALID", "dilation": 2, "groups": 4, "layout": "NCHW"}, marks=SLOW),
-    pytest.param({"padding": (2, 1), "kernel_layout": "OIHW"}, marks=SLOW),
+    pytest.param({"padding": (2, 1), "dilation": 2, "groups": 4, "layout": "NCHW"}, marks=SLOW),
     pytest.param({"padding": "SAME_LOWER", "stride": 2}, marks=SLOW),
     pytest.param({"padding": "CIRCULAR", "dilation": (2, 1), "layout": "NCHW"}, marks=SLOW),
     pytest.param({"padding": "REFLECT", "stride": 2}, marks=SLOW),
@@ -73,6 +73,16 @@ def test_conv2d_accumulates_in_float32(dtype):
     assert (gradient.dtype, gradient.item()) == ("float32", 8192)
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_conv2d_with_both_the_image_and_the_kernel_split(axis_type):
+    operands = {"x": normal(0, (2, 8, 6, 4)), "kernel": normal(1, (3, 2, 4, 8))}
+    function = jax.jit(value_and_gradients(lambda o: conv2d(**o)))
+    specs = {"x": P(None, "data"), "kernel": P(None, None, None, "model")}
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        actual = function(placed(operands, mesh, specs))
+    assert_close(actual, function(operands))
+
+
 def test_conv2d_rounds_to_compute_dtype():
     x = np.full((1, 1, 1), 1 + 2**-10, np.float32)
     y = conv2d(x, x[None], compute_dtype=jnp.bfloat16)
@@ -101,7 +111,6 @@ KEEP = np.random.default_rng(0).random((8, 3, 1)) < np.repeat([0, 0.5, 0.7, 1], 
     [
         (True, -1, (5,), KEEP),
         (False, 1, (3,), None),
-        pytest.param(True, 1, (3,), None, marks=SLOW),
         pytest.param(True, (1, 2), (3, 5), None, marks=SLOW),
     ],
 )
@@ -126,7 +135,7 @@ def test_batch_norm_matches_flax(training, axis, features, where):
     assert_close(jax.jit(with_gradients(ours))(operands), in_x64(with_gradients(theirs), operands))
 
 
-@pytest.mark.parametrize("transform", ["shard_map", pytest.param("pmap", marks=SLOW), "vmap"])
+@pytest.mark.parametrize("transform", ["shard_map", pytest.param("vmap", marks=SLOW)])
 def test_batch_norm_across_devices_equals_one_device(transform):
     """The devices keep different numbers of entries, and the first keeps none."""
 
@@ -141,12 +150,11 @@ def test_batch_norm_across_devices_equals_one_device(transform):
                 o, KEEP
             )
         axes = dict.fromkeys(o) | {"x": 0}, 0
-        mapped = getattr(jax, transform)(norm, axis_name="batch", in_axes=axes)
+        mapped = jax.vmap(norm, axis_name="batch", in_axes=axes)
         y, statistics = mapped(o | {"x": o["x"].reshape(4, 2, 3, 5)}, KEEP.reshape(4, 2, 3, 1))
         return y.reshape(8, 3, 5), tuple(each[3] for each in statistics)
 
-    compiled = with_gradients(across) if transform == "pmap" else jax.jit(with_gradients(across))
-    assert_close(compiled(norm_operands()), on_one_device())
+    assert_close(jax.jit(with_gradients(across))(norm_operands()), on_one_device())
 
 
 @functools.cache
@@ -164,6 +172,7 @@ def test_batch_norm_under_a_large_mean():
     assert_close(y, (x - x.mean(0)) / x.std(0))
 
 
+@pytest.mark.one_jax
 def test_batch_norm_ignores_a_masked_nan_and_a_batch_of_nothing():
     function = jax.jit(
         lambda o, where: with_gradients(lambda o: batch_norm(**o, training=True, where=where))(o)

@@ -1,17 +1,15 @@
 """`conv2d`, on XLA's convolution, which picks among the vendor's kernels itself."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import dispatch
 from jaxops.ops import arguments
-from jaxops.ops.conv.geometry import PADDING_MODES, Geometry
+from jaxops.ops.conv.forward import affine
+from jaxops.ops.conv.geometry import Geometry
 from jaxops.ops.linear import activation as activations
 
 
@@ -64,7 +62,7 @@ def conv2d(
     compute_dtype = arguments.float_dtype("conv2d", "compute_dtype", compute_dtype, x.dtype)
 
     operands = _aligned(geometry, x, kernel, bias)
-    y = _affine(geometry, _precision(precision), compute_dtype, **operands)
+    y = affine(geometry, _precision(precision), compute_dtype, **operands)
     if activation is not None:
         y = activations.checked_result("conv2d", activations.apply(activation, y), y)
     return arguments.cast(y, x.dtype)
@@ -86,73 +84,13 @@ def _precision(value: Any) -> Any:
 def _aligned(
     geometry: Geometry, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
 ) -> dispatch.Operands:
-    """Explicit mesh axes may split the first batch axis and the outputs. The rest is gathered."""
-    outputs = "O" if geometry.groups == 1 else None
+    """The parameters stay split only by their outputs, and over mesh axes that `x` leaves free."""
     operands = {"x": x, "kernel": kernel}
     labels = [
-        ("N" if x.ndim > 3 else None, *[None] * (x.ndim - 1)),
-        tuple(outputs if axis == "O" else None for axis in geometry.kernel_layout),
+        arguments.axis_labels(x),
+        tuple("O" if axis == "O" else None for axis in geometry.kernel_layout),
     ]
     if bias is not None:
         operands["bias"] = bias
-        labels.append((outputs,))
+        labels.append(("O",))
     return dispatch.align_labelled(operands, labels)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _affine(
-    geometry: Geometry,
-    precision: Any,
-    dtype: Any,
-    x: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array | None = None,
-) -> jax.Array:
-    """The convolution and the bias, in the accumulator's dtype."""
-    wide = arguments.accumulator_dtype(dtype)
-    # bfloat16 is summed in float32 anyway, and asking for that as the result's dtype would make
-    # the operands float32 too, here and in the backward pass. float16 could overflow.
-    result_dtype = dtype if x.dtype == dtype == jnp.bfloat16 else wide
-    y = _convolve(geometry, precision, result_dtype, x.astype(dtype), kernel.astype(dtype))
-    y = arguments.cast(y, wide)
-    if bias is None:
-        return y
-    others = [axis for axis in range(-y.ndim, 0) if axis != geometry.layout.index("C") - 4]
-    return y + jax.lax.expand_dims(bias.astype(dtype).astype(wide), others)
-
-
-def _convolve(
-    geometry: Geometry, precision: Any, dtype: Any, x: jax.Array, kernel: jax.Array
-) -> jax.Array:
-    convolve = functools.partial(_convolve, geometry, precision, dtype, kernel=kernel)
-    if x.ndim != 4:
-        return convolve(x[None])[0] if x.ndim == 3 else jax.vmap(convolve)(x)
-
-    padding, layout = geometry.padding, geometry.layout
-    if isinstance(padding, str) and padding in PADDING_MODES:
-        widths = [(0, 0)] * 4
-        for axis, dilation in zip("HW", geometry.dilation, strict=True):
-            reach = (kernel.shape[geometry.kernel_layout.index(axis)] - 1) * dilation
-            widths[layout.index(axis)] = (reach // 2, reach - reach // 2)
-        x, padding = jnp.pad(x, widths, PADDING_MODES[padding]), "VALID"
-    return jax.lax.conv_general_dilated(
-        x,
-        kernel,
-        geometry.stride,
-        padding,
-        rhs_dilation=geometry.dilation,
-        dimension_numbers=(layout, geometry.kernel_layout, layout),
-        feature_group_count=geometry.groups,
-        precision=precision,
-        preferred_element_type=dtype,
-        out_sharding=_result_sharding(geometry, x, kernel),
-    )
-
-
-def _result_sharding(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> NamedSharding | None:
-    """JAX works it out only for a kernel that is not split."""
-    sharding = jax.typeof(kernel).sharding
-    if (outputs := sharding.spec[geometry.kernel_layout.index("O")]) is None:
-        return None
-    splits = {"N": jax.typeof(x).sharding.spec[0], "C": outputs}
-    return NamedSharding(sharding.mesh, PartitionSpec(*map(splits.get, geometry.layout)))

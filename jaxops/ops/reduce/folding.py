@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops.dispatch import broadcast_alike
 from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.linear.activation import apply
 
@@ -30,7 +31,7 @@ def fold(
     if jnp.issubdtype(dtype, jnp.floating):
         x = cast(x, accumulator_dtype(dtype))
     if keep is not None:
-        keep = _as_one_leading_axis(jnp.broadcast_arrays(x, keep)[1], axes)
+        keep = _as_one_leading_axis(broadcast_alike(x, keep)[1], axes)
     x = _as_one_leading_axis(x, axes)
 
     combine = functools.partial(_combine, function)
