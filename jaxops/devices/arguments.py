@@ -46,6 +46,12 @@ def batch_length(function: str, batch: Sequence[Any]) -> int:
                 f"{function}: `{name}` is {came}, but must be an array with a batch axis. Convert "
                 "a list with np.asarray, and bind what is not batched with functools.partial."
             )
+        if isinstance(leaf, np.ma.MaskedArray) or getattr(leaf.dtype, "kind", "f") in "OSUTMm":
+            came = "a masked array" if np.ma.isMaskedArray(leaf) else f"an array of {leaf.dtype}"
+            raise TypeError(
+                f"{function}: `{name}` is {came}, but must be a plain array of numbers. Pass a "
+                "mask as an array of its own, and strings through jaxops.text.from_strings."
+            )
         lengths[name] = leaf.shape[0]
     if not lengths:
         raise ValueError(f"{function}: there is no array among the positional arguments.")

@@ -1,6 +1,7 @@
 """`run_batched`: the public function and its checks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def run_batched(
     strategy: str = "auto",
     batch_size: int | None = None,
     memory_budget: int | None = None,
-    devices: Sequence[jax.Device] | None = None,
+    devices: Sequence[jax.Device | DeviceInfo] | None = None,
     out: Any = None,
     progress: bool = False,
 ) -> Any:
@@ -57,6 +58,10 @@ def run_batched(
       What `fn` returns, as NumPy arrays with every row in order; or `out`.
     """
     arguments.check_callable("run_batched", fn)
+    try:
+        hash(fn)
+    except TypeError:  # A model that holds its arrays, as Equinox's do, which `jit` would refuse.
+        fn = functools.partial(fn)
     if strategy not in _STRATEGIES:
         raise ValueError(
             f"run_batched: `strategy` is {strategy!r}, but must be one of {_STRATEGIES}."
@@ -91,12 +96,14 @@ def _chosen(devices: Any, strategy: str) -> list[DeviceInfo]:
     found = [info for info in list_devices() if is_local(info.device)]
     if devices is not None:
         local = [info.device for info in found]
-        if not isinstance(devices, Sequence) or not devices or any(d not in local for d in devices):
+        given = devices if isinstance(devices, Sequence) else []
+        wanted = [each.device if isinstance(each, DeviceInfo) else each for each in given]
+        if not wanted or any(each not in local for each in wanted):
             raise ValueError(
                 f"run_batched: `devices` is {devices!r}, but must be a list of one or more of this "
                 f"process's devices, which are {local}."
             )
-        found = [info for info in found if info.device in devices]
+        found = [info for info in found if info.device in wanted]
     if strategy == "cpu":
         found = [info for info in found if info.platform == "cpu"]
     if not found:

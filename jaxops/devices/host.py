@@ -20,7 +20,7 @@ def memory() -> tuple[int | None, int | None]:
     if "MemTotal" not in meminfo or "MemAvailable" not in meminfo:
         return _physical_bytes(), None
     total, free = meminfo["MemTotal"] * 1024, meminfo["MemAvailable"] * 1024
-    for limit, used in _cgroup_limits():
+    for limit, used in _cgroup_limits(below=total):
         total, free = min(total, limit), min(free, max(limit - used, 0))
     return total, free
 
@@ -32,15 +32,15 @@ def _physical_bytes() -> int | None:
         return None
 
 
-def _cgroup_limits() -> Iterator[tuple[int, int]]:
+def _cgroup_limits(below: int) -> Iterator[tuple[int, int]]:
     """The limit and use of this process's group and of each above it, since any may bind."""
     groups = dict(re.findall(r"^\d+:([^:]*):/(.*)$", _text(_ROOT / "proc/self/cgroup"), re.M))
     for controller, limit_file, use_file, prefix in _CGROUP_FILES:
         group = Path(groups.get(controller, ""))
         for each in (group, *group.parents):
             folder = _ROOT / "sys/fs/cgroup" / controller / each
-            limit, used = _text(folder / limit_file), _text(folder / use_file)
-            if limit.isdigit() and used.isdigit():
+            limit = _text(folder / limit_file)
+            if limit.isdigit() and int(limit) < below and (used := _text(folder / use_file)):
                 parts = _numbers(folder / "memory.stat")
                 cache = sum(parts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
                 yield int(limit), int(used) - cache

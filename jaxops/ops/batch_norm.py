@@ -125,9 +125,9 @@ def _running(value: Any, training: bool, x: jax.Array, features: tuple[int, ...]
             "(mean, variance) that training returned."
         )
     if not isinstance(value, tuple | list) or len(value) != 2 or any(v is None for v in value):
+        came = jax.tree.map(lambda leaf: "array" if hasattr(leaf, "shape") else leaf, value)
         raise TypeError(
-            f"batch_norm: `statistics` is {jax.tree.map(jnp.shape, value)} (in shapes), but must "
-            "be a pair of arrays, (mean, variance)."
+            f"batch_norm: `statistics` is {came}, but must be a pair of arrays, (mean, variance)."
         )
     return {f"statistics[{index}]": each for index, each in enumerate(value)}
 

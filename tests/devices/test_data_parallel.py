@@ -50,6 +50,7 @@ def test_arrays_that_are_committed_elsewhere():
     assert_close(data_parallel(lambda x, w: x @ w, mesh=mesh)(x, w=weight), X @ WEIGHT)
 
 
+@pytest.mark.one_jax
 def test_padding_stays_out_of_statistics_and_gradients():
     def norm(x, scale, keep=None, axis_name=None):
         where = None if keep is None else keep[:, None]
@@ -103,14 +104,11 @@ def test_the_example_in_the_docstring(function):
 
 @pytest.mark.one_jax
 def test_the_tokenizer_and_the_ops_across_two_processes(tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+    from tokenizers import Tokenizer, models, pre_tokenizers
 
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(
-        vocab_size=280, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-    )
-    tokenizer.train_from_iterator(["the cat sat on the mat", "then the rat ran"], trainer)
+    words = ["?", "the", "cat", "sat", "on", "rat", "naïve", "猫"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
 
     with socket.create_server(("127.0.0.1", 0)) as vacant:

@@ -100,7 +100,7 @@ def test_each_device_of_a_strategy_draws_from_the_queue(strategy, expected, acce
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_with_no_accelerator_the_cpu_works(strategy, launches):
-    chosen = jax.devices("cpu")[1:2]
+    chosen = list_devices("cpu")[1:2]
     results = run_batched(double, X, strategy=strategy, batch_size=8, devices=chosen)
     np.testing.assert_array_equal(results, 2 * X)
     assert set(launches) == {(1, 8)}
@@ -242,6 +242,18 @@ def test_thread_local_settings_and_a_mesh_in_context():
             run_batched(lambda x: x / x, X[:3], batch_size=4)
 
 
+def test_a_model_that_cannot_be_hashed():
+    @dataclasses.dataclass(frozen=True)
+    class Model:
+        gain: np.ndarray
+
+        def __call__(self, x):
+            return x * self.gain
+
+    np.testing.assert_array_equal(run_batched(Model(X[:1]), X[:5]), X[:5] * X[:1])
+
+
+@pytest.mark.one_jax
 def test_keys_device_arrays_and_lazy_arrays():
     class Lazy:
         shape, dtype = (5, 3), X.dtype
@@ -272,6 +284,8 @@ def test_from_file_to_file_with_progress(mode, tmp_path, capsys):
         (lambda: run_batched(X, X), TypeError, "`fn` is of type ndarray"),
         (lambda: run_batched(double), ValueError, "no array"),
         (lambda: run_batched(double, [1, 2]), TypeError, r"`arrays\[0\]\[0\]` is of type int"),
+        (lambda: run_batched(double, np.array(["a"])), TypeError, "array of <U1.*from_strings"),
+        (lambda: run_batched(double, np.ma.array(X)), TypeError, "a masked array"),
         (lambda: run_batched(jnp.add, X, X[:3]), ValueError, "has 3 rows, but must have 300"),
         (lambda: run_batched(jnp.sum, X), ValueError, r"one row for each row.* shape \(\)"),
         (lambda: run_batched(double, X, strategy="gpu"), ValueError, "`strategy` is 'gpu'"),

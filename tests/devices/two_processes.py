@@ -56,7 +56,7 @@ def main(path, port, index):
     assert devices.select_device().process_index == index
 
     generator = np.random.default_rng(0)
-    table, weight = (generator.standard_normal((n, FEATURES), np.float32) for n in (280, FEATURES))
+    table, weight = (generator.standard_normal((n, FEATURES), np.float32) for n in (8, FEATURES))
     parallel = devices.data_parallel(model, mask_argument="keep")
     batch, tokenizer = text.from_strings(STRINGS), text.load_tokenizer(path)
     results = parallel(batch, tokenizer=tokenizer, table=table, weight=weight)

@@ -19,7 +19,7 @@ from tests.ops.reference import assert_close, float64, in_x64, normal
 SLOW = pytest.mark.one_jax
 CONVOLUTIONS = [
     {"stride": (2, 1), "dilation": (1, 2), "groups": 2, "layout": "NCHW", "kernel_layout": "OIHW"},
-    {"padding": ((0, 2), (1, 0)), "stride": 3, "activation": jax.nn.gelu},
+    pytest.param({"padding": ((0, 2), (1, 0)), "stride": 3, "activation": jnp.tanh}, marks=SLOW),
     pytest.param({"padding": (2, 1), "dilation": 2, "groups": 4, "layout": "NCHW"}, marks=SLOW),
     pytest.param({"padding": "SAME_LOWER", "stride": 2}, marks=SLOW),
     pytest.param({"padding": "CIRCULAR", "dilation": (2, 1), "layout": "NCHW"}, marks=SLOW),
@@ -110,7 +110,7 @@ KEEP = np.random.default_rng(0).random((8, 3, 1)) < np.repeat([0, 0.5, 0.7, 1], 
     ("training", "axis", "features", "where"),
     [
         (True, -1, (5,), KEEP),
-        (False, 1, (3,), None),
+        pytest.param(False, 1, (3,), None, marks=SLOW),
         pytest.param(True, (1, 2), (3, 5), None, marks=SLOW),
     ],
 )
