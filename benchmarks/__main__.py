@@ -17,7 +17,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument(
         "--only",
-        choices=["ops", "attention", "tokenizer", "packing", "corpus", "devices"],
+        choices=["ops", "attention", "tokenizer", "packing", "corpus", "devices", "fusion"],
         help="run just this part; all but ops and tokenizer run only if named",
     )
     parser.add_argument(
@@ -65,6 +65,10 @@ def main(argv: list[str] | None = None) -> None:
         report("attention", attention.run(dtype=args.dtype))
     if args.only == "devices":
         report("devices", devices.run())
+    if args.only == "fusion":
+        from benchmarks import fusion  # Flax need not be installed to time the ops.
+
+        report("fusion", fusion.run(dtype=args.dtype))
     if args.only == "packing":
         report("packing", batching.run_packing())
     if args.only == "corpus":

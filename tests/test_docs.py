@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.one_jax
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/text.md", "docs/attention.md", "docs/devices.md"]
+    "page", ["README.md", "docs/text.md", "docs/attention.md", "docs/devices.md", "docs/fusion.md"]
 )
 def test_the_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

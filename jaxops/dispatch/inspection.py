@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxops.dispatch import measurements
 from jaxops.dispatch.call import Call, describe_types, shape_of
 from jaxops.dispatch.lowering import Log, logging_choices
-from jaxops.dispatch.notes import Fusion, notes_on
+from jaxops.dispatch.notes import FUSED, Fusion, notes_on
 
 # A choice stays in the jit cache. Changing this context makes every jitted function choose again.
 _generation = jax.make_user_context(0)
@@ -113,6 +114,8 @@ def _inspect(name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Expla
             f"{name}: `fn` is of type {type(fn).__name__}, but must be a function. "
             f"Write {name}(f, x), not {name}(f(x))."
         )
+    if getattr(fn, FUSED, False):
+        fn, args, kwargs = *_of_arrays_only(fn, args, kwargs), {}
     # A function that JAX has not seen, or a cached lowering would leave nothing to watch.
     traced = jax.jit(lambda *args, **kwargs: fn(*args, **kwargs)).trace(*args, **kwargs)
     with logging_choices(tuning=name == "tune") as log:
@@ -122,6 +125,23 @@ def _inspect(name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Expla
     groups = tuple(_groups_in(traced.jaxpr, log, reports))
     misses = tuple(miss for report in reports for miss in report.near_misses())
     return Explanation(groups, misses, tuple(reports))
+
+
+def _of_arrays_only(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """`fn` with all that is not an array bound to it, and the arrays."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    kinds = (jax.Array, jax.ShapeDtypeStruct, jax.Ref, np.ndarray)
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+
+    def bound(traced: dict[int, Any]) -> list[Any]:
+        args, kwargs = jax.tree.unflatten(
+            structure, [traced.get(*each) for each in enumerate(leaves)]
+        )
+        return [
+            each for each in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(each, jax.Array)
+        ]
+
+    return bound, [arrays]
 
 
 def _groups_in(

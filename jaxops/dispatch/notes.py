@@ -10,6 +10,9 @@ from typing import Any
 
 import jax
 
+# Set on a fused function, whose arguments are static unless they are arrays.
+FUSED = "_jaxops_fused"
+
 
 @dataclass(frozen=True, eq=False)
 class Fusion:

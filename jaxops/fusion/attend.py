@@ -107,7 +107,9 @@ class Attend:
         batch, _, key_heads, size = mean.shape
         grouped = (batch, 1, key_heads, heads // key_heads, size)
         by_head = jnp.broadcast_to(mean[:, :, :, None], grouped)
-        return cast(output, dtype) + weight * by_head.reshape(batch, 1, heads, size)
+        output = cast(output, dtype)
+        added = output + weight * by_head.reshape(batch, 1, heads, size)
+        return jnp.where(jnp.isinf(output), output, added)  # An infinity that is seen stays one.
 
 
 def _padded(x: jax.Array, size: int) -> jax.Array:

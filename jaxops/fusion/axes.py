@@ -38,12 +38,15 @@ def leaves(factors: Iterable[Factor]) -> Axis:
     """The factors as they are now, after any splits."""
     found: list[Factor] = []
     for factor in factors:
-        found += leaves(factor.parts) if factor.parts else (factor,)
+        if factor.parts:
+            found += leaves(factor.parts)
+        else:
+            found.append(factor)
     return tuple(found)
 
 
 def flat(layout: Iterable[Axis]) -> Axis:
-    return leaves(factor for axis in layout for factor in axis)
+    return leaves(sum(layout, ()))
 
 
 def among(factors: Iterable[Factor], others: Iterable[Factor]) -> Axis:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 import jax
 import numpy as np
 
+from jaxops.dispatch.notes import FUSED
 from jaxops.fusion import rewrite
 from jaxops.fusion.config import FusionConfig
 from jaxops.fusion.mutation import Snapshot
@@ -80,9 +81,10 @@ def fuse(fn: Any = _NO_FUNCTION, config: FusionConfig | None = None) -> Any:
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         inputs = _Parted.of((owner, args, kwargs))
-        inputs.static.check_hashable(args, kwargs)
+        inputs.static.check_hashable({"fn": owner, "args": args, "kwargs": kwargs})
         return jitted(inputs).whole()
 
+    setattr(fused, FUSED, True)
     return fused
 
 
@@ -107,11 +109,11 @@ class _Static:
     key: tuple[Any, ...]
     leaves: tuple[Any, ...] = field(compare=False)
 
-    def check_hashable(self, args: Any, kwargs: Any) -> None:
+    def check_hashable(self, trees: dict[str, Any]) -> None:
         try:
             hash(self.key)
         except TypeError:
-            for name, tree in (("args", args), ("kwargs", kwargs)):
+            for name, tree in trees.items():
                 for path, leaf in jax.tree.leaves_with_path(tree):
                     if not isinstance(leaf, _ARRAYS) and not _is_hashable(leaf):
                         raise TypeError(

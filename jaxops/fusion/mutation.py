@@ -38,8 +38,8 @@ class Snapshot:
                 where = name + (jax.tree_util.keystr(lost[0]) if lost else "")
                 raise ValueError(f"fuse: the function changes {where}. {_ADVICE}")
             handed_back |= {id(new[path]) for path in changed}
-        for key, (name, _) in _tracers_held(self._fn, self._arguments).items():
-            if key not in self._tracers and key not in handed_back:
+        for name, key in _tracers_held(self._fn, self._arguments):
+            if (name, key) not in self._tracers and key not in handed_back:
                 raise ValueError(f"fuse: the function stores an array in {name}. {_ADVICE}")
 
 
@@ -65,8 +65,8 @@ def _attributes(leaf: Any) -> dict[str, Any]:
     return dict(getattr(leaf, "__dict__", {}))
 
 
-def _tracers_held(fn: Any, arguments: dict[str, Any]) -> dict[int, tuple[str, Any]]:
-    """Each tracer within reach of `fn`, by its id, with the name of what holds it."""
+def _tracers_held(fn: Any, arguments: dict[str, Any]) -> dict[tuple[str, int], Any]:
+    """Each tracer within reach of `fn`, by the name of what holds it and its id."""
     held = arguments | {"its object": getattr(fn, "__self__", fn)}
     function = getattr(fn, "__func__", fn)
     if inspect.isfunction(function):
@@ -76,12 +76,12 @@ def _tracers_held(fn: Any, arguments: dict[str, Any]) -> dict[int, tuple[str, An
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 held[f"`{name}`"] = cell.cell_contents
 
-    tracers: dict[int, tuple[str, Any]] = {}
+    tracers: dict[tuple[str, int], Any] = {}
     for name, tree in held.items():
         with contextlib.suppress(Exception):  # Any global may turn up: unsortable keys, a cycle.
             leaves = _leaves(tree)
             leaves += _leaves([list(_attributes(leaf).values()) for leaf in leaves])
-            tracers |= {id(x): (name, x) for x in leaves if isinstance(x, jax.core.Tracer)}
+            tracers |= {(name, id(x)): x for x in leaves if isinstance(x, jax.core.Tracer)}
     return tracers
 
 

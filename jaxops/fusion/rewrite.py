@@ -8,6 +8,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
+from jaxops.dispatch import Call
 from jaxops.dispatch.notes import Note
 from jaxops.fusion import patterns, report
 from jaxops.fusion.config import FusionConfig
@@ -23,6 +24,8 @@ _BODIES = {
     "remat2": ("jaxpr",),
     "checkpoint": ("jaxpr",),
 }
+# Of the matmul that each op stands for.
+_BATCH_AXES = {"linear": (), "layer_norm_linear": (), "rms_norm_linear": (), "attention": (0,)}
 
 
 def run(jaxpr: Any, arguments: Sequence[Any], config: FusionConfig) -> list[Any]:
@@ -82,6 +85,8 @@ class _Rewriter:
             params = params | {
                 name: tuple(map(rewritten, body)) if isinstance(body, tuple) else rewritten(body)
             }
+        if node.name in _BODIES and params.get("policy"):
+            params = params | {"policy": functools.partial(_saveable, params["policy"])}
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return outputs if primitive.multiple_results else [outputs]
 
@@ -110,6 +115,17 @@ class _Rewriter:
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )(*inputs)
+
+
+def _saveable(policy: Any, primitive: Any, *types: Any, **params: Any) -> Any:
+    """A checkpoint policy that saves matmuls goes on saving them, now that they are within ops."""
+    call = params.get("call")
+    if isinstance(call, Call) and call.op.name in _BATCH_AXES:
+        batch = _BATCH_AXES[call.op.name]
+        params = dict.fromkeys(("precision", "preferred_element_type", "out_sharding"))
+        params["dimension_numbers"] = (((types[0].ndim - 1,), (len(batch),)), (batch, batch))
+        primitive, types = jax.lax.dot_general_p, types[:2]
+    return policy(primitive, *types, **params)
 
 
 def _schedule(graph: Graph, matches: Sequence[Match]) -> list[Node | Match]:

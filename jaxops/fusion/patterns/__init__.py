@@ -3,7 +3,7 @@
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.config import FusionConfig
 from jaxops.fusion.graph import Graph, Node
-from jaxops.fusion.match import Match, Pattern, Search
+from jaxops.fusion.match import Match
 from jaxops.fusion.patterns.attention import ATTENTION
 from jaxops.fusion.patterns.custom_derivative import CUSTOM_DERIVATIVE
 from jaxops.fusion.patterns.elementwise import ELEMENTWISE
@@ -11,6 +11,7 @@ from jaxops.fusion.patterns.linear import LINEAR
 from jaxops.fusion.patterns.norm_linear import NORM_LINEAR
 from jaxops.fusion.patterns.softmax import SOFTMAX
 from jaxops.fusion.report import Miss
+from jaxops.fusion.search import Pattern, Search
 
 # An earlier pattern has the first pick of the nodes.
 PATTERNS = (ATTENTION, NORM_LINEAR, LINEAR, SOFTMAX, ELEMENTWISE, CUSTOM_DERIVATIVE)

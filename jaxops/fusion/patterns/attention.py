@@ -7,16 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax.lax import Precision
 
+from jaxops.dispatch.sharding import mesh_axes_by_axis
 from jaxops.fusion.attend import Attend, surely_hiding
 from jaxops.fusion.axes import Axis, Mismatch, among, leaves, size_of, without
 from jaxops.fusion.constants import FLOATS
 from jaxops.fusion.graph import Node, Value
-from jaxops.fusion.match import Match, Operand, Pattern, Search, between, needed_elsewhere
+from jaxops.fusion.match import Match, Operand, between
 from jaxops.fusion.reading import masks
 from jaxops.fusion.reading.chains import ELEMENTWISE
 from jaxops.fusion.reading.logits import Logits, Step, paths_behind
 from jaxops.fusion.reading.products import DOT, Product, widest
 from jaxops.fusion.reading.softmax import ANCHORS, Softmax, read_softmax
+from jaxops.fusion.search import Pattern, Search, needed_elsewhere
 from jaxops.fusion.views import MOVES, View, is_float_cast, moved, source
 from jaxops.ops.arguments import accumulator_dtype
 
@@ -91,6 +93,7 @@ def _match(softmax: Softmax, path: Sequence[Step], mixing: Product) -> Match:
     shared = without(among(softmax.result.factors, key.factors + value.factors), keys)
     alone = without(softmax.result.factors, shared + keys)
     length, band, conditions = _length_and_band(softmax, logits, alone, scores.result.dtype)
+    _check_sharding(softmax.result, length + keys)
     group = without(alone, length)
     batch, heads = _batch_and_heads(shared, query, length)
 
@@ -134,6 +137,14 @@ def _check_widths(depth: Any, width: Any) -> None:
         isinstance(depth * width, int) and max(depth, width) <= _MOST_PADDING * min(depth, width)
     ):
         raise Mismatch(f"keys have {depth} features and values {width}, and the op needs one size")
+
+
+def _check_sharding(weights: View, sequences: Axis) -> None:
+    splits = mesh_axes_by_axis(weights.value.aval.sharding.spec)
+    if any(
+        split and among(axis, sequences) for split, axis in zip(splits, weights.layout, strict=True)
+    ):
+        raise Mismatch("a sequence is sharded, and the op would gather it")
 
 
 def _length_and_band(

@@ -7,8 +7,9 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.graph import Node, opened
-from jaxops.fusion.match import Match, Pattern, Search
+from jaxops.fusion.match import Match
 from jaxops.fusion.reading.products import DOT
+from jaxops.fusion.search import Pattern, Search
 
 
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from jaxops.fusion.constants import FLOATS, uniform
 from jaxops.fusion.graph import Node
-from jaxops.fusion.match import Match, Pattern, Search
+from jaxops.fusion.match import Match
 from jaxops.fusion.reading import chains
+from jaxops.fusion.search import Pattern, Search
 from jaxops.fusion.views import CAST, MOVES, View
 
 

@@ -11,12 +11,13 @@ import numpy as np
 from jaxops import dispatch
 from jaxops.fusion.axes import Mismatch, among, flat, without
 from jaxops.fusion.graph import Node
-from jaxops.fusion.match import Match, Operand, Pattern, Search, needed_elsewhere
+from jaxops.fusion.match import Match, Operand
 from jaxops.fusion.reading.chains import ELEMENTWISE, Chain, chains_after
 from jaxops.fusion.reading.epilogue import Epilogue, Steps
 from jaxops.fusion.reading.logits import numbered, total_scale
 from jaxops.fusion.reading.norm import Normalized
 from jaxops.fusion.reading.products import DOT, Product
+from jaxops.fusion.search import Pattern, Search, needed_elsewhere
 from jaxops.fusion.views import CAST, MOVES, View, moved, source
 from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.linear import activation, forward

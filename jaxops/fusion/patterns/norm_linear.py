@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.constants import FLOATS
 from jaxops.fusion.graph import Node, Value
-from jaxops.fusion.match import Match, Pattern, Search, between
+from jaxops.fusion.match import Match, between
 from jaxops.fusion.patterns.linear import has_batch_axes, matches_of
 from jaxops.fusion.reading.norm import Normalized, read_norm
 from jaxops.fusion.reading.products import DOT, Product
+from jaxops.fusion.search import Pattern, Search
 from jaxops.fusion.views import MOVES, View, is_float_cast
 from jaxops.ops.arguments import accumulator_dtype
 
@@ -16,21 +17,22 @@ from jaxops.ops.arguments import accumulator_dtype
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
     if ("norm_linear", node) in search.seen:
         return
-    _, _, first = _read(node, search)
-    readers = sorted(set(_matmuls_after(first.result.value)), key=lambda each: each.index)
+    first = _read(node, search)
+    readers = sorted(set(_matmuls_after(first[2].result.value)), key=lambda each: each.index)
     search.seen.update(("norm_linear", reader) for reader in readers)
 
     matches: list[Match] = []
     for reader in filter(search.is_free, readers):
         if has_batch_axes(reader):
             continue  # It then counts as needing the norm's result.
-        product, side, normalized = _read(reader, search)
+        product, side, normalized = first if reader is node else _read(reader, search)
         nodes = between(normalized.x.value, product.operands[side].value)
         _check_dtypes(nodes, normalized, product)
         taken = {each for match in matches for each in match.nodes}
-        choices = list(matches_of(product, search, (side, normalized, nodes), taken))
-        fitting = (match for match in choices if not search.why_beyond_limits(match))
-        matches.append(next(fitting, choices[-1]))
+        for match in matches_of(product, search, (side, normalized, nodes), taken):
+            if not search.why_beyond_limits(match):
+                break
+        matches.append(match)  # If none fits, the shortest is refused with its reason.
     yield matches
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxops.fusion.axes import Mismatch, among, flat
 from jaxops.fusion.graph import Node
-from jaxops.fusion.match import Match, Operand, Pattern, Search, between
+from jaxops.fusion.match import Match, Operand, between
 from jaxops.fusion.reading import masks
 from jaxops.fusion.reading.logits import (
     Logits,
@@ -20,6 +20,7 @@ from jaxops.fusion.reading.logits import (
     total_scale,
 )
 from jaxops.fusion.reading.softmax import ANCHORS, Softmax, read_softmax
+from jaxops.fusion.search import Pattern, Search
 from jaxops.fusion.views import CAST
 from jaxops.ops.softmax import filled_softmax
 
@@ -85,7 +86,7 @@ def _match(softmax: Softmax, path: tuple[Step, ...]) -> Match:
         zeroes_the_masked=softmax.where is not None,
     )
     parts = [*logits.parts(is_causal, bool(conditions)), "softmax"]
-    nodes = between(x.value, softmax.result.value)
+    nodes = between(x.value, softmax.result.value, [each.view for each in operands.values()])
     result = softmax.result
     return Match.of("softmax", parts, result.node, nodes, operands, compute, layout, result)
 

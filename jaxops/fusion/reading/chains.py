@@ -62,7 +62,7 @@ class Chain(NamedTuple):
         parts: list[str] = []
         for function, nodes in itertools.groupby(computing, _function_of):
             parts += [function] if function else (node.name.removeprefix("jax.") for node in nodes)
-        return parts
+        return ["sigmoid" if part == "logistic" else part for part in parts]
 
 
 def _function_of(node: Node) -> str | None:

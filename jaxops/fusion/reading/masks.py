@@ -16,7 +16,7 @@ from jaxops.fusion.views import CAST, View, source
 
 # `a <comparison> b` as `sign * (a - b) >= least`.
 _COMPARISONS = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}
-_LARGEST_OFFSET = 2**30  # Beyond it, the sum with a position might wrap around.
+_LARGEST_OFFSET = 2**28  # A few of these and a position still add up within int32.
 _DEEPEST = 8  # Masks are shallow. The bound keeps the search short in a graph that is not.
 
 

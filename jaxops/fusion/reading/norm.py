@@ -185,7 +185,7 @@ class _Reader:
         if not isinstance(count, int):
             return None
         if view.made_by == "div":
-            total, constant, wanted = view.operands()[0], number(view.node.inputs[1]), count
+            total, constant, wanted = view.operands()[0], number(view.node.inputs[1]), float(count)
         elif scaled := _beside_a_constant(view, "mul"):
             total, constant, wanted = *scaled, float(rounded(1 / count, view.dtype))
         else:

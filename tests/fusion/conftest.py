@@ -1,0 +1,1 @@
+from tests.attention.conftest import small_tiles  # noqa: F401

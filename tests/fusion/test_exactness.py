@@ -1,0 +1,198 @@
+"""Where the ops differ from hand-written code, a rewrite must side with the hand-written code."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.ops.attention import filled, flash, forms
+from jaxops.ops.attention.problem import FilledOptions
+from tests import absent_gpu
+from tests.fusion.checks import assert_agree, explain, lenient, ops
+from tests.fusion.models import normal
+
+LOWEST = float(np.finfo(np.float32).min)
+LENGTH = 21  # Two tiles of 16 that overlap, where tiles are small.
+
+
+def operands():
+    """Query 1 sees nothing, and all that query 2 sees has a bias of -inf. Key 3 is seen by none."""
+    query, key, value = normal(3, 2, LENGTH, 8)
+    keep, bias = normal(LENGTH, LENGTH, seed=1) > 0, normal(LENGTH, LENGTH, seed=2)
+    keep[1], keep[:, 3], bias[2] = False, False, -np.inf
+    return query, key, value, keep, bias
+
+
+def attention(logits, **options):
+    @lenient
+    def fn(query, key, value, keep, bias):
+        scores = logits(query @ key.swapaxes(1, 2) * 0.25, keep, bias)
+        return jax.nn.softmax(scores, where=keep if options.get("where") else None) @ value
+
+    return fn
+
+
+CAUSAL = np.tri(LENGTH, dtype=bool)
+ATTENTIONS = {
+    "uniform": attention(lambda s, keep, bias: jnp.where(keep, s, LOWEST)),
+    "NaN": attention(lambda s, keep, bias: jnp.where(keep, s, -jnp.inf)),
+    "zeros": attention(lambda s, keep, bias: s, where=True),
+    "bias": attention(lambda s, keep, bias: s + jnp.where(keep, bias, -jnp.inf)),
+    "additive causal": attention(lambda s, keep, bias: s + jnp.where(CAUSAL, 0.0, -1e9)),
+    "bias, then a fill": attention(lambda s, keep, bias: jnp.where(keep & CAUSAL, s + bias, -1e9)),
+    "a mild fill": attention(lambda s, keep, bias: jnp.where(CAUSAL, s, -2.0)),
+}
+WITH_GRADIENTS = ("uniform", "bias, then a fill")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n == "uniform" else pytest.mark.one_jax) for n in ATTENTIONS],
+)
+def test_empty_rows_and_hidden_nans(name, request):
+    if "fill" in name:
+        request.getfixturevalue("small_tiles")
+    query, key, value, keep, bias = operands()
+    if name not in WITH_GRADIENTS:
+        key[1, 3, 0] = np.nan
+    value[1, 3, 0] = np.nan
+    value[0, 0, 1] = np.inf if name == "additive causal" else 1  # Every query sees it.
+    assert ops(explain(ATTENTIONS[name], query, key, value, keep, bias)) == ["attention"]
+    assert_agree(ATTENTIONS[name], query, key, value, keep, bias, gradients=name in WITH_GRADIENTS)
+
+
+@lenient
+def softmaxes(x, keep):
+    fills = [jax.nn.softmax(jnp.where(keep, x * 0.5, fill)) for fill in (-jnp.inf, LOWEST, -1.0)]
+    return *fills, jax.nn.softmax(x), jax.nn.softmax(x, where=keep)
+
+
+def rows():
+    """One is empty, one is all -inf, one has a NaN that is kept and one a NaN that is not."""
+    x, keep = normal(5, 8), np.tile(np.arange(8) < 5, (5, 1))
+    keep[0], x[1], x[2, 0], x[3, 7] = False, -np.inf, np.nan, np.nan
+    return x, keep
+
+
+def test_softmax_keeps_its_empty_rows_and_nans():
+    assert ops(explain(softmaxes, *rows())) == ["softmax"] * 5
+    assert_agree(softmaxes, *rows(), gradients=False)
+    x, keep = normal(5, 8), rows()[1]
+    assert_agree(lambda x, keep: softmaxes(x, keep)[1:3], x, keep)
+
+
+@pytest.mark.one_jax
+@absent_gpu.needs_interpreter
+def test_the_softmax_kernel_gives_way_on_rows_where_it_would_differ():
+    def fn(x, keep):
+        return softmaxes(x, keep)[1]
+
+    fused, plain, (x, keep) = jaxops.fuse(fn), jax.jit(fn), rows()
+    with jaxops.use_implementation("interpret"):
+        assert jaxops.explain(fused, x, keep).groups[0].implementation == "interpret"
+        for odd_row in range(5):
+            chosen = [odd_row, 4, 4, 4, 4]
+            arguments = x[chosen], keep[chosen]
+            np.testing.assert_allclose(fused(*arguments), plain(*arguments), atol=1e-6)
+
+
+@pytest.mark.one_jax
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_an_attention_kernel_gives_way_where_the_fill_has_weight(direction):
+    """The XLA form of ordinary attention, doubled, stands in for a kernel."""
+    form, guarded = getattr(forms, direction), getattr(filled, f"guarded_{direction}")
+
+    def doubled(launch, options, **operands):
+        first, *others = form(options, **operands)
+        return 2 * first, *others
+
+    kernel = guarded(dataclasses.replace(flash.FORWARD, adapt=doubled))
+    options = FilledOptions(0.5, None, None, None, None, residual=True, hidden_logit=-1e9)
+    query, (key, value) = normal(1, 4, 1, 1, 8), normal(2, 1, 4, 1, 8, seed=1)
+
+    @jax.jit
+    def both(mask):
+        arrays = {"query": query, "key": key, "value": value, "mask": mask.reshape(1, 1, 1, 4, 4)}
+        arrays = jax.tree.map(jnp.asarray, arrays)
+        if direction == "backward":
+            output, residual = forms.forward(options, **arrays)
+            arrays |= {"output": output, "residual": residual, "cotangent": arrays["query"]}
+        return kernel.adapt(None, options, **arrays)[0], form(options, **arrays)[0]
+
+    for mask, factor in ((CAUSAL[:4, :4], 2), (~CAUSAL[:4, :4], 1)):  # The second has an empty row.
+        got, exact = both(mask)
+        np.testing.assert_allclose(got, factor * np.asarray(exact), atol=1e-5)
+
+
+def test_derivatives_at_a_kink_and_a_users_own_are_kept():
+    @jax.custom_vjp
+    def reversed_gradient(x):
+        return x
+
+    reversed_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+
+    def fn(x, w):
+        activations = (
+            jax.nn.relu,
+            lambda y: jnp.maximum(y, 0),
+            jax.lax.stop_gradient,
+            reversed_gradient,
+        )
+        return [jnp.tanh(activation(x @ w * 2)) for activation in activations]
+
+    x = normal(3, 4) * np.float32([[0], [1], [1]])
+    assert ops(explain(fn, x, normal(4, 4))) == ["linear"] * 4
+    assert_agree(fn, x, normal(4, 4))
+
+
+def test_a_float32_scale_is_not_rounded_to_half_precision():
+    @lenient
+    def fn(x, scale, weight):
+        y = x.astype(jnp.float32)
+        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6) * scale
+        return y.astype(x.dtype) @ weight.astype(x.dtype)
+
+    arguments = normal(2, 8, dtype=jnp.bfloat16), normal(8), normal(8, 8)
+    (group,) = explain(fn, *arguments).groups
+    dtypes = {name: operand.dtype.name for name, operand in group.operands.items()}
+    assert dtypes == {"x": "bfloat16", "weight": "bfloat16", "scale": "float32"}
+
+
+@pytest.mark.parametrize("precision", ["highest", "TF32_TF32_F32"])
+def test_precision_reaches_every_product(precision):
+    def fn(x, w):
+        with jax.default_matmul_precision(precision):
+            y = jnp.tanh(x @ w)
+            return jax.nn.softmax(y @ y.T) @ y
+
+    def products(fn):
+        traced = jax.jit(fn).trace(normal(4, 8), normal(8, 8))
+        lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+        return ["HIGHEST" in line or "tf32" in line for line in lines if "dot_general" in line]
+
+    fused = jaxops.fuse(fn)
+    with jaxops.use_implementation("xla"):
+        assert products(fused) == products(fn) == [True] * 3
+
+
+def test_a_weakly_typed_result_stays_weak():
+    result = jax.eval_shape(jaxops.fuse(lambda x: jax.nn.softmax(x * 2)), jnp.full(3, 1.0))
+    assert result == jax.eval_shape(lambda x: jax.nn.softmax(x * 2), jnp.full(3, 1.0))
+
+
+def test_effects_run_once_and_in_order():
+    seen = []
+
+    @jaxops.fuse
+    def fn(x):
+        y = x @ x
+        jax.debug.callback(lambda y: seen.append(y.item()), y, ordered=True)
+        z = jax.nn.relu(y @ x) + 1
+        jax.debug.callback(lambda z: seen.append(z.item()), z, ordered=True)
+
+    fn(np.float32([[2]]))
+    jax.effects_barrier()
+    assert seen == [4, 9]
