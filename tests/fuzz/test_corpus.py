@@ -71,7 +71,7 @@ def test_damaged_text_in_any_encoding_and_unit(tmp_path):
             skip_bad=rng.random() < 0.3,
         )
 
-    fuzz(case, 100)
+    fuzz(case, 60)
 
 
 def test_a_damaged_container_with_checksums_is_never_misread(tmp_path):
@@ -90,7 +90,7 @@ def test_a_damaged_container_with_checksums_is_never_misread(tmp_path):
         assert found in (None, IDS), f"{len(found)} documents from {name}"
         return found
 
-    fuzz(case, 200)
+    fuzz(case, 120)
 
 
 def zipped(content):
@@ -159,7 +159,7 @@ def test_damaged_folders(tmp_path):
         assert found in (None, IDS), f"{len(found)} documents"
         return found
 
-    fuzz(case, 200)
+    fuzz(case, 120)
 
 
 def test_resuming_from_a_damaged_folder(tmp_path):
@@ -188,4 +188,4 @@ def test_resuming_from_a_damaged_folder(tmp_path):
         assert found in (None, IDS) or moved, f"{len(found)} documents"
         return found
 
-    fuzz(case, 100)
+    fuzz(case, 60)

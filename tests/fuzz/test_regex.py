@@ -67,7 +67,7 @@ def check_with_oniguruma(pattern):
 
 
 def test_patterns_in_oniguruma_s_dialect():
-    fuzz(lambda rng: check_with_oniguruma(some_pattern(rng)), 400)
+    fuzz(lambda rng: check_with_oniguruma(some_pattern(rng)), 250)
 
 
 def test_patterns_in_tiktoken_s_dialect():

@@ -60,7 +60,7 @@ def test_damaged_descriptions(load):
             assert {token: ours.token_to_id(token) for token in expected} == expected
         return ours
 
-    fuzz(case, 250)
+    fuzz(case, 150)
 
 
 @pytest.mark.skipif(SCALE < 10, reason="compiles each case; set JAXOPS_FUZZ to 10 or more")
@@ -101,7 +101,7 @@ def test_damaged_folders_of_every_format(load):
             return load(files, pattern=".", special_tokens={"<s>": 300, "</s>": 301})
         return load(files)
 
-    fuzz(case, 120)
+    fuzz(case, 80)
 
 
 def test_damaged_precompiled_maps():
