@@ -9,6 +9,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 import jaxops
@@ -43,8 +44,12 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"--width is {args.width}, but must be a positive multiple of {HEAD_SIZE}")
 
     block = Block("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    x = jax.random.normal(jax.random.key(0), (1, args.tokens, args.width), block.dtype)
-    params = jax.jit(block.init)(jax.random.key(1), x[:, :1])
+    random = np.random.default_rng(0)
+    x = jnp.asarray(random.normal(size=(1, args.tokens, args.width)), block.dtype)
+    params = jax.tree.map(  # Noise takes as long as trained weights do.
+        lambda like: jnp.asarray(random.normal(0, args.width**-0.5, like.shape), like.dtype),
+        jax.eval_shape(lambda: block.init(jax.random.key(0), x)),
+    )
 
     fused = jaxops.fuse(block.apply)  # This is the only change to the model.
 
@@ -56,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
 
     versions = {"before": block.apply, "after": fused}
     compiled = {name: jax.jit(fn).lower(params, x).compile() for name, fn in versions.items()}
-    before, after = (run(params, x).astype(jnp.float32) for run in compiled.values())
+    before, after = (np.asarray(run(params, x), np.float32) for run in compiled.values())
     print(f"Largest difference: {abs(after - before).max():.1e}")
 
     seconds: dict[str, list[float]] = {name: [] for name in compiled}

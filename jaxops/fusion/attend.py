@@ -42,6 +42,7 @@ class Attend:
     soft_cap: float | None
     divides: tuple[bool, ...]
     bias_factors: tuple[float, ...]
+    bias_sum_dtype: Any
     negated: tuple[bool, ...]
     band: masks.Band
     fill: float | None
@@ -81,8 +82,9 @@ class Attend:
         before = None if low is None or high is None else high - low
         after = None if high is None else 0
         static = (self.scale, self.soft_cap, before, after, self.precision, residual)
-        if self.fill is not None and self._needs_the_fill:
-            return FilledOptions(*static, hidden_logit=self.fill)
+        if self._needs_the_fill or self.bias_sum_dtype is not None:
+            fill = -math.inf if self.fill is None else self.fill
+            return FilledOptions(*static, hidden_logit=fill, bias_sum_dtype=self.bias_sum_dtype)
         return AttentionOptions(*static)
 
     def _as_by_hand(

@@ -47,10 +47,19 @@ def linen_block(dtype=None, width=WIDTH, heads=HEADS):
     return lenient(block.apply), params if width > WIDTH else noise(params)
 
 
+def _nnx_attention(query, key, value, mask, **options):
+    """NNX's own takes its softmax in float32, so the float64 reference borrows Linen's."""
+    if query.dtype == jnp.float64:
+        return linen.dot_product_attention(query, key, value, mask=mask)
+    return nnx.dot_product_attention(query, key, value, mask=mask, **options)
+
+
 class NnxBlock(nnx.Module):
     def __init__(self, rngs):
         self.norm1, self.norm2 = nnx.LayerNorm(WIDTH, rngs=rngs), nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.attend = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=rngs)
+        self.attend = nnx.MultiHeadAttention(
+            HEADS, WIDTH, attention_fn=_nnx_attention, decode=False, rngs=rngs
+        )
         self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
         self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
 

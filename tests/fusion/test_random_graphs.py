@@ -9,7 +9,7 @@ from tests.fusion import graphs
 from tests.fusion.checks import assert_agree
 
 # After a change to a pattern, run a few hundred: JAXOPS_FUSION_SEEDS=300 pytest -k random_graphs
-SEEDS = range(int(os.environ.get("JAXOPS_FUSION_SEEDS", 5)))
+SEEDS = range(int(os.environ.get("JAXOPS_FUSION_SEEDS", 6)))
 
 
 @pytest.mark.one_jax

@@ -119,6 +119,7 @@ def _match(softmax: Softmax, path: Sequence[Step], mixing: Product) -> Match:
         soft_cap=cap,
         divides=tuple(divides for _, divides in logits.scales),
         bias_factors=tuple(factor for _, factor in logits.biases),
+        bias_sum_dtype=logits.bias_sum_dtype if logits.biases else None,
         negated=tuple(condition.negated for condition in conditions),
         band=band,
         fill=logits.fill,

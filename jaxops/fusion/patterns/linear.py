@@ -154,7 +154,9 @@ def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
             raise Mismatch("the matmul has batch axes, so there is no one weight")
         return
     yield from ([match] for match in matches_of(product, search))
-    if has_epilogue and node.output not in search.pinned:
+    # What follows a product that is reduced as well is a norm or a softmax, and no epilogue.
+    is_reduced = any(user.name.startswith("reduce_") for user in node.output.users)
+    if has_epilogue and not is_reduced and node.output not in search.pinned:
         inside: Any = {user for user in followers if user.name in ELEMENTWISE}
         if reason := needed_elsewhere(node.output, inside, "the product"):
             raise Mismatch(reason)

@@ -55,6 +55,7 @@ class Logits:
       scales: arrays, each with whether it divides.
       inner_scale: if there is a cap, `capped(x)` is `tanh(inner_scale * x)`.
       biases: arrays, each with a factor.
+      bias_sum_dtype: the half-precision dtype in which a bias is added, if one is.
       fill: None if nothing is masked.
     """
 
@@ -63,6 +64,7 @@ class Logits:
     scale: float = 1.0
     biases: list[tuple[View, float]] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
+    bias_sum_dtype: Any = None
     fill: float | None = None
 
     @classmethod
@@ -90,6 +92,8 @@ class Logits:
         elif node.name in ("add", "sub"):
             if self.fill is not None:
                 raise Mismatch("a bias is added after the mask, and so to what is masked too")
+            if node.output.dtype.itemsize == 2:
+                self.bias_sum_dtype = node.output.dtype
             sign = 1.0 if node.name == "add" else -1.0
             self.biases.append((source(operands[1 - step.position]), sign))
         elif node.name == "select_n":

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jaxops.dispatch import Kernel, Operands, Results
 from jaxops.ops.attention import forms
 from jaxops.ops.attention.fused import FlatCall
-from jaxops.ops.attention.problem import AttentionOptions
+from jaxops.ops.attention.problem import AttentionOptions, FilledOptions
+from jaxops.ops.softmax.swamping import SWAMPING_BIAS
 
 # This far below the log-sum-exp of up to 2**31 keys, a logit has no weight in float32.
 _MARGIN = 150.0
@@ -22,7 +23,7 @@ _MARGIN = 150.0
 
 def guarded_forward(kernel: Kernel) -> Kernel:
     def adapt(launch: Callable[..., Any], options: AttentionOptions, **operands: Any) -> Results:
-        if options.fill is None:
+        if not isinstance(options, FilledOptions):
             return kernel.adapt(launch, options, **operands)
         results = kernel.adapt(launch, _hiding(options, residual=True), **operands)
 
@@ -31,7 +32,7 @@ def guarded_forward(kernel: Kernel) -> Kernel:
             flat = forms.forward(options, **call.operands)
             return tuple(map(call.restored, flat, ("query", "residual")))
 
-        agrees = _agrees(options.fill, results[1], operands)
+        agrees = _agrees(options, results[1], operands)
         return jax.lax.cond(agrees, lambda: results[: 1 + options.residual], exact)
 
     return dataclasses.replace(kernel, adapt=adapt)
@@ -39,7 +40,7 @@ def guarded_forward(kernel: Kernel) -> Kernel:
 
 def guarded_backward(kernel: Kernel) -> Kernel:
     def adapt(launch: Callable[..., Any], options: AttentionOptions, **operands: Any) -> Results:
-        if options.fill is None:
+        if not isinstance(options, FilledOptions):
             return kernel.adapt(launch, options, **operands)
         gradients = kernel.adapt(launch, _hiding(options), **operands)
 
@@ -48,7 +49,7 @@ def guarded_backward(kernel: Kernel) -> Kernel:
             flat = forms.backward(options, **call.operands)
             return tuple(map(call.restored, flat, ("query", "key", "value")))
 
-        agrees = _agrees(options.fill, operands["residual"], operands)
+        agrees = _agrees(options, operands["residual"], operands)
         return jax.lax.cond(agrees, lambda: gradients, exact)
 
     return dataclasses.replace(kernel, adapt=adapt)
@@ -59,9 +60,10 @@ def _hiding(options: AttentionOptions, **changes: Any) -> AttentionOptions:
     return AttentionOptions(**{name: getattr(options, name) for name in names} | changes)
 
 
-def _agrees(fill: float, residual: jax.Array, operands: Operands) -> jax.Array:
+def _agrees(options: FilledOptions, residual: jax.Array, operands: Operands) -> jax.Array:
     """Half the fill leaves room for a kernel's rounding. A kernel also keeps hidden NaNs out."""
-    above_the_fill = (residual > max(fill, fill / 2) + _MARGIN).all()
-    return (
-        above_the_fill & jnp.isfinite(operands["key"]).all() & jnp.isfinite(operands["value"]).all()
-    )
+    floor = max(options.fill, options.fill / 2)
+    if options.bias_sum_dtype is not None:
+        floor = max(floor, SWAMPING_BIAS)
+    is_finite = jnp.isfinite(operands["key"]).all() & jnp.isfinite(operands["value"]).all()
+    return (residual > floor + _MARGIN).all() & is_finite

@@ -60,9 +60,13 @@ class FilledOptions(AttentionOptions):
     """Attention as written by hand, `softmax(where(visible, logits, fill)) @ value`, for `fuse`.
 
     A hidden key keeps whatever weight `fill` earns it, and a bias of `-inf` is only added.
+
+    Attributes:
+      bias_sum_dtype: the half-precision dtype in which the bias is added, if it is.
     """
 
     hidden_logit: float = -math.inf
+    bias_sum_dtype: Any = None
 
     @property
     def fill(self) -> float:

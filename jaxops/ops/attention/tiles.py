@@ -16,8 +16,9 @@ from jax import lax
 from jaxops.dispatch import Operands
 from jaxops.ops.arguments import accumulator_dtype
 from jaxops.ops.attention.blocks import Block, Blocks, Carry, cut
-from jaxops.ops.attention.problem import AttentionOptions, lengths_of
+from jaxops.ops.attention.problem import AttentionOptions, FilledOptions, lengths_of
 from jaxops.ops.attention.visibility import Visibility, seen_keys
+from jaxops.ops.softmax.swamping import add_bias
 
 
 def for_each_strip(
@@ -148,7 +149,9 @@ class Tile:
         """What the softmax is taken of: `-inf`, or the call's fill, where hidden."""
         logits = self.capped
         if "bias" in self.operands:
-            logits += self.take_scores(self.operands["bias"]).astype(logits.dtype)
+            bias = self.take_scores(self.operands["bias"]).astype(logits.dtype)
+            dtype = self.options.bias_sum_dtype if isinstance(self.options, FilledOptions) else None
+            logits = add_bias(logits, bias, dtype)
         if self.options.fill is None:
             return self.where_visible(logits, -jnp.inf)
         logits = self.where_visible(logits, self.options.fill)

@@ -13,6 +13,7 @@ from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.mosaic import mosaic_kernel
 from jaxops.ops.softmax import derivative, forms
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
+from jaxops.ops.softmax.swamping import SWAMPING_BIAS, add_bias
 from pallas_kernels import softmax as softmax_kernel
 
 _MARGIN = 128.0  # This far below its row's peak, a logit has no weight in float32.
@@ -85,7 +86,9 @@ def _logits(
         logits *= scale.astype(dtype)
     elif options.scale != 1:
         logits *= options.scale
-    return logits if bias is None else logits + bias.astype(dtype)
+    if bias is None:
+        return logits
+    return add_bias(logits, bias.astype(dtype), None if options.fill is None else x.dtype)
 
 
 def _filled(x: jax.Array, keep: jax.Array | None, fill: float) -> jax.Array:
@@ -154,7 +157,9 @@ def _adapt(
     # The kernel drops what is masked: the same thing, if each row keeps a logit far above the fill.
     kept = _filled(_logits(options, x, bias, scale), _keep(x, where, positions), -jnp.inf)
     peak = kept.max(options.axes)
-    agrees = ((peak > options.fill + _MARGIN) & (peak < jnp.inf)).all()
+    may_swamp = bias is not None and x.dtype.itemsize == 2
+    floor = max(options.fill, SWAMPING_BIAS) if may_swamp else options.fill
+    agrees = ((peak > floor + _MARGIN) & (peak < jnp.inf)).all()
     return jax.lax.cond(
         agrees, lambda: (y,), lambda: _xla(options, x, where, bias, scale, positions)
     )
