@@ -101,10 +101,14 @@ def padded_length(longest: int, strategy: Any, *, name: str, remedy: str = "") -
     return int(buckets[buckets >= longest].min())
 
 
-def padding_mask(lengths: np.ndarray, length: int, side: str) -> np.ndarray:
+def padding_mask(
+    lengths: np.ndarray, length: int, side: str, out: np.ndarray | None = None
+) -> np.ndarray:
     """bool[rows, length]: true where rows of these lengths lie, with the padding on `side`."""
-    columns = np.arange(length, dtype=np.int32)
-    return columns < lengths[:, None] if side == "right" else columns >= length - lengths[:, None]
+    narrow = np.min_scalar_type(length)  # The comparison takes time in proportion to its bytes.
+    columns = np.arange(length, dtype=narrow)
+    columns = columns if side == "right" else columns[::-1].copy()
+    return np.less(columns, lengths.astype(narrow)[:, None], out=out)
 
 
 def place(values: np.ndarray, mask: np.ndarray, fill: Any) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Tokens that are found in the text as they stand, before it is split."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Mapping
 
 import jax
@@ -19,6 +21,7 @@ from jaxops.text.core.arrays import (
     read_chunk,
     take,
 )
+from jaxops.text.core.native import run_if
 from jaxops.text.core.scans import last_marked, next_marked, positions_of, running_count
 from jaxops.text.core.stream import ADDED, AFTER_ADDED, BEFORE_ADDED, GAP, Stream
 from jaxops.text.core.struct import Array, static, struct
@@ -28,6 +31,7 @@ from jaxops.text.tables.trie import NO_VALUE, Trie
 # A trie value is an id above these flags.
 _LSTRIP, _RSTRIP, _SINGLE_WORD, _SPECIAL = 1, 2, 4, 8
 _FLAG_BITS = 4
+_FEW_BEGINNINGS = 8  # Comparing with so many costs less than one look-up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +50,9 @@ class AddedTokens:
     """Finds the leftmost, longest matches. One that is then turned down still hides the others."""
 
     trie: Trie
-    beginnings: Array  # bool[256 * 256]: whether some token can begin with these two bytes
+    # How tokens begin: a few bytes each if they are few, or else as bool[256 * 256], by two bytes.
+    few_beginnings: tuple[bytes, ...] = static()
+    beginnings: Array | None
     word: CharacterTable | None  # Only if some token is `single_word`,
     whitespace: CharacterTable | None  # and only if some token strips.
     skip_special: bool = static(default=False)
@@ -71,27 +77,35 @@ class AddedTokens:
                 for token in tokens.values()
             ]
         )
+        starts = tuple(sorted({key[:4] for key in keys}))
+        are_few = len(starts) <= _FEW_BEGINNINGS
         beginnings = np.zeros((256, 256), bool)
-        for key in keys:
-            beginnings[tuple(key[:2])] = True
+        for start in starts:
+            beginnings[tuple(start[:2])] = True
 
         def table_for(flags: int, name: str) -> CharacterTable | None:
             return CharacterTable.build(unicode.members(name)) if (values & flags).any() else None
 
         return cls(
             Trie.of_bytes(keys, values),
-            beginnings.ravel(),
+            few_beginnings=starts if are_few else (),
+            beginnings=None if are_few else beginnings.ravel(),
             word=table_for(_SINGLE_WORD, "word"),
             whitespace=table_for(_LSTRIP | _RSTRIP, "whitespace"),
         )
 
     def __call__(self, stream: Stream) -> Stream:
         byte = neighbours(stream.data, GAP)
-        pairs = byte(0).astype(jnp.int32) << 8 | byte(1).astype(jnp.int32)
-        candidates = once(take(self.beginnings, pairs))
-        return lax.cond(
-            any_true(candidates), lambda: self._extract(stream, candidates), lambda: stream
-        )
+        if self.beginnings is None:
+
+            def begins_with(start: bytes) -> jax.Array:
+                return functools.reduce(operator.and_, (byte(k) == x for k, x in enumerate(start)))
+
+            candidates = once(functools.reduce(operator.or_, map(begins_with, self.few_beginnings)))
+        else:
+            pairs = byte(0).astype(jnp.int32) << 8 | byte(1).astype(jnp.int32)
+            candidates = once(take(self.beginnings, pairs))
+        return run_if(any_true(candidates), lambda same: self._extract(same, candidates), stream)
 
     def _extract(self, stream: Stream, candidates: jax.Array) -> Stream:
         lanes = lane_count(256, stream.size, share=32)

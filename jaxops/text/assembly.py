@@ -1,14 +1,16 @@
 """Arranging tokenized texts in rows on the host: truncation, windows and special tokens."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.batching.padding import padding_mask
 from jaxops.batching.ragged import Ragged, run_indices
 from jaxops.text.chunks import Tokenized
+from jaxops.text.copying import copy_runs, empty, filled, runs
 from jaxops.text.encoding import Encoding
-from jaxops.text.layout import BLANK, Layout
+from jaxops.text.layout import BLANK, Layout, Padding
 
 
 class _Windows(NamedTuple):
@@ -19,58 +21,78 @@ class _Windows(NamedTuple):
     kept: list[np.ndarray]
 
 
+class Column(NamedTuple):
+    """The first or the second text of each input: those of `tokenized` from `first` on."""
+
+    tokenized: Tokenized
+    first: int
+
+
 def assemble(
-    sequences: Sequence[Tokenized], valid: np.ndarray, layout: Layout, stride: int | None
+    columns: Sequence[Column],
+    valid: np.ndarray,
+    layout: Layout,
+    stride: int | None,
+    padding: Padding | None = None,
+    width_for: Callable[[int], int] = int,
 ) -> Encoding:
-    """An `Encoding` whose per-token fields are `Ragged`."""
-    totals = [sequence.lengths for sequence in sequences]
+    """Rows of `width_for(longest)` tokens, or with no `padding`, fields that are `Ragged`."""
+    totals = [tokenized.lengths[first : first + len(valid)] for tokenized, first in columns]
     kept = layout.kept_lengths(totals)
     _check_room(totals, kept, layout, stride)
     truncated = np.sum(kept, axis=0) < np.sum(totals, axis=0)
     windows = _windows(totals, kept, stride, from_left=layout.truncation_side == "left")
-    lengths = sum(windows.kept) + layout.specials
-    row_splits = np.concatenate([[0], np.cumsum(lengths)])
+    lengths = np.sum(windows.kept, axis=0) + layout.specials
 
-    has_offsets = "start" in sequences[0].fields
-    blanks = {"ids": 0} | (BLANK if has_offsets else {"type_ids": 0})
-    result: dict[str, np.ndarray] = {name: np.zeros(row_splits[-1], np.int32) for name in blanks}
-    cursors = row_splits[:-1]
-    for part in layout.template:
-        targets: np.ndarray | slice
-        values: dict[str, Any]
-        if part.sequence is None:
-            values = blanks | {"ids": part.token, "type_ids": part.type_id}
-            targets, cursors = cursors, cursors + 1
-        else:
-            sequence, sizes = sequences[part.sequence], windows.kept[part.sequence]
-            firsts = sequence.starts[windows.inputs] + windows.skipped[part.sequence]
-            sources = runs(firsts, sizes)
-            fields = {name: field[sources] for name, field in sequence.fields.items()}
-            is_first = run_indices(0 * sizes, sizes) == 0 if has_offsets else None
-            values = layout.token_values(part, fields, is_first)
-            targets = runs(cursors, sizes)
-            cursors = cursors + sizes
-        for name, value in values.items():
-            if np.ndim(value) or value:
-                result[name][targets] = value
-
+    has_offsets = "start" in columns[0].tokenized.parts[0]
+    shape: tuple[int, ...]
+    if padding is None:
+        row_splits = np.concatenate([[0], np.cumsum(lengths)])
+        shape, cursors = (row_splits[-1],), row_splits[:-1]
+        mask, ids = filled(shape, True, bool), empty(shape, np.int32)
+    else:
+        shape = len(lengths), (width := width_for(int(lengths.max(initial=0))))
+        cursors = np.arange(len(lengths)) * width + (padding.side == "left") * (width - lengths)
+        mask = padding_mask(lengths, width, padding.side, out=empty(shape, bool))
+        ids = filled(shape, padding.id, np.int32)
+    result = {"ids": ids, "type_ids": np.zeros(shape, np.int32)}  # Untouched zeros take no time.
     if has_offsets:
-        result["offsets"] = np.column_stack([result.pop("start"), result.pop("end")])
-    result["mask"] = np.ones(row_splits[-1], bool)
+        result |= {name: filled(shape, blank, np.int32) for name, blank in BLANK.items()}
+    flat = {name: array.reshape(-1) for name, array in result.items()}
+
+    for part in layout.template:
+        if part.sequence is None:
+            flat["ids"][cursors] = part.token
+            if part.type_id:
+                flat["type_ids"][cursors] = part.type_id
+            cursors = cursors + 1
+            continue
+        (tokenized, first), sizes = columns[part.sequence], windows.kept[part.sequence]
+        texts = first + windows.inputs
+        starts = tokenized.starts[texts] + windows.skipped[part.sequence]
+        for fields, own in tokenized.by_part(texts):
+            if has_offsets:
+                sources, targets = runs(starts[own], sizes[own]), runs(cursors[own], sizes[own])
+                taken = {name: field[sources] for name, field in fields.items()}
+                is_first = run_indices(0 * sizes[own], sizes[own]) == 0
+                for name, value in layout.token_values(part, taken, is_first).items():
+                    flat[name][targets] = value
+                continue
+            copy_runs(flat["ids"], cursors[own], fields["ids"], starts[own], sizes[own])
+            if part.type_id:
+                flat["type_ids"][runs(cursors[own], sizes[own])] = part.type_id
+        cursors = cursors + sizes
+
+    result["mask"] = mask
+    if has_offsets:
+        result["offsets"] = np.stack([result.pop("start"), result.pop("end")], axis=-1)
     return Encoding(
         lengths=np.asarray(lengths, np.int32),
         truncated=truncated[windows.inputs],
         valid=valid[windows.inputs],
         source_rows=None if stride is None else windows.inputs.astype(np.int32),
-        **{name: Ragged(values, row_splits) for name, values in result.items()},
+        **{name: each if padding else Ragged(each, row_splits) for name, each in result.items()},
     )
-
-
-def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray | slice:
-    """An index for these runs. Where they follow one another it is a slice, which is free."""
-    if len(starts) and np.array_equal(starts[1:], starts[:-1] + lengths[:-1]):
-        return slice(starts[0], starts[-1] + lengths[-1])
-    return run_indices(starts, lengths)
 
 
 def _check_room(

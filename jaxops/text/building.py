@@ -13,8 +13,10 @@ from jaxops.text.decoders.tables import DecoderTables
 from jaxops.text.files.config import Config
 from jaxops.text.files.spec import Spec
 from jaxops.text.models.vocab import MAX_ID, Model, check_sizes
+from jaxops.text.normalizers import bert
 from jaxops.text.normalizers.on_host import normalize_strings
 from jaxops.text.pipeline import Pipeline
+from jaxops.text.pre_tokenizers import words
 from jaxops.text.pre_tokenizers.byte_level import SpellBytes
 from jaxops.text.pre_tokenizers.metaspace import Metaspace
 from jaxops.text.tokenizer import Tokenizer, Vocabulary
@@ -25,13 +27,18 @@ _KEEP_ASCII = {"NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
 def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool) -> Tokenizer:
     """With `renumber`, added tokens get their ids as the reference gives them, not as listed."""
     normalizer_specs = spec["normalizer"].components("normalizers")
-    normalizing = _stages(normalizer_specs, normalizers.LOADERS)
-    splitting = _stages(spec["pre_tokenizer"].components("pretokenizers"), pre_tokenizers.LOADERS)
+    splitter_specs = spec["pre_tokenizer"].components("pretokenizers")
+    splitting = _stages(splitter_specs, pre_tokenizers.LOADERS)
     post_processor = post_processors.load(spec["post_processor"])
     byte_level = bool(splitting) and isinstance(splitting[-1], SpellBytes)
     model = models.with_type(spec["model"]).load(models.LOADERS, byte_level)
 
     added = _read_added_tokens(spec["added_tokens"], model, renumber)
+    if _only_splits_chinese(normalizer_specs, splitter_specs, added):
+        normalizing = bert.load(normalizer_specs[0], space_chinese=False)
+        splitting = words.load_bert(splitter_specs[0], split_chinese=True)
+    else:
+        normalizing = _stages(normalizer_specs, normalizers.LOADERS)
     keeps_ascii = all(each["type"].value in _KEEP_ASCII for each in normalizer_specs)
     with spec["added_tokens"].blamed():
         raw = {token.content: token for token in added if not token.normalized}
@@ -70,6 +77,21 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
 
 def _stages(components: list[Spec], loaders: dict) -> tuple[Stage, ...]:
     return tuple(stage for component in components for stage in component.load(loaders))
+
+
+def _only_splits_chinese(
+    normalizing: list[Spec], splitting: list[Spec], added: list[AddedToken]
+) -> bool:
+    """Whether BERT puts spaces around Chinese characters only to split there and drop them.
+
+    Splitting at once gives the same words, and spares rewriting all of a Chinese text.
+    """
+    return (
+        [each["type"].value for each in splitting] == ["BertPreTokenizer"]
+        and len(normalizing) == 1
+        and bert.handles_chinese(normalizing[0])
+        and not any(token.normalized for token in added)
+    )
 
 
 def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedToken]:

@@ -1,6 +1,5 @@
 """`tokenize` and `tokenize_ragged`: from Python strings, with the shapes chosen for you."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,13 +7,12 @@ import jax
 import numpy as np
 from jax.extend.backend import get_default_device
 
-from jaxops.batching.padding import Strategy, padded_length, padding_mask, place
-from jaxops.batching.ragged import Ragged, run_indices
-from jaxops.text.assembly import assemble, runs
-from jaxops.text.batch import as_list, to_utf8
-from jaxops.text.chunks import Tokenized, tokenize_texts
+from jaxops.batching.padding import Strategy, padded_length
+from jaxops.text.assembly import Column, assemble
+from jaxops.text.chunks import tokenize_texts
 from jaxops.text.encoding import Encoding
-from jaxops.text.layout import BLANK, Layout, Padding, Side, Truncation, check_integer
+from jaxops.text.inputs import Input, joined
+from jaxops.text.layout import Layout, Padding, Side, Truncation, check_integer
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
 Texts = Iterable[str | bytes] | Iterable[Iterable[str | bytes]]
@@ -63,33 +61,25 @@ def tokenize(
             raise ValueError("padding='max_length' needs max_length")
         padding = max_length
     padded_length(0, padding, name="padding")  # Refuse a bad strategy before the work.
-    ragged = tokenize_ragged(
-        tokenizer,
-        strings,
-        pairs,
+
+    def width_for(longest: int) -> int:
+        width = padded_length(longest, padding, name="padding", remedy="Pass max_length to cut it.")
+        return min(width, max_length) if isinstance(padding, str) and max_length else width
+
+    layout = Layout(
+        tokenizer._post_processor,
+        is_pair=pairs is not None,
         max_length=max_length,
-        stride=stride,
-        device=device,
-        batch_size=batch_size,
         add_special_tokens=add_special_tokens,
-        split_special_tokens=split_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
-        return_offsets=return_offsets,
-        is_split_into_words=is_split_into_words,
+        words_are_given=is_split_into_words,
     )
-    longest = int(ragged.lengths.max(initial=0))
-    length = padded_length(longest, padding, name="padding", remedy="Pass max_length to cut it.")
-    if isinstance(padding, str) and max_length is not None:
-        length = min(length, max_length)
-    mask = padding_mask(ragged.lengths, length, pad.side)
-    fills = BLANK | {"ids": pad.id, "offsets": 0}
-    padded = {
-        name: _padded(field.values, mask, fills[name])
-        for name, field in vars(ragged).items()
-        if isinstance(field, Ragged) and name != "mask"
-    }
-    return dataclasses.replace(ragged, mask=mask, **padded)
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
+    columns, valid = _columns(
+        tokenizer, strings, pairs, layout, stride, device, batch_size, options
+    )
+    return assemble(columns, valid, layout, stride, pad, width_for)
 
 
 def tokenize_ragged(
@@ -119,94 +109,57 @@ def tokenize_ragged(
         truncation_side=truncation_side,
         words_are_given=is_split_into_words,
     )
-    if stride is not None:
-        if max_length is None:
-            raise ValueError("stride needs max_length, the size of a window")
-        if check_integer("stride", stride, 0) >= max_length - layout.specials:
-            raise ValueError(
-                f"stride={stride} leaves no room to advance: a window of max_length={max_length} "
-                f"holds {max_length - layout.specials} of the text's tokens"
-            )
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
+    columns, valid = _columns(
+        tokenizer, strings, pairs, layout, stride, device, batch_size, options
+    )
+    return assemble(columns, valid, layout, stride)
+
+
+def _columns(
+    tokenizer: Tokenizer,
+    strings: Texts,
+    pairs: Texts | None,
+    layout: Layout,
+    stride: int | None,
+    device: Any,
+    batch_size: int | None,
+    options: dict[str, bool],
+) -> tuple[list[Column], np.ndarray]:
+    """The tokens of the first texts and of the second, and which inputs are valid."""
+    _check_stride(stride, layout)
     if batch_size is not None:
         check_integer("batch_size", batch_size, 1)
-    inputs = {"strings": strings} if pairs is None else {"strings": strings, "pairs": pairs}
-    columns = [_Column.read(texts, name, is_split_into_words) for name, texts in inputs.items()]
-    if len(columns[0].valid) != len(columns[-1].valid):
-        raise ValueError(
-            f"strings and pairs must line up, but they have {len(columns[0].valid)} and "
-            f"{len(columns[-1].valid)} items"
-        )
-
-    # With an empty text at the end there is always one, and so every field, to take shapes from.
-    tokenized = tokenize_texts(
-        tokenizer._pipeline,
-        [text for column in columns for text in column.texts] + [b""],
-        _choose_device(device),
-        batch_size,
-        split_special_tokens=bool(split_special_tokens),
-        offsets=bool(return_offsets),
-    )
-    firsts = 0, len(columns[0].texts)
-    sequences = [
-        column.rows(tokenized, first) for column, first in zip(columns, firsts, strict=False)
-    ]
-    return assemble(sequences, columns[0].valid & columns[-1].valid, layout, stride)
-
-
-def _padded(values: np.ndarray, mask: np.ndarray, fill: int) -> np.ndarray:
-    if fill == 0 and not values.any():  # As type ids mostly are. Fresh zeros take no time.
-        return np.zeros(mask.shape + values.shape[1:], values.dtype)
-    return place(values, mask, fill)
-
-
-def _choose_device(device: Any) -> jax.Device:
     if device is not None and not isinstance(device, jax.Device):
         raise TypeError(f"device must be one of jax.devices(), but it is {device!r}")
-    return get_default_device() if device is None else device
+    device = get_default_device() if device is None else device
+    given = {"strings": strings} if pairs is None else {"strings": strings, "pairs": pairs}
+    inputs = [Input.read(texts, name, layout.words_are_given) for name, texts in given.items()]
+    if len(inputs[0].valid) != len(inputs[-1].valid):
+        raise ValueError(
+            f"strings and pairs must line up, but they have {len(inputs[0].valid)} and "
+            f"{len(inputs[-1].valid)} items"
+        )
+    try:
+        tokenized = tokenize_texts(
+            tokenizer._pipeline, joined(inputs), device, batch_size, **options
+        )
+    except UnicodeEncodeError:
+        for each in inputs:
+            each.as_bytes()  # This names the string.
+        raise
+    firsts = 0, len(inputs[0].texts)
+    columns = [each.column(tokenized, first) for each, first in zip(inputs, firsts, strict=False)]
+    return columns, inputs[0].valid & inputs[-1].valid
 
 
-@dataclasses.dataclass(frozen=True)
-class _Column:
-    """The first texts of all rows, or their second ones."""
-
-    texts: list[bytes]
-    word_counts: np.ndarray | None  # Of each row, if the texts are words.
-    valid: np.ndarray
-
-    @classmethod
-    def read(cls, items: Any, name: str, are_words: bool) -> "_Column":
-        items = as_list(items, name, "lists of words" if are_words else "strings")
-        if not are_words:
-            texts, valid = _valid_utf8(items, name)
-            return cls(texts, None, valid)
-        rows = [_valid_utf8(words, f"{name}[{index}]") for index, words in enumerate(items)]
-        texts = [word for words, valid in rows if valid.all() for word in words]
-        valid = np.array([valid.all() for _, valid in rows], bool)
-        return cls(texts, np.array([len(words) for words, _ in rows], np.int64) * valid, valid)
-
-    def rows(self, tokenized: Tokenized, first: int) -> Tokenized:
-        """This column's rows, whose texts begin at `first` in `tokenized`."""
-        own = slice(first, first + len(self.texts))
-        starts, lengths = tokenized.starts[own], tokenized.lengths[own]
-        if self.word_counts is None:
-            return Tokenized(tokenized.fields, starts, lengths)
-        tokens = runs(starts, lengths)
-        fields = {name: field[tokens] for name, field in tokenized.fields.items()}
-        fields["text"] = np.repeat(run_indices(0 * self.word_counts, self.word_counts), lengths)
-        splits = np.concatenate([[0], lengths.cumsum()])[
-            np.concatenate([[0], self.word_counts.cumsum()])
-        ]
-        return Tokenized(fields, splits[:-1], np.diff(splits))
-
-
-def _valid_utf8(items: Any, name: str) -> tuple[list[bytes], np.ndarray]:
-    """The items as bytes, emptied where they are not UTF-8, and which of them are."""
-    items = as_list(items, name, "strings")
-    texts, valid = to_utf8(items, name), np.ones(len(items), bool)
-    if set(map(type, items)) != {str}:
-        for index, text in enumerate(texts):
-            try:
-                text.decode()
-            except UnicodeDecodeError:
-                texts[index], valid[index] = b"", False
-    return texts, valid
+def _check_stride(stride: int | None, layout: Layout) -> None:
+    if stride is None:
+        return
+    if layout.max_length is None:
+        raise ValueError("stride needs max_length, the size of a window")
+    if check_integer("stride", stride, 0) >= (room := layout.max_length - layout.specials):
+        raise ValueError(
+            f"stride={stride} leaves no room to advance: a window of "
+            f"max_length={layout.max_length} holds {room} of the text's tokens"
+        )

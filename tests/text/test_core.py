@@ -3,15 +3,18 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxops.text.added_tokens import follow_chain
 from jaxops.text.core import scans, utf8
-from jaxops.text.core.arrays import schedule_for
+from jaxops.text.core.arrays import put, schedule_for, take
+from jaxops.text.core.native import native_loop
 from jaxops.text.core.rewrite import KEEP, pool_of, rewrite
 from jaxops.text.core.stream import GAP, Stream
 from jaxops.text.models import float64
+from jaxops.text.models.pieces import Pieces
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.hash_table import HashTable
 from jaxops.text.tables.trie import Trie
@@ -46,11 +49,27 @@ def test_scans_of_a_mask(run, rng):
     assert positions[:count].tolist() == marked
 
 
-def test_group_by_key(run, rng):
-    keys = rng.integers(0, 6, 100, np.int32)
-    order, ends = run(lambda keys: scans.group_by_key(keys.__getitem__, 80, 100, 7), keys)
-    assert order[:80].tolist() == sorted(range(80), key=keys.__getitem__)
-    assert ends.tolist() == [sum(keys[:80] <= key) for key in range(7)]
+def test_compact(run, rng):
+    values, mask = rng.integers(-9, 9, 128, np.int32), rng.random(128) < 0.4
+    found, count = run(scans.compact, values, mask)
+    assert found[:count].tolist() == values[mask].tolist()
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_each_run_is_visited_once_with_its_length(exact):
+    runs = [(0, 1), (1, 31), (32, 32), (65, 33), (100, 2), (127, 34), (170, 149), (319, 1)]
+    first, last = np.zeros((2, 320), bool)
+    for start, length in runs:
+        first[start] = last[start + length - 1] = True
+    last[110] = True  # The end of a run that is left out.
+
+    def note(start, length, lengths):
+        return put(lengths, start, take(lengths, start) + length)
+
+    visit = jax.jit(lambda *masks: Pieces(*masks).one_by_one(note, jnp.zeros(320, "int32"), exact))
+    found = np.asarray(visit(first, last))
+    expected = [(start, length if exact else min(length, 33)) for start, length in runs]
+    assert [(at, found[at]) for at in np.flatnonzero(found)] == expected
 
 
 def test_rewrite_cuts_a_row_between_characters_and_leaves_the_others(run):
@@ -65,6 +84,32 @@ def test_rewrite_cuts_a_row_between_characters_and_leaves_the_others(run):
     assert found == ["ééééa", "é" * 14 + "a", "", "a" * 31]
     assert stream.overflow.tolist() == [0, 6, 0, 0]
     assert stream.origins[:9].tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 3]
+
+
+def test_rewrite_carries_tokens_splits_and_origins_along(run, rng):
+    data = rng.choice([*b"aaaaaaaaaaaax-", GAP], (3, 96)).astype(np.uint8)
+    data[:, -1] = GAP
+    pool, (expand, delete) = pool_of([b"0123456789", b""])
+    edits = np.select([data == ord("x"), data == ord("-")], [expand, delete], KEEP).ravel()
+    tokens = np.where((data == ord("a")) & (rng.random(data.shape) < 0.1), 7, -1).astype(np.int32)
+    splits, origins = rng.random(data.shape) < 0.1, rng.integers(0, 99, data.shape, np.int32)
+    fields = [each.ravel() for each in (data, tokens, splits, origins)]
+    found = run(rewrite_wide, Stream(*fields, np.zeros(3, np.int32), 320), edits, pool)
+    for row in range(3):
+        expected = []
+        for at, byte in enumerate(data[row, :-1]):
+            new = {ord("x"): b"0123456789", ord("-"): b""}.get(byte, [byte])
+            for k, each in enumerate([] if byte == data[row, at + 1] == GAP else new):
+                marks = (-1, False) if k else (tokens[row, at], splits[row, at])
+                expected.append((each, *marks, origins[row, at]))
+        columns = [each.reshape(3, -1)[row] for each in jax.tree.leaves(found)[:4]]
+        assert list(zip(*columns, strict=True))[: len(expected)] == expected
+        assert set(columns[0][len(expected) :]) == {GAP}
+        assert set(columns[1][len(expected) :]) == {-1}
+
+
+def rewrite_wide(stream, edits, pool):
+    return rewrite(stream, edits, pool, growth=10)
 
 
 def test_utf8_errors_are_python_s():
@@ -93,15 +138,17 @@ def test_utf8_errors_are_python_s():
     assert errors.tolist() == [row.decode(errors="ignore").encode() != row for row in rows]
 
 
-def test_character_table_over_all_of_unicode():
+def test_character_table_over_all_of_unicode(run):
     points = np.r_[0:0xD800, 0xE000:CODE_POINTS]
-    data = "".join(map(chr, points)).encode() + bytes([GAP])
+    data = "".join(map(chr, points)).encode() + bytes([GAP]) * 32
     table = CharacterTable.build(
         np.arange(CODE_POINTS, dtype=np.int32).clip(0, 0x100000), marker=-1
     )
-    found = jax.jit(CharacterTable.of_bytes)(table, np.frombuffer(data, np.uint8))
+    found = run(CharacterTable.of_bytes, table, np.frombuffer(data, np.uint8))
     sizes = [len(chr(point).encode()) for point in points]
-    np.testing.assert_array_equal(found, np.append(np.repeat(points.clip(0, 0x100000), sizes), -1))
+    np.testing.assert_array_equal(
+        found, np.append(np.repeat(points.clip(0, 0x100000), sizes), [-1] * 32)
+    )
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000])
@@ -144,3 +191,11 @@ def test_float64_addition_is_exact(rng):
 
     a, b = draw(), draw()
     np.testing.assert_array_equal(jax.jit(float64.add)(halves(a), halves(b)), halves(a + b))
+
+
+def test_a_native_loop_may_leave_an_operand_unused():
+    def total(unused, step):
+        carry = jnp.int32(0), unused
+        return native_loop(5, lambda i, c: (c[0] + i * step + c[1] * 0, c[1]), carry)[0]
+
+    assert jax.jit(lambda unused: total(unused, jnp.int32(2) + 1))(np.int32(7)) == 30

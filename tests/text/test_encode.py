@@ -1,5 +1,6 @@
 """`encode` under JAX's transformations, and on rows that are bad or do not fit."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -90,7 +91,26 @@ def test_sharded_rows(axis_type):
     tokenizer = jax.device_put(tiny(), NamedSharding(mesh, PartitionSpec()))
     compiled = jax.jit(function).lower(tokenizer, batch).compile()
     assert rows_of(compiled(tokenizer, batch)) == IDS
-    assert axis_type == AxisType.Auto or "all-gather" not in compiled.as_text()
+    assert not re.search("all-gather|all-reduce|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize(
+    "case", ["only results", "uneven", "beside manual", "beside explicit", "in context"]
+)
+def test_automatic_axes_never_split_a_row(case):
+    kinds = AxisType.Explicit if case == "beside explicit" else AxisType.Auto, AxisType.Auto
+    mesh = jax.make_mesh((2, 2), ("rows", "other"), kinds, devices=jax.devices("cpu"))
+    rows, count = NamedSharding(mesh, PartitionSpec("rows")), 6 if case == "uneven" else 8
+    function = functools.partial(encode, jax.device_get(tiny()))
+    batch = text.from_strings(STRINGS[:count])
+    if case == "beside manual":
+        function = jax.shard_map(
+            function, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec, axis_names={"rows"}
+        )
+    if case not in ("only results", "in context"):
+        batch = jax.device_put(batch, rows)
+    with jax.set_mesh(mesh) if case == "in context" else contextlib.nullcontext():
+        assert rows_of(jax.jit(function, out_shardings=rows)(batch)) == IDS[:count]
 
 
 def test_inside_grad_with_x64_and_without_jit():

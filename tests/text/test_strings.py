@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text import chunks
+from jaxops.text import planner
 from tests.text.reference import BERT, GPT2, PROSE, assert_same, hub, one_jax
 from tests.text.test_encode import tiny
 
@@ -66,13 +66,14 @@ def test_no_strings_and_invalid_bytes():
 @pytest.fixture
 def chunk_sizes(monkeypatch):
     """The size of each chunk that is sent to the device."""
-    sizes, run = [], chunks._tokenize_chunk
+    sizes, take = [], planner.Planner.take
 
-    def noting(pipeline, chunk, *args, **options):
-        sizes.append(chunk.size)
-        return run(pipeline, chunk, *args, **options)
+    def noting(self):
+        if chunk := take(self):
+            sizes.append(chunk.data.size)
+        return chunk
 
-    monkeypatch.setattr(chunks, "_tokenize_chunk", noting)
+    monkeypatch.setattr(planner.Planner, "take", noting)
     return sizes
 
 
@@ -82,7 +83,7 @@ def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes):
         words = rng.integers(0, 60, count)
         found = text.tokenize(tiny(), ["b " * n for n in words])
         assert found.lengths.tolist() == (found.ids == 2).sum(axis=1).tolist() == words.tolist()
-    assert set(chunk_sizes) == set(chunks.CHUNK_SIZES[:3])
+    assert set(chunk_sizes) == set(planner.CHUNK_SIZES[:3])
 
 
 def test_one_long_document_does_not_pad_the_others(chunk_sizes):
@@ -103,10 +104,31 @@ def test_text_that_grows_elevenfold_is_whole():
 
 
 def test_a_text_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_SIZES", chunks.CHUNK_SIZES[:1])
+    monkeypatch.setattr(planner, "CHUNK_SIZES", planner.CHUNK_SIZES[:1])
     for long in ("a" * 4095, "ﷺ" * 200):
         with pytest.raises(ValueError, match=r"text 1 has \d+ bytes; the limit is 4094"):
             text.tokenize(tiny("NFKD"), ["a", long])
+
+
+def test_strings_are_encoded_as_the_chunks_need_them():
+    strings = ["é " * 900 + "a", "b"] * 400
+    found = text.tokenize(tiny(), strings, padding_side="left", pad_id=9)
+    assert found.ids.tolist() == [[0] * 900 + [1], [9] * 900 + [2]] * 400
+    assert found.mask.sum(axis=1).tolist() == [901, 1] * 400
+    with pytest.raises(ValueError, match=r"pairs\[799\] has a lone surrogate"):
+        text.tokenize(tiny(), strings, [*strings[:-1], "\udc80"])
+
+
+@pytest.mark.parametrize("name", [GPT2, one_jax(BERT)])
+def test_every_way_through_the_pieces(name):
+    """Repeats, more new pieces of one length than can wait, and each length around a limit."""
+    rng, letters = np.random.default_rng(0), re.sub("[^a-z]", "", PROSE)
+    crowd = ["".join(rng.choice(list("etaoinsr"), 7)) for _ in range(6000)]
+    lengths = [*range(1, 70), 99, 100, 101, *range(507, 514), 1000]
+    words = [letters[at : at + n] for n in lengths for at in (0, 0, 300)] + [
+        "a" * n for n in lengths
+    ]
+    assert_same(*hub(name), [" ".join(crowd * 2), *words, " ".join(words)], decode=False)
 
 
 def test_threads_pickling_and_other_settings():

@@ -14,7 +14,7 @@ from jaxops.text.core.struct import Array
 
 State = TypeVar("State")
 
-_MARGIN = 32
+MARGIN = 32
 _on_cpu = ContextVar("on_cpu", default=True)
 
 
@@ -46,32 +46,38 @@ def lane_count(cpu: int, size: int, *, share: int) -> int:
 def take(table: Array, indices: Any) -> jax.Array:
     """`table[indices]` on the first axis. An index out of range reads some entry, harmlessly."""
     if jnp.ndim(indices) == 0:
-        return lax.dynamic_index_in_dim(
-            table, indices, keepdims=False, allow_negative_indices=False
-        )
+        return lax.dynamic_index_in_dim(table, _unsigned(indices), keepdims=False)
     return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def put(array: jax.Array, indices: Any, values: Any, where: jax.Array | None = None) -> jax.Array:
-    """`array[indices] = values` on the first axis, for the entries that `where` picks."""
-    if jnp.ndim(indices) == 0 and where is None:
-        update = jnp.asarray(values, array.dtype)[None]
-        return lax.dynamic_update_slice_in_dim(
-            array, update, indices, 0, allow_negative_indices=False
-        )
+    """`array[indices] = values` on the first axis, for the entries that `where` picks.
+
+    Of several indices, those out of range are dropped. A single one writes the last entry instead.
+    """
+    if jnp.ndim(indices) == 0:
+        values = jnp.asarray(values, array.dtype)
+        if where is not None:
+            values = jnp.where(where, values, once(take(array, indices)))
+        return write_chunk(array, indices, values[None])
     if where is not None:
         indices = jnp.where(where, indices, -1)
     return array.at[indices].set(values, mode="drop", wrap_negative_indices=False)
 
 
-def read_chunk(array: jax.Array, first: jax.Array, size: int) -> jax.Array:
+def read_chunk(array: Array, first: jax.Array | int, size: int) -> jax.Array:
     """`array[first : first + size]`, which must lie inside it."""
-    return lax.dynamic_slice_in_dim(array, first, size, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(array, _unsigned(first), size)
 
 
 def write_chunk(array: jax.Array, first: jax.Array, values: jax.Array) -> jax.Array:
     """`array[first : first + len(values)] = values`, which must lie inside it."""
-    return lax.dynamic_update_slice_in_dim(array, values, first, 0, allow_negative_indices=False)
+    return lax.dynamic_update_slice_in_dim(array, values, _unsigned(first), 0)
+
+
+def _unsigned(index: Any) -> jax.Array:
+    """XLA clamps every index. An unsigned one has just one bound to check."""
+    return lax.convert_element_type(index, jnp.uint32)
 
 
 def once(values: State) -> State:
@@ -83,12 +89,24 @@ def once(values: State) -> State:
     return lax.optimization_barrier(values)
 
 
+def with_margins(array: jax.Array, fill: Any) -> jax.Array:
+    """`array` between two stretches of `MARGIN` entries."""
+    # XLA:CPU vectorises neither `pad` nor a margin of odd size.
+    margin = jnp.full(MARGIN, fill, array.dtype)
+    return once(jnp.concatenate([margin, array, margin]))
+
+
 def neighbours(array: jax.Array, fill: Any) -> Callable[[int], jax.Array]:
     """A function from a small `k` to `array[i + k]` for all `i`; `fill` outside."""
-    # XLA:CPU vectorises neither `pad` nor a margin of odd size.
-    margin = jnp.full(_MARGIN, fill, array.dtype)
-    padded = once(jnp.concatenate([margin, array, margin]))
-    return lambda k: lax.slice_in_dim(padded, _MARGIN + k, _MARGIN + k + array.shape[0])
+    padded = with_margins(array, fill)
+    return lambda k: lax.slice_in_dim(padded, MARGIN + k, MARGIN + k + array.shape[0])
+
+
+def fold(combine: Callable[[Any, Any], Any], array: jax.Array) -> jax.Array:
+    """Reduce a first axis of 2 ** n entries by halves, which XLA:CPU does without branches."""
+    while len(array) > 1:
+        array = combine(*jnp.split(array, 2))
+    return array[0]
 
 
 def any_true(mask: jax.Array) -> jax.Array:

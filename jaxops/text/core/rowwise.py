@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxops.text.core.arrays import schedule_for
 
@@ -112,24 +112,44 @@ def _run(call: _Call, step_bytes: int, frame: jax.Array, *operands: jax.Array) -
     return [result.reshape(frame.shape + result.shape[1:]) for result in results]
 
 
+def _mesh_of(ctx: Any) -> Any:
+    """The mesh that the program is spread over, or one made up if only its size is known."""
+    for mesh in ctx.avals_in[0].sharding.mesh, jax.sharding.get_abstract_mesh():
+        if not mesh.empty:
+            return mesh
+    count = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    return AbstractMesh((count,), ("rows",), (AxisType.Auto,))
+
+
+def _on_own_rows(function: Any, call: _Call, mesh: Any, frame: Any) -> Any:
+    """Each device takes whole rows. Left to split the stream, XLA would talk in every loop."""
+    typed = spec = frame.sharding.spec
+    if not mesh.explicit_axes and frame.shape and isinstance(frame.shape[0], int):
+        count = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        spec = PartitionSpec(mesh.auto_axes if frame.shape[0] % count == 0 else None)
+
+    def specs(of_rows: PartitionSpec) -> tuple[PartitionSpec, ...]:
+        return (of_rows,) * (1 + call.rows.num_leaves) + (PartitionSpec(),) * call.tables.num_leaves
+
+    per_shard = jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=specs(spec),
+        out_specs=spec,
+        axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+        check_vma=False,
+    )
+    if not mesh.explicit_axes:
+        return per_shard
+    shardings = tuple(NamedSharding(mesh, each) for each in specs(typed))
+    return lambda *operands: per_shard(*jax.sharding.reshard(operands, shardings))
+
+
 def _lower(platform: str, ctx: Any, *operands: Any, call: _Call) -> Any:
     function: Any = functools.partial(_run, call, STEP_BYTES[platform])
-    mesh, spec = ctx.avals_in[0].sharding.mesh, ctx.avals_in[0].sharding.spec
-    if mesh.explicit_axes:  # Each device takes its own rows.
-        specs = (spec,) * (1 + call.rows.num_leaves) + (PartitionSpec(),) * call.tables.num_leaves
-        per_shard = jax.shard_map(
-            function,
-            mesh=mesh,
-            in_specs=specs,
-            out_specs=spec,
-            axis_names=set(mesh.explicit_axes),
-            check_vma=False,
-        )
-
-        def function(*operands: jax.Array) -> list[jax.Array]:
-            shardings = tuple(jax.sharding.NamedSharding(mesh, each) for each in specs)
-            return per_shard(*jax.sharding.reshard(operands, shardings))
-
+    mesh = _mesh_of(ctx)
+    if mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        function = _on_own_rows(function, call, mesh, ctx.avals_in[0])
     else:  # Inside `shard_map`, loops would have to say which of their carries vary.
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         ctx = ctx.replace(avals_in=plain)

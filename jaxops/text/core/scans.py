@@ -1,7 +1,7 @@
-"""Prefix sums, compaction and sorting by small keys.
+"""Prefix sums and compaction.
 
 Each has two forms. XLA:CPU turns a loop with a tiny scalar body into one native loop, which is as
-fast as its `cumsum`, far faster than its `nonzero` and `sort`, and much quicker to compile.
+fast as its `cumsum`, far faster than its `nonzero`, and much quicker to compile.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops.text.core.arrays import indices, on_cpu, once, put, take
-
-WORD = 32  # Masks are packed in words of this many bits, so their sizes are multiples of it.
+from jaxops.text.core.native import WORD, for_each_bit
 
 
 def _serial_scan(
@@ -72,8 +71,8 @@ def running_count(mask: jax.Array) -> jax.Array:
     return (before[:, None] + within.astype(jnp.int32)).reshape(-1)
 
 
-def positions_of(mask: jax.Array, spare: int = 0, offset: int = 0) -> tuple[jax.Array, jax.Array]:
-    """The true positions in order, plus `offset`, and their number.
+def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]:
+    """The true positions in order, and their number.
 
     The list is `spare` entries longer than `mask`, so that a last chunk can be read whole. What it
     holds past the count is arbitrary.
@@ -81,44 +80,22 @@ def positions_of(mask: jax.Array, spare: int = 0, offset: int = 0) -> tuple[jax.
     positions = jnp.zeros(mask.size + max(spare, 1), jnp.int32)
     if not on_cpu():
         counts = running_count(mask)
-        return put(positions, counts - 1, indices(mask.size) + offset, where=mask), counts[-1]
+        return put(positions, counts - 1, indices(mask.size), where=mask), counts[-1]
 
-    words = pack_bits(mask)
-    count = lax.population_count(words).astype(jnp.int32).sum()
+    def append(position: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
+        return put(carry[0], carry[1], position), carry[1] + 1
 
-    def visit_word(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
-        def emit_lowest(carry: tuple) -> tuple:
-            word, found, positions = carry
-            bit = lax.population_count(~word & (word - 1)).astype(jnp.int32)
-            return word & (word - 1), found + 1, put(positions, found, index * WORD + offset + bit)
-
-        return lax.while_loop(lambda c: c[0] != 0, emit_lowest, (take(words, index), *carry))[1:]
-
-    return lax.fori_loop(0, words.size, visit_word, (jnp.int32(0), positions))[1], count
+    return for_each_bit(pack_bits(mask), append, (positions, jnp.int32(0)))
 
 
-def group_by_key(
-    key_of: Callable[[jax.Array], jax.Array], count: jax.Array, size: int, key_count: int
-) -> tuple[jax.Array, jax.Array]:
-    """Sort `range(count)` by keys that lie in `range(key_count)`, where `count <= size`.
-
-    Returns the order, as int32[size], and for each key how many have that key or a lower one.
-    """
+def compact(values: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`values[mask]` in front of arbitrary entries, and its length."""
     if not on_cpu():
-        keys = jnp.where(indices(size) < count, key_of(indices(size)), key_count)
-        keys, order = lax.sort((keys, indices(size)), num_keys=1)
-        ends = jnp.searchsorted(keys, indices(key_count), side="right", method="scan_unrolled")
-        return order, ends.astype(jnp.int32)
+        counts = running_count(mask)
+        return put(jnp.zeros_like(values), counts - 1, values, where=mask), counts[-1]
 
-    def tally(index: jax.Array, sizes: jax.Array) -> jax.Array:
-        key = key_of(index)
-        return put(sizes, key, take(sizes, key) + 1)
+    def move(position: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
+        values, count = carry
+        return put(values, count, once(take(values, position))), count + 1
 
-    def place(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        order, cursors = carry
-        key = key_of(index)
-        slot = once(take(cursors, key))
-        return put(order, slot, index), put(cursors, key, slot + 1)
-
-    sizes = lax.fori_loop(0, count, tally, jnp.zeros(key_count, jnp.int32))
-    return lax.fori_loop(0, count, place, (jnp.zeros(size, jnp.int32), running_sum(sizes) - sizes))
+    return for_each_bit(pack_bits(mask), move, (values, jnp.int32(0)))

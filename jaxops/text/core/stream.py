@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import indices, neighbours, take
-from jaxops.text.core.scans import WORD, last_marked, running_count
+from jaxops.text.core.arrays import indices, neighbours, once, take
+from jaxops.text.core.native import WORD
+from jaxops.text.core.scans import last_marked, running_count
 from jaxops.text.core.struct import static, struct
 
 # Bytes that no valid text has. Invalid rows are emptied before they become a stream.
@@ -77,7 +78,7 @@ class Stream:
         first, last = byte(-1) >= utf8.FIRST_MARKER, byte(1) >= utf8.FIRST_MARKER
         if self.splits is not None:
             first, last = first | self.splits, last | neighbours(self.splits, False)(1)
-        return first & self.is_text, last & self.is_text
+        return once((first & self.is_text, last & self.is_text))
 
     def split_at(self, mask: jax.Array) -> "Stream":
         """Begin a new piece wherever `mask` is true."""

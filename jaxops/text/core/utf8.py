@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxops.text.core.arrays import neighbours, once
 
@@ -34,6 +35,18 @@ def decode(lead: jax.Array, second: jax.Array, third: jax.Array, fourth: jax.Arr
             jnp.where(first < FIRST_MARKER, four & 0x1FFFFF, NO_CHARACTER),
         ),
     )
+
+
+def decode_word(word: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The code point and the size of the character of several bytes that a uint32 begins with."""
+    size = lax.clz(~word << 24) & 7
+    bits = (
+        (word & 0x7F >> size) << 18
+        | (word >> 8 & 63) << 12
+        | (word >> 16 & 63) << 6
+        | word >> 24 & 63
+    )
+    return (bits >> (24 - 6 * size & 31)).astype(jnp.int32), size.astype(jnp.int32)
 
 
 def code_points(data: jax.Array) -> jax.Array:

@@ -1,118 +1,88 @@
 """Byte-pair encoding: from single symbols, merge the pair of lowest rank until none is left."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxops.text.core import utf8
-from jaxops.text.core.arrays import lane_count, neighbours, on_cpu, once, take
+from jaxops.text.core.arrays import any_true, on_cpu, take
+from jaxops.text.core.native import run_if
 from jaxops.text.core.scans import last_marked
 from jaxops.text.core.stream import NO_TOKEN, Stream
-from jaxops.text.core.struct import Array, static, struct
-from jaxops.text.models.bpe_merge import Merges, merge_long_pieces, merge_short_pieces
-from jaxops.text.models.pieces import Bucket, SortedPieces, list_pieces
-from jaxops.text.models.whole_pieces import WholePieces, each_distinct_once
-from jaxops.text.tables.character_table import CharacterTable
+from jaxops.text.core.struct import static, struct
+from jaxops.text.models.bpe_alphabet import Alphabet, ByteAlphabet, Symbols
+from jaxops.text.models.bpe_merge import Merges, merge_side_by_side
+from jaxops.text.models.bpe_queue import FLAT_BYTES, Workspace, merge_piece
+from jaxops.text.models.distinct import each_distinct_once
+from jaxops.text.models.pieces import Bucket, Pieces
+from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
 
-# What a byte has in place of a symbol.
-DROPPED = -1  # Its character is not in the vocabulary and has no stand-in.
-INSIDE = -2  # It continues a symbol.
-
-PAIR_BITS = 18  # The table of pairs that a merge may span is hashed; a collision only loses a cut.
-
-
-def pair_hash(left: Any, right: Any) -> Any:
-    mixed = (left.astype(np.uint32) << 16 ^ right.astype(np.uint32)) * np.uint32(0x9E3779B1)
-    return (mixed >> 32 - PAIR_BITS).astype(np.int32)
-
-
-@struct
-class Alphabet:
-    """The symbols that merging starts from."""
-
-    # Ids by character, or by byte. With affixes: in the middle, first, last, and alone in a piece.
-    ids: tuple[CharacterTable, ...]
-    fallback: Array | None  # int32[256]: the tokens that spell a character that has none
-    reads_bytes: bool = static()
-    unknown: int | None = static()
-    fuse_unknown: bool = static()
-
-    def symbols(self, stream: Stream, first: jax.Array, last: jax.Array) -> jax.Array:
-        """int32[size]: the symbol that begins at each byte of text."""
-        if self.reads_bytes:
-            units, continues = stream.data.astype(jnp.int32), jnp.zeros_like(first)
-        else:
-            units, continues = utf8.code_points(stream.data), utf8.is_continuation(stream.data)
-        own = self.ids[0].get(units)
-        if len(self.ids) > 1:
-            lead = last_marked(~continues)
-            end = (
-                lead
-                if self.reads_bytes
-                else lead + utf8.character_size(take(stream.data, lead)) - 1
-            )
-            place = take(first, lead).astype(jnp.int32) + 2 * take(last, end).astype(jnp.int32)
-            own = jax.lax.select_n(place, *(table.get(units) for table in self.ids))
-
-        missing = own == DROPPED
-        if self.fallback is not None:
-            stand_in = take(self.fallback, stream.data.astype(jnp.int32))
-        elif self.unknown is not None:
-            fused = neighbours(missing, False)(-1) & ~first & self.fuse_unknown
-            stand_in = jnp.where(continues | fused, INSIDE, self.unknown)
-        else:
-            stand_in = own
-        return once(jnp.where(missing, stand_in, jnp.where(continues, INSIDE, own)))
+# A round costs each lane its bucket's length. Past the last, each merge is a round of its own.
+_BUCKET_BYTES = 16, 256
 
 
 @struct
 class Bpe:
-    alphabet: Alphabet
+    alphabet: Alphabet | ByteAlphabet
     merges: Merges
-    may_join: Array  # bool, by `pair_hash`: whether some merge can span two symbols
     words: WholePieces
     # If so, `words` is the whole vocabulary and is asked about the pieces as they come. If not, it
     # is the tokens that merging reproduces, and so it can be asked about cut pieces too.
     ignore_merges: bool = static()
+    has_affixes: bool = static()  # Then equal bytes need not be equal symbols.
 
     def __call__(self, stream: Stream) -> Stream:
-        first, last = stream.piece_edges()
-        symbols = self.alphabet.symbols(stream, first, last)
-        cut_first, cut_last = stream.split_at(self._cuts(symbols)).piece_edges()
+        symbols, tokens = self.alphabet.read(stream), stream.tokens
+        pieces = Pieces(*stream.split_at(symbols.cuts).piece_edges())
         if self.ignore_merges:
-            _, tokens = self.words.look_up(stream.data, list_pieces(first, last), stream.tokens)
-            left_over = take(tokens, last_marked(first)) == NO_TOKEN
-            pieces = list_pieces(cut_first & left_over, cut_last & left_over)
+            whole = Pieces(*stream.piece_edges())
+            tokens = self.words.look_up(stream.data, whole, tokens)
+            is_left = take(tokens, last_marked(whole.first)) == NO_TOKEN
+            pieces = pieces._replace(first=pieces.first & is_left)
         else:
-            pieces = list_pieces(cut_first, cut_last)
-            pieces, tokens = self.words.look_up(stream.data, pieces, stream.tokens)
+            tokens = self.words.look_up(stream.data, pieces, tokens)
+        merge_all = self._one_by_one if on_cpu() else self._side_by_side
+        return stream.replace(tokens=merge_all(stream, symbols, pieces.lacking(tokens), tokens))
 
-        def bucket(longest: int, cpu_lanes: int, share: int) -> Bucket:
-            merge = functools.partial(merge_short_pieces, self.merges, symbols, longest)
-            return Bucket(longest, lane_count(cpu_lanes, stream.size, share=share), merge)
+    def _one_by_one(
+        self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
+    ) -> jax.Array:
+        def merge_if_short(start: jax.Array, length: jax.Array, state: tuple) -> tuple:
+            tokens, (space, any_long) = state
+            is_long = length > FLAT_BYTES
+            length = jnp.where(is_long, 0, length)
+            tokens, space = merge_piece(self.merges, symbols.at, start, length, (tokens, space))
+            return tokens, (space, any_long | is_long)
 
-        # A round costs each lane its bucket's length. Past the last bucket a merge is a round of
-        # its own, which an accelerator can afford far less than a CPU.
-        buckets = [bucket(16, 256, 16), bucket(64, 16, 256) if on_cpu() else bucket(256, 0, 256)]
+        def merge_short(starts: jax.Array, lengths: jax.Array, state: tuple) -> tuple:
+            merge = functools.partial(merge_side_by_side, self.merges, symbols.at, KEY_BYTES)
+            return merge(starts, lengths, state[0]), state[1]
 
-        def merge_all(pieces: SortedPieces, tokens: jax.Array) -> jax.Array:
-            tokens = pieces.for_each(buckets, tokens)
-            done = pieces.count_up_to(buckets[-1].longest)
-            return merge_long_pieces(self.merges, symbols, pieces, done, tokens)
+        state = tokens, (Workspace.for_pieces_of(FLAT_BYTES), jnp.bool_(False))
+        tokens, (_, any_long) = each_distinct_once(
+            stream.data, pieces, state, merge_if_short, merge_short, not self.has_affixes
+        )
+        merge_long = functools.partial(self._merge_long, stream, symbols, pieces, FLAT_BYTES)
+        return run_if(any_long, merge_long, tokens)
 
-        if len(self.alphabet.ids) > 1:  # With affixes, equal bytes need not be equal symbols.
-            return stream.replace(tokens=merge_all(SortedPieces.of(pieces), tokens))
-        return stream.replace(tokens=each_distinct_once(stream.data, pieces, tokens, merge_all))
+    def _side_by_side(
+        self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
+    ) -> jax.Array:
+        merge = functools.partial(merge_side_by_side, self.merges, symbols.at)
+        buckets = [Bucket(size, size, functools.partial(merge, size)) for size in _BUCKET_BYTES]
+        is_long = pieces.lengths() > _BUCKET_BYTES[-1]
+        merge_long = functools.partial(
+            self._merge_long, stream, symbols, pieces._replace(first=is_long), _BUCKET_BYTES[-1]
+        )
+        return run_if(any_true(is_long), merge_long, pieces.side_by_side(buckets, tokens))
 
-    def _cuts(self, symbols: jax.Array) -> jax.Array:
-        """Where no merge can span two symbols, cutting changes nothing but the work."""
-        reach = 1 if self.alphabet.reads_bytes else 4
-        symbol = neighbours(symbols, DROPPED)
-        previous = symbol(-reach)
-        for k in range(reach - 1, 0, -1):
-            previous = jnp.where(symbol(-k) == INSIDE, previous, symbol(-k))
-        may_join = take(self.may_join, pair_hash(previous, symbols))
-        return once((symbols >= 0) & (previous >= 0) & ~may_join)
+    def _merge_long(
+        self, stream: Stream, symbols: Symbols, pieces: Pieces, done: int, tokens: jax.Array
+    ) -> jax.Array:
+        """Merge the pieces of more than `done` bytes."""
+
+        def merge_if_long(start: jax.Array, length: jax.Array, state: tuple) -> tuple:
+            length = jnp.where(length > done, length, 0)
+            return merge_piece(self.merges, symbols.at, start, length, state)
+
+        return pieces.one_by_one(merge_if_long, (tokens, Workspace.for_pieces_of(stream.width)))[0]

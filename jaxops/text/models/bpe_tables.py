@@ -1,12 +1,16 @@
 """Building a BPE model's tables from its vocabulary and merges."""
 
+import itertools
+import operator
 import reprlib
+from typing import Any
 
 import numpy as np
 
 from jaxops.text import byte_alphabet
 from jaxops.text.files.spec import Spec
-from jaxops.text.models.bpe import DROPPED, PAIR_BITS, Alphabet, Bpe, pair_hash
+from jaxops.text.models.bpe import Bpe
+from jaxops.text.models.bpe_alphabet import DROPPED, PAIR_BITS, Alphabet, ByteAlphabet, pair_hash
 from jaxops.text.models.bpe_merge import NO_MERGE, Merges
 from jaxops.text.models.vocab import Model, fallback_ids, read_vocab, unknown_id
 from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
@@ -40,6 +44,8 @@ def _read_merges(spec: Spec, vocab: dict[str, int], prefix: str) -> np.ndarray:
     entries = spec.expect(list)
     if len(entries) >= NO_MERGE:
         spec.refuse(f"has {len(entries)} merges; the limit is {NO_MERGE - 1}")
+    if not prefix and (plain := _plain_merges(entries, vocab)) is not None:
+        return plain
     ids: list[int] = []
     for index, entry in enumerate(entries):
         if type(entry) is str and entry.startswith("#version"):
@@ -57,6 +63,24 @@ def _read_merges(spec: Spec, vocab: dict[str, int], prefix: str) -> np.ndarray:
     return np.array(ids, np.int64).reshape(-1, 3)
 
 
+def _plain_merges(entries: list[Any], vocab: dict[str, int]) -> np.ndarray | None:
+    """The same without a loop in Python, if each entry is just two tokens that can be joined."""
+    kinds = set(map(type, entries))
+    if kinds == {str} and set(map(str.count, entries, itertools.repeat(" "))) == {1}:
+        parts = " ".join(entries).split(" ")
+    elif kinds == {list} and set(map(len, entries)) == {2}:
+        parts = list(itertools.chain.from_iterable(entries))
+    else:
+        return None
+    if set(map(type, parts)) != {str} or "" in parts or "#version" in "".join(parts):
+        return None
+    columns = parts[::2], parts[1::2], map(operator.add, parts[::2], parts[1::2])
+    try:
+        return np.column_stack([np.fromiter(map(vocab.__getitem__, c), np.int64) for c in columns])
+    except KeyError:
+        return None
+
+
 def _build(
     spec: Spec, vocab: dict[str, int], merges: np.ndarray, ranks: np.ndarray, byte_level: bool
 ) -> Model:
@@ -72,13 +96,7 @@ def _build(
     letters = [_letters(vocab, *pair, reads_bytes) for pair in affixes]
     is_complete = fallback is not None or all(table.min() >= 0 for table in letters)
     has_unknown = spec["unk_token"].value is not None and not is_complete
-    alphabet = Alphabet(
-        tuple(CharacterTable.build(table, marker=DROPPED) for table in letters),
-        fallback,
-        reads_bytes,
-        unknown=unknown_id(spec, vocab) if has_unknown else None,
-        fuse_unknown=spec.get("fuse_unk", bool, False),
-    )
+    unknown = unknown_id(spec, vocab) if has_unknown else None
 
     # Of two merges of one pair, the later counts.
     _, from_end = np.unique((merges[:, 0] << 32 | merges[:, 1])[::-1], return_index=True)
@@ -92,10 +110,18 @@ def _build(
     ignore_merges = spec.get("ignore_merges", bool, False)
     if not ignore_merges:  # With affixes, what a piece becomes depends on where it was cut.
         words = {} if len(letters) > 1 else _reproduced(words, letters[0], table, reads_bytes)
-    stand_ins = [np.array([alphabet.unknown or 0] * has_unknown, int), fallback]
+    stand_ins = [np.array([unknown or 0] * has_unknown, int), fallback]
     symbols = np.concatenate([ids[ids >= 0] for ids in letters + stand_ins if ids is not None])
     may_join = _joinable_pairs(merges, symbols, max(vocab.values()) + 1)
-    stage = Bpe(alphabet, table, may_join, WholePieces.build(words, ignore_merges), ignore_merges)
+    fuse_unknown, has_affixes = spec.get("fuse_unk", bool, False), len(letters) > 1
+    alphabet: Alphabet | ByteAlphabet
+    if reads_bytes and not has_affixes and not has_unknown:
+        alphabet = ByteAlphabet.build(letters[0], may_join)
+    else:
+        tables = tuple(CharacterTable.build(table, marker=DROPPED) for table in letters)
+        alphabet = Alphabet(tables, fallback, may_join, reads_bytes, unknown, fuse_unknown)
+    whole = WholePieces.build(words, ignore_merges)
+    stage = Bpe(alphabet, table, whole, ignore_merges, has_affixes)
     return Model(stage, vocab, len(vocab), reads_bytes)
 
 

@@ -1,4 +1,4 @@
-"""Lists of pieces, and taking them in chunks of about equal length."""
+"""Going through the pieces of a stream: one by one on a CPU, side by side on an accelerator."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,86 +6,59 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops.text.core.arrays import State, for_chunks, indices, lane_count, once, read_chunk, take
-from jaxops.text.core.scans import WORD, group_by_key, positions_of
+from jaxops.text.core.arrays import State, for_chunks, indices, once, read_chunk, take
+from jaxops.text.core.native import for_each_run
+from jaxops.text.core.scans import next_marked, pack_bits, positions_of
+from jaxops.text.core.stream import NO_TOKEN
 
-_LENGTH_KEYS = 256
-
-
-class Pieces(NamedTuple):
-    """The first `total` entries are pieces, each `data[start:stop]`. Empty ones are passed over."""
-
-    starts: jax.Array
-    stops: jax.Array
-    total: jax.Array
-
-    def chunk(self, first: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array]:
-        """The starts and lengths of up to `list_lanes` pieces. Past the last, lengths are 0."""
-        starts, stops = (read_chunk(array, first, lanes) for array in (self.starts, self.stops))
-        return once((starts, jnp.where(first + indices(lanes) < self.total, stops - starts, 0)))
-
-
-def list_lanes(size: int) -> int:
-    """The largest chunk that may be read from the list of a stream of `size` bytes."""
-    return -(-lane_count(4096, size, share=3) // WORD) * WORD
-
-
-def list_pieces(first: jax.Array, last: jax.Array) -> Pieces:
-    """From masks of the first and the last byte of each piece."""
-    spare = list_lanes(first.size)
-    starts, total = positions_of(first, spare)
-    return Pieces(starts, positions_of(last, spare, offset=1)[0], total)
-
-
-def _length_key(lengths: Any) -> Any:
-    """Exact up to 128, where a difference of one matters, and coarser above."""
-    coarse = jnp.minimum(113 + (lengths - 1 >> 3), _LENGTH_KEYS - 1)
-    return jnp.where(lengths <= 128, lengths, coarse)
+# From the starts and the lengths of pieces and a state to the next state. On a CPU the first two
+# are scalars. Elsewhere they have a piece in each lane, and a length of 0 in spare lanes.
+Body = Callable[[jax.Array, jax.Array, Any], Any]
 
 
 class Bucket(NamedTuple):
-    """How to take the pieces of up to `longest` bytes that no earlier bucket takes."""
+    """How an accelerator takes the pieces of up to `longest` bytes that no earlier bucket takes."""
 
-    longest: int | None  # At most 128, or a multiple of 8 up to 1024.
-    lanes: int
-    body: Callable[[jax.Array, jax.Array, Any], Any]  # From starts, lengths and a state.
+    longest: int | None
+    share: int  # A round has a lane for so many bytes of the stream; ordinary text needs one round.
+    body: Body
 
 
-class SortedPieces(NamedTuple):
-    """A chunk takes as many rounds as its longest piece needs, so pieces go by length."""
+class Pieces(NamedTuple):
+    """Each piece runs from a true byte of `first` to the next true byte of `last`."""
 
-    pieces: Pieces
-    order: jax.Array
-    ends: jax.Array  # By length key.
+    first: jax.Array
+    last: jax.Array
 
-    @classmethod
-    def of(cls, pieces: Pieces) -> "SortedPieces":
-        def key(index: jax.Array) -> jax.Array:
-            return _length_key(take(pieces.stops, index) - take(pieces.starts, index))
+    def lacking(self, tokens: jax.Array) -> "Pieces":
+        """The pieces that do not begin with a token yet."""
+        return self._replace(first=self.first & (tokens == NO_TOKEN))
 
-        return cls(pieces, *group_by_key(key, pieces.total, pieces.starts.size, _LENGTH_KEYS))
+    def lengths(self) -> jax.Array:
+        """int32[size]: each piece's length at its first byte, and 0 elsewhere."""
+        return jnp.where(self.first, next_marked(self.last) + 1 - indices(self.last.size), 0)
 
-    def count_up_to(self, length: int | None) -> jax.Array:
-        return self.ends[-1] if length is None else take(self.ends, _length_key(length))
+    def one_by_one(self, body: Body, state: State, exact: bool = True) -> State:
+        """Run `body` on each piece in order. Unless `exact`, no length is given as more than 33."""
+        return for_each_run(pack_bits(self.first), pack_bits(self.last), body, state, exact)
 
-    def at(self, ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The starts and the lengths of the pieces at these places in the order."""
-        chosen = take(self.order, ranks)
-        starts = take(self.pieces.starts, chosen)
-        return starts, take(self.pieces.stops, chosen) - starts
-
-    def for_each(self, buckets: Sequence[Bucket], state: State) -> State:
-        """Run each bucket's body on chunks of its pieces. Spare lanes have a length of 0."""
-        start = self.count_up_to(0)
+    def side_by_side(self, buckets: Sequence[Bucket], state: State) -> State:
+        """Run each bucket's body on its pieces, leaving out those that no bucket takes."""
+        lengths, shortest = once(self.lengths()), 1
         for bucket in buckets:
-            stop = self.count_up_to(bucket.longest)
-            state, start = self._for_range(start, stop, bucket, state), stop
+            longest = lengths.size if bucket.longest is None else bucket.longest
+            is_own = (lengths >= shortest) & (lengths <= longest)
+            state, shortest = _in_rounds(is_own, lengths, bucket, state), longest + 1
         return state
 
-    def _for_range(self, start: jax.Array, stop: jax.Array, bucket: Bucket, state: State) -> State:
-        def run_chunk(first: jax.Array, state: State) -> State:
-            ranks = first + indices(bucket.lanes)
-            starts, lengths = self.at(ranks)
-            return bucket.body(*once((starts, jnp.where(ranks < stop, lengths, 0))), state)
 
-        return for_chunks(start, stop, bucket.lanes, run_chunk, state)
+def _in_rounds(is_start: jax.Array, lengths: jax.Array, bucket: Bucket, state: State) -> State:
+    lanes = max(is_start.size // bucket.share, 8)
+    positions, count = positions_of(is_start, spare=lanes)
+
+    def run_round(first: jax.Array, state: State) -> State:
+        starts = read_chunk(positions, first, lanes)
+        own = jnp.where(first + indices(lanes) < count, take(lengths, starts), 0)
+        return bucket.body(*once((starts, own)), state)
+
+    return for_chunks(0, count, lanes, run_round, state)

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import lane_count, once, put, take
+from jaxops.text.core.arrays import on_cpu, once, put, take
 from jaxops.text.core.scans import last_marked
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.models import float64
+from jaxops.text.models.distinct import each_distinct_once
 from jaxops.text.models.float64 import Bits
-from jaxops.text.models.pieces import Bucket, SortedPieces, list_pieces
-from jaxops.text.models.whole_pieces import WholePieces, each_distinct_once
+from jaxops.text.models.pieces import Bucket, Pieces
+from jaxops.text.models.whole_pieces import WholePieces
 from jaxops.text.tables.character_table import CharacterTable
 from jaxops.text.tables.trie import DEAD, NO_VALUE, ROOT, Trie
 
@@ -35,18 +36,15 @@ class Unigram:
     no_entry: int = static()  # The id for text that is not even the unknown token's own spelling.
 
     def __call__(self, stream: Stream) -> Stream:
-        pieces = list_pieces(*stream.piece_edges())
-        pieces, tokens = self.words.look_up(stream.data, pieces, stream.tokens)
+        pieces = Pieces(*stream.piece_edges())
+        tokens = self.words.look_up(stream.data, pieces, stream.tokens)
         split = functools.partial(self._split, stream.data, self.labels.of_bytes(stream.data))
-        buckets = [
-            Bucket(128, lane_count(256, stream.size, share=16), split),
-            Bucket(None, lane_count(16, stream.size, share=128), split),
-        ]
-
-        def split_all(pieces: SortedPieces, tokens: jax.Array) -> jax.Array:
-            return pieces.for_each(buckets, (tokens, jnp.zeros_like(tokens)))[0]
-
-        tokens = each_distinct_once(stream.data, pieces, tokens, split_all)
+        rest, choices = pieces.lacking(tokens), jnp.zeros_like(tokens)
+        if on_cpu():
+            tokens, _ = each_distinct_once(stream.data, rest, (tokens, choices), split, split)
+        else:
+            buckets = Bucket(128, 16, split), Bucket(None, 128, split)
+            tokens, _ = rest.side_by_side(buckets, (tokens, choices))
         if self.fallback is None:
             return stream.replace(tokens=jnp.where(tokens == self.no_entry, self.unknown, tokens))
         is_unknown = stream.is_text & (
@@ -73,7 +71,7 @@ class Unigram:
             label = jnp.where(at < stops, take(labels, at), 0)
             entry = label.astype(jnp.uint32), *cost
             history = tuple(
-                put(rows, step % ring, row) for rows, row in zip(history, entry, strict=True)
+                put(rows, step & ring - 1, row) for rows, row in zip(history, entry, strict=True)
             )
             cost, node = self._best_ending(step, history, jnp.where(at < stops, ROOT, DEAD))
             choice, size = take(self.trie.values, node), utf8.character_size(take(data, at))
@@ -86,8 +84,8 @@ class Unigram:
                 put(choices, at + size - 1, choice, at < stops),
             )
 
-        zero = jnp.zeros(starts.size, jnp.uint32)
-        history = (jnp.zeros((ring, starts.size), jnp.uint32),) * 3
+        zero = jnp.zeros(starts.shape, jnp.uint32)
+        history = (jnp.zeros((ring, *starts.shape), jnp.uint32),) * 3
         carry = jnp.int32(0), starts, Bits(zero, zero), history, choices
         choices = lax.while_loop(lambda c: (c[1] < stops).any(), add_character, carry)[-1]
 
@@ -101,7 +99,7 @@ class Unigram:
             tokens = put(tokens, start, jnp.where(fuses, self.no_entry, token), where=active)
             return jnp.where(active, start, end), is_unknown, tokens
 
-        back = stops, jnp.zeros(starts.size, bool), tokens
+        back = stops, jnp.zeros(starts.shape, bool), tokens
         return lax.while_loop(lambda c: (c[0] > starts).any(), step_back, back)[-1], choices
 
     def _best_ending(
@@ -115,7 +113,7 @@ class Unigram:
 
         def extend(carry: tuple) -> tuple:
             index, nodes, best, best_node = carry
-            label, *before = (take(rows, index % len(rows)) for rows in history)
+            label, *before = (take(rows, index & len(rows) - 1) for rows in history)
             nodes = once(self.trie.step(nodes, label))
             own = Bits(take(self.costs, 2 * nodes), take(self.costs, 2 * nodes + 1))
             is_token, own = once((take(self.trie.values, nodes) != NO_VALUE, own))
@@ -131,5 +129,5 @@ class Unigram:
         def can_extend(carry: tuple) -> jax.Array:
             return (carry[0] >= 0) & (carry[1].max() != DEAD)
 
-        worst = jnp.full(roots.size, 0x7FF00000, jnp.uint32)
+        worst = jnp.full(roots.shape, 0x7FF00000, jnp.uint32)
         return lax.while_loop(can_extend, extend, (step, roots, Bits(worst, worst), roots))[2:]

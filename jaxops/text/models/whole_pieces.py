@@ -1,52 +1,55 @@
-"""Two ways to spare a model work: pieces that are one token, and pieces that came before."""
+"""Pieces that are one token, which a look-up settles."""
 
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops.text.core.arrays import (
-    for_chunks,
-    indices,
-    lane_count,
+    MARGIN,
     neighbours,
     on_cpu,
     once,
     put,
     read_chunk,
     take,
-    write_chunk,
+    with_margins,
 )
-from jaxops.text.core.scans import positions_of
 from jaxops.text.core.stream import GAP, NO_TOKEN
-from jaxops.text.core.struct import struct
-from jaxops.text.models.pieces import Pieces, SortedPieces, list_lanes
-from jaxops.text.tables.hash_table import HashTable, hash_words
+from jaxops.text.core.struct import Array, struct
+from jaxops.text.models.pieces import Bucket, Pieces
+from jaxops.text.tables.hash_table import HashTable
 from jaxops.text.tables.trie import Trie
 
 KEY_BYTES = 16  # Nearly every word fits, and a longer key would slow the look-up of all of them.
 
+# By length, which bytes are the piece's. A longer piece keeps none, like no key.
+_KEPT = np.tril(np.full((KEY_BYTES + 2, KEY_BYTES), 0xFF, np.uint8), -1)
+_KEPT[-1] = 0
 
-def _keys(data: jax.Array) -> Callable[[jax.Array, jax.Array], list[jax.Array]]:
-    """A function from starts and lengths to pieces' first bytes, filled up with gaps, as words."""
-    byte = neighbours(data, GAP)
-    quads = once(sum((byte(k).astype(jnp.uint32) << 8 * k for k in range(4)), jnp.uint32(0)))
 
-    def keys(starts: jax.Array, lengths: jax.Array) -> list[jax.Array]:
-        words = []
-        for offset in range(0, KEY_BYTES, 4):
-            gaps = ~jnp.uint32(0) << (8 * jnp.clip(lengths - offset, 0, 4)).astype(jnp.uint32)
-            words.append(take(quads, starts + offset) | gaps)
-        return once(words)
+def _as_keys(text: jax.Array, lengths: jax.Array) -> list[jax.Array]:
+    """uint8[..., KEY_BYTES] as words: filled up with gaps past `lengths`, then inverted."""
+    words = lax.bitcast_convert_type(text.reshape(*lengths.shape, -1, 4), jnp.uint32)
+    kept = take(_KEPT.view("<u4"), jnp.minimum(lengths, KEY_BYTES + 1))
+    return list(jnp.unstack(~words & kept, axis=-1))
 
-    return keys
+
+def key_reader(data: jax.Array) -> Callable[[jax.Array, jax.Array], list[jax.Array]]:
+    """A function from the start and the length of one piece to its key."""
+    padded = with_margins(data, GAP)
+    return lambda start, length: once(
+        _as_keys(read_chunk(padded, start + MARGIN, KEY_BYTES), length)
+    )
 
 
 @struct
 class WholePieces:
     """The tokens of pieces that are known to be one token. That settles most pieces of any text."""
 
+    of_byte: Array  # int32[256]
     short: HashTable
     long: Trie | None
 
@@ -59,86 +62,39 @@ class WholePieces:
         }
         keys = b"".join([key.ljust(KEY_BYTES, bytes([GAP])) for key in short])
         table = HashTable.build(
-            np.frombuffer(keys, "<u4").reshape(-1, KEY_BYTES // 4),
+            ~np.frombuffer(keys, "<u4").reshape(-1, KEY_BYTES // 4),
             np.fromiter(short.values(), np.int64, len(short)),
             missing=NO_TOKEN,
         )
         long = {key: id_ for key, id_ in ids.items() if exhaustive and len(key) > KEY_BYTES}
-        return cls(table, Trie.of_bytes(list(long), list(long.values())) if long else None)
+        of_byte = np.array([short.get(bytes([byte]), NO_TOKEN) for byte in range(256)], np.int32)
+        return cls(of_byte, table, Trie.of_bytes(list(long), list(long.values())) if long else None)
 
-    def look_up(
-        self, data: jax.Array, pieces: Pieces, tokens: jax.Array
-    ) -> tuple[Pieces, jax.Array]:
-        """The pieces that are not here, and `tokens` with those that are."""
-        lanes, keys = list_lanes(data.size), _keys(data)
+    def look_up(self, data: jax.Array, pieces: Pieces, tokens: jax.Array) -> jax.Array:
+        """`tokens` with those of the pieces that are here."""
+        if on_cpu():
+            key_of = key_reader(data)
 
-        def look_up_chunk(first: jax.Array, carry: tuple) -> tuple:
-            rest, kept, tokens = carry
-            starts, lengths = rest.chunk(first, lanes)
-            found = jnp.where(
-                lengths <= KEY_BYTES, self.short.get(*keys(starts, lengths)), NO_TOKEN
-            )
-            stops = starts + lengths
-            if self.long is not None:
-                limits = jnp.where(lengths > KEY_BYTES, stops, 0)
-                values, ends = self.long.longest_match(data, starts, limits)
-                found = jnp.where(ends == stops, jnp.maximum(values, found), found)
-            found = once(found)
-            # The pieces that were not found move up, over those that have been read.
-            missed, count = positions_of((found == NO_TOKEN) & (lengths > 0))
-            rest = rest._replace(
-                starts=write_chunk(rest.starts, kept, take(starts, missed[:lanes])),
-                stops=write_chunk(rest.stops, kept, take(stops, missed[:lanes])),
-            )
-            return rest, kept + count, put(tokens, starts, found, where=lengths > 0)
+            def look_up_one(start: jax.Array, length: jax.Array, tokens: jax.Array) -> jax.Array:
+                return put(tokens, start, self.short.get(*key_of(start, length)))
 
-        carry = pieces, jnp.int32(0), tokens
-        rest, kept, tokens = for_chunks(0, pieces.total, lanes, look_up_chunk, carry)
-        return rest._replace(total=kept), tokens
+            # In code and in Chinese, most pieces are a single byte.
+            first, last = pieces
+            tokens = jnp.where(first & last, take(self.of_byte, data.astype(jnp.int32)), tokens)
+            tokens = Pieces(first & ~last, last).one_by_one(look_up_one, tokens, exact=False)
+        else:  # Asking at every byte takes fewer launches than listing the pieces would.
+            text = jnp.stack(list(map(neighbours(data, GAP), range(KEY_BYTES))), axis=-1)
+            found = self.short.get(*_as_keys(text, pieces.lengths()))
+            tokens = jnp.where(pieces.first, found, tokens)
+        if (long := self.long) is None:
+            return tokens
 
+        def walk(starts: jax.Array, lengths: jax.Array, tokens: jax.Array) -> jax.Array:
+            stops, is_long = starts + lengths, lengths > KEY_BYTES
+            values, ends = long.longest_match(data, starts, jnp.where(is_long, stops, 0))
+            return put(tokens, starts, values, where=is_long & (ends == stops))
 
-def each_distinct_once(
-    data: jax.Array,
-    pieces: Pieces,
-    tokens: jax.Array,
-    tokenize: Callable[[SortedPieces, jax.Array], jax.Array],
-) -> jax.Array:
-    """`tokenize(pieces, tokens)`, except that most short repeats copy an earlier piece's tokens.
-
-    A piece claims the slot that it hashes to, or else is compared with the piece that has it.
-    """
-    if not on_cpu():  # There the repeats would only have filled idle lanes.
-        return tokenize(SortedPieces.of(pieces), tokens)
-    lanes, keys = lane_count(512, data.size, share=16), _keys(data)
-    bits = min(data.size.bit_length() - 3, 20)
-
-    def match_chunk(first: jax.Array, carry: tuple) -> tuple:
-        claims, stops, sources = carry
-        starts, lengths = pieces.chunk(first, lanes)
-        words, is_short = keys(starts, lengths), (lengths > 0) & (lengths <= KEY_BYTES)
-        slots = once((hash_words(words, 0)[0] >> 32 - bits).astype(jnp.int32))
-        own = first + indices(lanes)
-        claims = put(claims, slots, own, where=is_short & (take(claims, slots) < 0))
-        owner = once(take(claims, slots))
-        source = take(pieces.starts, owner)
-        repeats = is_short & (owner != own) & (take(pieces.stops, owner) - source == lengths)
-        for word, owners_word in zip(words, keys(source, lengths), strict=True):
-            repeats &= word == owners_word
-        stops = write_chunk(stops, first, jnp.where(repeats, starts, starts + lengths))
-        return claims, stops, write_chunk(sources, first, jnp.where(repeats, source, -1))
-
-    carry = (
-        jnp.full(1 << bits, -1, jnp.int32),
-        jnp.zeros_like(pieces.stops),
-        jnp.zeros_like(pieces.stops),
-    )
-    _, stops, sources = for_chunks(0, pieces.total, lanes, match_chunk, carry)
-    tokens = tokenize(SortedPieces.of(pieces._replace(stops=stops)), tokens)
-
-    def copy_chunk(first: jax.Array, tokens: jax.Array) -> jax.Array:
-        starts, lengths = (column[:, None] for column in pieces.chunk(first, lanes))
-        source, offsets = read_chunk(sources, first, lanes)[:, None], indices(KEY_BYTES)[None]
-        copied = once(take(tokens, source + offsets))
-        return put(tokens, starts + offsets, copied, where=(source >= 0) & (offsets < lengths))
-
-    return for_chunks(0, pieces.total, lanes, copy_chunk, tokens)
+        rest = pieces.lacking(tokens)
+        if on_cpu():
+            return rest.one_by_one(walk, tokens)
+        return rest.side_by_side([Bucket(None, 16, walk)], tokens)

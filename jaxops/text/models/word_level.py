@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.files.spec import Spec
-from jaxops.text.models.pieces import list_pieces
+from jaxops.text.models.pieces import Pieces
 from jaxops.text.models.vocab import Model, read_vocab, unknown_id
 from jaxops.text.models.whole_pieces import WholePieces
 
@@ -17,7 +17,7 @@ class WordLevel:
 
     def __call__(self, stream: Stream) -> Stream:
         first, last = stream.piece_edges()
-        _, tokens = self.words.look_up(stream.data, list_pieces(first, last), stream.tokens)
+        tokens = self.words.look_up(stream.data, Pieces(first, last), stream.tokens)
         return stream.replace(tokens=jnp.where(first & (tokens == NO_TOKEN), self.unknown, tokens))
 
 

@@ -1,15 +1,18 @@
 """WordPiece: the longest token that fits, again and again; if none does, the word is unknown."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import lane_count, put, take
-from jaxops.text.core.scans import running_count
+from jaxops.text.core import utf8
+from jaxops.text.core.arrays import neighbours, on_cpu, put, take
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.files.spec import Spec
-from jaxops.text.models.pieces import Bucket, SortedPieces, list_pieces
+from jaxops.text.models.distinct import each_distinct_once
+from jaxops.text.models.pieces import Bucket, Pieces
 from jaxops.text.models.vocab import Model, read_vocab, unknown_id
 from jaxops.text.models.whole_pieces import WholePieces
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
@@ -24,36 +27,52 @@ class WordPiece:
     max_characters: int = static()
 
     def __call__(self, stream: Stream) -> Stream:
-        pieces = list_pieces(*stream.piece_edges())
-        pieces, tokens = self.words.look_up(stream.data, pieces, stream.tokens)
-        characters = running_count(stream.is_lead)
+        pieces = Pieces(*stream.piece_edges())
+        tokens = self.words.look_up(stream.data, pieces, stream.tokens)
+        # A lone character that is no token cannot be split. In Chinese that is most of the rest.
+        last, size = neighbours(pieces.last, False), utf8.character_size(stream.data)
+        is_lone = pieces.first & (last(0) | last(1) & (size == 2) | last(2) & (size == 3))
+        tokens = jnp.where(is_lone & (tokens == NO_TOKEN), self.unknown, tokens)
+        split, rest = functools.partial(self._split, stream.data), pieces.lacking(tokens)
+        if on_cpu():
+            tokens, _ = each_distinct_once(stream.data, rest, (tokens, ()), split, split)
+        else:
+            tokens, _ = rest.side_by_side([Bucket(None, 16, split)], (tokens, ()))
+        return stream.replace(tokens=tokens)
 
-        def split_words(starts: jax.Array, lengths: jax.Array, tokens: jax.Array) -> jax.Array:
-            stops = starts + lengths
-            too_long = take(characters, stops - 1) - take(characters, starts) >= self.max_characters
+    def _split(
+        self, data: jax.Array, starts: jax.Array, lengths: jax.Array, state: tuple
+    ) -> tuple[jax.Array, tuple]:
+        tokens, stops = state[0], starts + lengths
 
-            def next_token(carry: tuple) -> tuple:
-                active, at, tokens = carry
-                root = jnp.where(at == starts, ROOT, self.continuation)
-                found, ends = self.trie.longest_match(
-                    stream.data, at, jnp.where(active, stops, 0), root
-                )
-                active = found != NO_VALUE
-                return active & (ends < stops), ends, put(tokens, at, found, where=active)
+        def count_character(carry: tuple) -> tuple:
+            at, count = carry
+            return at + utf8.character_size(take(data, at)), count + 1
 
-            carry = (lengths > 0) & ~too_long, starts, tokens
-            _, reached, tokens = lax.while_loop(lambda c: c[0].any(), next_token, carry)
+        # Only a word with more bytes than the limit can have more characters.
+        past_limit, _ = lax.while_loop(
+            lambda c: (c[0] < stops).any() & (c[1] < self.max_characters),
+            count_character,
+            (jnp.where(lengths > self.max_characters, starts, stops), jnp.int32(0)),
+        )
 
-            failed = reached < stops
-            written = jnp.where(failed, reached - starts, 0)
+        def next_token(carry: tuple) -> tuple:
+            active, at, tokens = carry
+            root = jnp.where(at == starts, ROOT, self.continuation)
+            found, ends = self.trie.longest_match(data, at, jnp.where(active, stops, 0), root)
+            active = found != NO_VALUE
+            return active & (ends < stops), ends, put(tokens, at, found, where=active)
 
-            def erase(offset: jax.Array, tokens: jax.Array) -> jax.Array:
-                return put(tokens, starts + offset, NO_TOKEN, where=offset < written)
+        carry = (lengths > 0) & (past_limit >= stops), starts, tokens
+        _, reached, tokens = lax.while_loop(lambda c: c[0].any(), next_token, carry)
 
-            return put(lax.fori_loop(1, written.max(), erase, tokens), starts, self.unknown, failed)
+        failed = reached < stops
+        written = jnp.where(failed, reached - starts, 0)
 
-        bucket = Bucket(None, lane_count(256, stream.size, share=16), split_words)
-        return stream.replace(tokens=SortedPieces.of(pieces).for_each([bucket], tokens))
+        def erase(offset: jax.Array, tokens: jax.Array) -> jax.Array:
+            return put(tokens, starts + offset, NO_TOKEN, where=offset < written)
+
+        return put(lax.fori_loop(1, written.max(), erase, tokens), starts, self.unknown, failed), ()
 
 
 def load(spec: Spec, byte_level: bool) -> Model:

@@ -1,17 +1,16 @@
 """BERT's normalizer: cleaning, spaces around Chinese characters, no accents, lower case."""
 
-import numpy as np
 from jax import lax
 
 from jaxops.text import unicode
-from jaxops.text.core import utf8
 from jaxops.text.core.arrays import any_true
 from jaxops.text.core.stream import Stage, Stream, run_stages
 from jaxops.text.core.struct import struct
 from jaxops.text.files.spec import Spec
 from jaxops.text.normalizers.character_map import CharacterMap, then
 from jaxops.text.normalizers.forms import Reorder
-from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
+
+_LASTING = -2
 
 
 @struct
@@ -21,29 +20,32 @@ class AccentStripping:
     So text without those takes one replacement a character, and other text takes each step.
     """
 
-    at_once: CharacterMap
-    lasting_marks: CharacterTable
+    at_once: CharacterMap  # With `_LASTING` as the edit of those marks.
     steps: tuple[Stage, ...]
 
     def __call__(self, stream: Stream) -> Stream:
-        points = utf8.code_points(stream.data)
+        edits = self.at_once.edits.of_bytes(stream.data)
         width = stream.grown_width(self.at_once.growth)
         narrow = stream.replace(max_width=width)
         normalized = lax.cond(
-            any_true(self.lasting_marks.get(points)),
+            any_true(edits == _LASTING),
             lambda: run_stages(self.steps, narrow).widen(width),
-            lambda: self.at_once.apply(narrow, self.at_once.edits.get(points)),
+            lambda: self.at_once.apply(narrow, edits),
         )
         return normalized.replace(max_width=stream.max_width)
 
 
-def load(spec: Spec) -> tuple[Stage, ...]:
+def handles_chinese(spec: Spec) -> bool:
+    return spec["type"].value == "BertNormalizer" and spec.get("handle_chinese_chars", bool, True)
+
+
+def load(spec: Spec, space_chinese: bool = True) -> tuple[Stage, ...]:
     lowercase = spec.get("lowercase", bool, True)
     before: dict[str, str] = {}
     if spec.get("clean_text", bool, True):
         before = dict.fromkeys(unicode.characters("whitespace"), " ")
         before |= dict.fromkeys(unicode.characters("bert_control"), "")
-    if spec.get("handle_chinese_chars", bool, True):
+    if handles_chinese(spec) and space_chinese:
         before = then(before, {c: f" {c} " for c in unicode.characters("bert_chinese")})
     after = unicode.lowercase() if lowercase else {}
     if not spec.get("strip_accents", bool, lowercase):
@@ -54,8 +56,6 @@ def load(spec: Spec) -> tuple[Stage, ...]:
     before, after = then(before, decompositions), then(accents, after)
     lasting = unicode.combining_classes().keys() - accents.keys()
     lasting |= {c for c, parts in decompositions.items() if not lasting.isdisjoint(parts)}
-    is_lasting = np.zeros(CODE_POINTS, bool)
-    is_lasting[list(map(ord, lasting))] = True
     steps = CharacterMap.build(before), Reorder.build(), CharacterMap.build(after)
-    at_once = CharacterMap.build(then(before, after))
-    return (AccentStripping(at_once, CharacterTable.build(is_lasting), steps),)
+    at_once = CharacterMap.build(then(before, after), dict.fromkeys(lasting, _LASTING))
+    return (AccentStripping(at_once, steps),)

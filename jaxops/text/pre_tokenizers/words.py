@@ -32,8 +32,9 @@ class Words:
         return stream.replace(data=jnp.where(kind(0) == _SPACE, GAP, stream.data))
 
 
-def load_bert(spec: Spec) -> tuple[Stage, ...]:
-    return (Words.build(punctuation=_ALONE),)
+def load_bert(spec: Spec, split_chinese: bool = False) -> tuple[Stage, ...]:
+    alone = ["punctuation", "bert_chinese"] if split_chinese else ["punctuation"]
+    return (Words.build(**dict.fromkeys(alone, _ALONE)),)
 
 
 def load_whitespace(spec: Spec) -> tuple[Stage, ...]:

@@ -3,9 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import once, take
+from jaxops.text.core.arrays import (
+    MARGIN,
+    indices,
+    on_cpu,
+    once,
+    put,
+    read_chunk,
+    take,
+    with_margins,
+)
+from jaxops.text.core.native import for_each_bit
+from jaxops.text.core.scans import pack_bits
 from jaxops.text.core.struct import Array, struct
 
 CODE_POINTS = utf8.NO_CHARACTER
@@ -30,4 +42,21 @@ class CharacterTable:
 
     def of_bytes(self, data: jax.Array) -> jax.Array:
         """For each byte, the value of the character that it is part of."""
-        return once(self.get(utf8.code_points(data)))
+        if not on_cpu():
+            return once(self.get(utf8.code_points(data)))
+
+        # Only characters of several bytes are decoded, and most text has few.
+        byte = indices(256)
+        of_ascii = once(self.get(jnp.where(byte < utf8.FIRST_MARKER, byte, CODE_POINTS)))
+        padded = with_margins(data, 0)
+
+        def look_up(lead: jax.Array, values: jax.Array) -> jax.Array:
+            word = lax.bitcast_convert_type(read_chunk(padded, lead + MARGIN, 4), jnp.uint32)
+            point, size = utf8.decode_word(word)
+            value, size = once((take(self.values, jnp.minimum(point, len(self.values) - 2)), size))
+            for offset in (0, 1, size - 2, size - 1):
+                values = put(values, lead + offset, value)
+            return values
+
+        leads = pack_bits((data >= 0xC0) & (data < utf8.FIRST_MARKER))
+        return for_each_bit(leads, look_up, take(of_ascii, data.astype(jnp.int32)))

@@ -1,13 +1,16 @@
 """A perfect hash table: one probe, and a comparison of the whole key."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxops.text.core.arrays import once, take
+from jaxops.text.core.arrays import once, read_chunk, take
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.tables.placement import place
 
@@ -15,15 +18,23 @@ _SEEDS = 8  # One fails if two keys share both hashes, which is rare even among 
 _ODD = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
+def _stir(word: Any, factor: Any) -> Any:
+    """A product is best in its top bits, so they go to the bottom, where the next one starts."""
+    product = word * factor
+    return product << 16 | product >> 16
+
+
 def hash_words(words: Sequence[Any], seed: int) -> tuple[Any, Any]:
-    """Two hashes of a key, best in their top bits. For arrays of either NumPy or JAX."""
-    state: Any = np.uint32(seed)
-    trail: Any = np.uint32(0)
-    for word in words:
-        state = (state ^ word) * _ODD[0]
-        state ^= state >> 15
-        trail = (trail + state) * _ODD[1]
-    return state * _ODD[2], trail
+    """Two hashes of a key of two or four words, best in their top bits. For NumPy or JAX arrays.
+
+    Their time is spent on every piece and every merge, so they are as short as they can be.
+    """
+    first, second, *rest = words
+    factor = np.uint32((int(_ODD[0]) + 2 * seed * int(_ODD[1])) % (1 << 32))
+    if rest:
+        first, second = first + _stir(rest[0], factor), second + _stir(rest[1], _ODD[2])
+    mixed = (_stir(first, factor) + second) * _ODD[1]
+    return mixed, mixed + first * factor
 
 
 def _hash(words: Sequence[Any], seed: int, bits: int) -> tuple[Any, Any]:
@@ -70,12 +81,16 @@ class HashTable:
         bucket, trail = _hash(words, self.seed, bits)
         slot = _slot(trail, take(self.displacements, bucket.astype(jnp.int32)), bits)
         cell = once(slot.astype(jnp.int32) * (len(words) + 1))
-        # A gather on its own has many cache misses in flight, and brings in the rest of each cell.
-        difference = once(take(self.cells, cell)) ^ words[0]
-        for index, word in enumerate(words[1:], start=1):
-            difference |= take(self.cells, cell + index) ^ word
-        value = take(self.cells, cell + len(words)).astype(jnp.int32)
-        return jnp.where(difference == 0, value, self.missing)
+        if cell.ndim == 0:
+            *key, value = read_chunk(self.cells, cell, len(words) + 1)
+        else:  # A gather on its own has many cache misses in flight, and brings in each whole cell.
+            key = [once(take(self.cells, cell))]
+            key += [take(self.cells, cell + index) for index in range(1, len(words))]
+            value = take(self.cells, cell + len(words))
+        difference = functools.reduce(operator.or_, map(operator.xor, key, words))
+        # All ones unless the key is there. In a scalar loop a select becomes a mispredicted branch.
+        absent = -lax.population_count(difference).astype(jnp.int32) >> 6
+        return value.astype(jnp.int32) & ~absent | self.missing & absent
 
     def get_on_host(self, *words: np.ndarray) -> np.ndarray:
         """`get` in NumPy, for building one table from another."""

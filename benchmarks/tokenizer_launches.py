@@ -1,0 +1,84 @@
+"""What a chunk of the tokenizer compiles to for an H100: launches, loops and memory. Needs no GPU.
+
+Run as `python -m benchmarks.tokenizer_launches NAME...`.
+"""
+
+import argparse
+import functools
+import re
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.timing import table
+from jaxops import text
+from jaxops.text import chunks
+from tests import absent_gpu
+
+CHUNK_BYTES = 1 << 24
+
+
+class Loop(NamedTuple):
+    launches: int  # In one round, without those of the loops and branches inside it.
+    inner: list["Loop"]
+
+    def __str__(self) -> str:
+        return f"{self.launches} ({', '.join(map(str, self.inner))})".removesuffix(" ()")
+
+
+class Program(NamedTuple):
+    launches: int  # Those that always run.
+    loops: list[Loop]
+    branches: int
+
+
+def read_program(hlo: str) -> Program:
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", hlo, re.MULTILINE))
+
+    def read(*names: str) -> Program:
+        body = "".join(bodies[name] for name in names)
+        loops = re.findall(r" while\(.*condition=%([^\s,]+), body=%([^\s,]+)", body)
+        return Program(
+            launches=len(re.findall(r" (?:fusion|custom-call|sort|copy)\(", body)),
+            loops=[Loop(*read(*each)[:2]) for each in loops],
+            branches=body.count(" conditional("),
+        )
+
+    return read(*re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE))
+
+
+def compile_chunk(tokenizer: text.Tokenizer, size: int = CHUNK_BYTES) -> jax.stages.Compiled:
+    function = functools.partial(
+        chunks._tokenize_chunk, platform="other", split_special_tokens=False, offsets=False
+    )
+    chunk = jax.ShapeDtypeStruct((size,), np.uint8)
+    return absent_gpu.compile_for("h100", function, tokenizer._pipeline, chunk)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.tokenizer_launches", description=__doc__)
+    parser.add_argument("names", nargs="+", metavar="NAME", help="a Hub name or a path")
+    names = parser.parse_args().names
+    if reason := absent_gpu.why_no_cross_compiler():
+        parser.exit(1, f"Cannot compile for an H100: {reason}.\n")
+    jax.config.update("jax_platforms", "cpu")  # The CUDA plugin must not look for a driver.
+    rows = []
+    for name in names:
+        compiled = compile_chunk(text.load_tokenizer(name))
+        program = read_program(compiled.as_text())
+        rows.append(
+            {
+                "tokenizer": name,
+                "launches outside loops": program.launches,
+                "branches": program.branches,
+                "launches a round, by loop (inner loops)": "; ".join(map(str, program.loops)),
+                "temp MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+            }
+        )
+    print(f"Compile-time figures for an H100 and {CHUNK_BYTES:,} bytes; nothing was run.\n")
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()

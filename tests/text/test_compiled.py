@@ -1,0 +1,49 @@
+"""What the tokenizer compiles to. These faults change no result, only the time by orders."""
+
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks.tokenizer_launches import compile_chunk, read_program
+from jaxops.text import chunks
+from tests import absent_gpu
+from tests.text.reference import BERT, GPT2, hub, one_jax
+
+SIZE = 1 << 12
+
+
+def copies_in_native_loops(hlo):
+    """The sizes of the arrays that are copied in each round of some loop within a native kernel."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", hlo, re.MULTILINE))
+
+    def within(name, in_loop):
+        body = bodies[name]
+        if in_loop:
+            yield from map(int, re.findall(r"= \w+\[(\d+)[\d,]*\]\S* copy\(", body))
+        for called in re.findall(r"body=%([^\s,]+)", body):
+            yield from within(called, True)
+        for called in re.findall(r" call\(.*to_apply=%([^\s,]+)", body):
+            yield from within(called, in_loop)
+        for branches in re.findall(r"branch_computations=\{(.*?)\}", body):
+            for called in re.findall(r"%([^\s,]+)", branches):
+                yield from within(called, in_loop)
+
+    kernels = re.findall(r' call\(.*to_apply=%([^\s,]+).*inlineable="false"', hlo)
+    assert len(kernels) >= 4
+    return [size for kernel in kernels for size in within(kernel, False)]
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, one_jax("google-t5/t5-small")])
+def test_no_scalar_loop_copies_an_array(name):
+    program, chunk = chunks._program("cpu"), np.zeros(SIZE, np.uint8)
+    lowered = program.lower(hub(name)[0]._pipeline, chunk, "cpu", False, False)
+    assert max(copies_in_native_loops(lowered.compile().as_text()), default=0) <= 32
+
+
+@pytest.mark.one_jax
+@absent_gpu.needs_cross_compiler
+def test_an_h100_has_few_launches_and_loops():
+    program = read_program(compile_chunk(hub(GPT2)[0], SIZE).as_text())
+    assert 10 < program.launches < 70
+    assert len(program.loops) == 4  # Added tokens, two buckets of pieces, and longer pieces.
