@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.documents import read_documents
 from jaxops import batching, corpus, text
 
 GPT2 = "openai-community/gpt2"
 ROW_LENGTH = 1024
-DOCUMENT_BYTES = 1500
 CORPUS_BYTES = 100_000_000, 1_000_000_000
 
 # For each median length, how many sequences. Ten million fit in memory only if they are short.
@@ -90,22 +90,17 @@ def _corpus_rows(paths: Sequence[Path], name: str) -> list[dict[str, object]]:
     The difference between its two runs leaves out the first two. The call in memory is timed once
     it has compiled.
     """
-    documents = [
-        data[at : at + DOCUMENT_BYTES].decode(errors="ignore")
-        for data in map(Path.read_bytes, paths)
-        for at in range(0, len(data), DOCUMENT_BYTES)
-    ]
-    if not (size := sum(len(document.encode()) for document in documents)):
-        raise SystemExit("the files have no UTF-8 text")
+    documents = [document for path in paths for document in read_documents(path)]
+    size = sum(len(document.encode()) for document in documents)
     repeats = [-(-total // size) for total in CORPUS_BYTES]
 
     tokenize = functools.partial(
-        text.tokenize_ragged,
+        text.tokenize,
         text.load_tokenizer(name),
         add_special_tokens=False,
         split_special_tokens=True,
     )
-    tokens = len(tokenize(documents).ids.values)
+    tokens = int(tokenize(documents).lengths.sum())
     tokenize(documents * -(-repeats[0] // 4))  # Enough to compile the usual size of chunk.
     in_memory = _median_seconds(lambda: tokenize(documents * repeats[0]))[0] / repeats[0]
 
@@ -119,7 +114,7 @@ def _corpus_rows(paths: Sequence[Path], name: str) -> list[dict[str, object]]:
             "peak MB": peak,
         }
 
-    rows = [row("tokenize_ragged", repeats[0], in_memory * repeats[0], None)]
+    rows = [row("tokenize", repeats[0], in_memory * repeats[0], None)]
     durations = []
     for times in repeats:
         seconds, peak, written = _run_command(documents, times, name)

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 from jaxops import devices, text
-from jaxops.cli.tokenize import peak_memory
+from jaxops.cli.tokenize import add_reading_arguments, peak_memory
 from jaxops.corpus.formats import Reading
 from jaxops.corpus.inputs import Cursor, find_inputs, read_batches
 from jaxops.corpus.tokenizing import MAX_DOCUMENT_BYTES
@@ -43,14 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="text, JSONL or Parquet, as for jaxops tokenize")
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a file")
-    add("--format", choices=["text", "jsonl", "parquet"], help="default: told from each file")
-    add("--field", default="text", help="the JSON field or Parquet column (default: text)")
-    add(
-        "--unit",
-        choices=["line", "paragraph", "file"],
-        default="line",
-        help="what a document is in a text file (default: line)",
-    )
+    add_reading_arguments(parser)
     add("--skip-bad", action="store_true", help="leave out bad records, and go on")
     add(
         "--sample-bytes",
@@ -153,9 +146,9 @@ def _sample(args: argparse.Namespace) -> tuple[list[str], int]:
             batches = read_batches([source], reading, Cursor(0, 0), share, args.skip_bad)
             with contextlib.closing(batches):
                 batch = next(batches)
-            documents += batch.texts
+            documents += map(bytes.decode, batch.texts)
             skipped += len(batch.skipped)
-            room -= sum(len(document.encode()) for document in batch.texts)
+            room -= sum(map(len, batch.texts))
     if not any(documents):
         raise ValueError(f"there is no text to time in {', '.join(args.files):.200}")
     return documents, skipped

@@ -21,14 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="text and JSONL may be gzip or zstd")
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a file")
     add("--out", required=True, metavar="FOLDER", help="where to write")
-    add("--format", choices=["text", "jsonl", "parquet"], help="default: told from each file")
-    add("--field", default="text", help="the JSON field or Parquet column (default: text)")
-    add(
-        "--unit",
-        choices=["line", "paragraph", "file"],
-        default="line",
-        help="what a document is in a text file (default: line)",
-    )
+    add_reading_arguments(parser)
     add(
         "--separator",
         metavar="TOKEN",
@@ -62,6 +55,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"about how many tokens a .npy file holds (default: {SHARD_TOKENS:,})",
     )
     add("--no-progress", action="store_true", help="show no progress bar")
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=["text", "jsonl", "parquet"], help="default: told from each file")
+    add("--field", default="text", help="the JSON field or Parquet column (default: text)")
+    add(
+        "--unit",
+        choices=["line", "paragraph", "file"],
+        default="line",
+        help="what a document is in a text file (default: line)",
+    )
 
 
 def _shard(value: str) -> tuple[int, int]:

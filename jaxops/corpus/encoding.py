@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import os
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ import numpy as np
 from jaxops import text
 from jaxops.batching import Ragged
 from jaxops.corpus.inputs import Batch
+from jaxops.text.chunks import Tokenized, core_count, tokenize_texts
 
 # While one batch's ids are put together on the host, the other keeps the device at work.
 _BATCHES_A_DEVICE = 2
@@ -34,8 +34,7 @@ def choose_devices(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
 
 def batch_bytes(device: jax.Device) -> int:
     """Enough text for several chunks a core, or two on an accelerator. Memory grows with it."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(cores or 1, 4), 32) << 20 if device.platform == "cpu" else 32_000_000
+    return min(max(core_count(), 4), 32) << 20 if device.platform == "cpu" else 32_000_000
 
 
 def encode_batches(
@@ -46,21 +45,23 @@ def encode_batches(
     split_special_tokens: bool,
 ) -> Generator[tuple[Batch, Ragged], None, None]:
     """Each batch with its documents' ids, in order. A few batches are in memory at a time."""
-    tokenizers = {device: jax.device_put(tokenizer, device) for device in devices}
+    pipelines = {device: jax.device_put(tokenizer._pipeline, device) for device in devices}
     turns = {device: threading.Lock() for device in devices}
 
     def encode(batch: Batch, device: jax.Device) -> Ragged:
         if not batch.texts:
             return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
-        with turns[device] if batch.longest > _LARGE_DOCUMENT_BYTES else contextlib.nullcontext():
-            ids = text.tokenize_ragged(
-                tokenizers[device],
+        is_large = max(map(len, batch.texts)) > _LARGE_DOCUMENT_BYTES
+        with turns[device] if is_large else contextlib.nullcontext():
+            tokenized = tokenize_texts(
+                pipelines[device],
                 batch.texts,
-                device=device,
-                add_special_tokens=False,
-                split_special_tokens=split_special_tokens,
-            ).ids
-        return ids if separator_id is None else _ending_with(ids, separator_id)
+                device,
+                None,
+                split_special_tokens=bool(split_special_tokens),
+                offsets=False,
+            )
+        return _documents(tokenized, separator_id)
 
     workers = _BATCHES_A_DEVICE * len(devices)
     pool = ThreadPoolExecutor(workers, "jaxops.corpus")
@@ -76,6 +77,10 @@ def encode_batches(
         pool.shutdown(cancel_futures=True)
 
 
-def _ending_with(documents: Ragged, token: int) -> Ragged:
-    splits = documents.row_splits
-    return Ragged(np.insert(documents.values, splits[1:], token), splits + np.arange(len(splits)))
+def _documents(tokenized: Tokenized, separator_id: int | None) -> Ragged:
+    ids = np.concatenate([part["ids"] for part in tokenized.parts])
+    splits = np.append(0, (tokenized.lengths + 1).cumsum())
+    if separator_id is None:
+        return Ragged(np.delete(ids, splits[1:] - 1), splits - np.arange(len(splits)))
+    ids[splits[1:] - 1] = separator_id
+    return Ragged(ids, splits)

@@ -1,20 +1,22 @@
 """The input formats. Each reads a file as records, and gives a record's document."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from jaxops.corpus import parquet
-from jaxops.corpus.streams import UNDECODED, DamagedStreamError, read_lines
+from jaxops.corpus import json_blocks, parquet
+from jaxops.corpus.streams import UNDECODED, DamagedStreamError, Shortcut, read_lines
 from jaxops.text.files.messages import one_line
 
 Format = Literal["text", "jsonl", "parquet"]
 Unit = Literal["line", "paragraph", "file"]
 
-# The number of its first line or its row, from 1, and its content: None if too long to hold.
+# The number of its first line or its row, from 1, and its content: None if too long to hold. A line
+# of JSONL is a string, or else the bytes of its document, parsed and checked already.
 Record = tuple[int, Any]
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".jsonlines", ".json"
@@ -36,13 +38,23 @@ class Reading:
     unit: Unit
     max_document_bytes: int
 
+    @property
+    def _json_line_limit(self) -> int:
+        """JSON may spend six characters on a byte, and has other fields beside the text."""
+        return 6 * self.max_document_bytes + (1 << 20)
+
     def records(self, file: IO[bytes], format: Format, skip: int = 0) -> Iterator[Record]:
         """The records after the first `skip`. Blank lines are not records."""
         if format == "parquet":
             return parquet.rows(file, self.field, skip)
-        # JSON may spend six characters on a byte, and has other fields beside the text.
         limit = self.max_document_bytes
-        lines = _numbered_lines(file, 6 * limit + (1 << 20) if format == "jsonl" else limit + 1)
+        if format == "text":
+            lines = _numbered_lines(file, limit + 1)
+        else:
+            parse = functools.partial(json_blocks.documents_in, field=self.field)
+            lines = _numbered_lines(
+                file, self._json_line_limit, parse if json_blocks.is_available() else None
+            )
         if format == "text" and self.unit != "line":
             records = _joined(lines, limit, by_paragraph=self.unit == "paragraph")
         else:
@@ -55,26 +67,34 @@ class Reading:
                 return parquet.open_table(file, self.field).metadata.num_rows
             return sum(1 for _ in self.records(file, format))
 
-    def document(self, content: Any, format: Format) -> tuple[str, int]:
-        """A record's text, and its size in UTF-8."""
+    def document(self, content: Any, format: Format) -> bytes:
+        """A record's text, as valid UTF-8."""
         if content is None:
             raise BadRecordError(
                 f"{self.field!r} is null" if format == "parquet" else self._too_long("more")
             )
-        if format == "parquet":
-            text = content.decode(errors="surrogateescape")
-        elif "\0" in content:
+        if isinstance(content, str):
+            content = self._from_line(content, format)
+        elif format == "parquet" and not content.isascii():
+            try:
+                content.decode()
+            except UnicodeDecodeError:
+                raise BadRecordError(_NOT_UTF8) from None
+        if len(content) > self.max_document_bytes:
+            raise BadRecordError(self._too_long(f"{len(content):,}"))
+        return content
+
+    def _from_line(self, line: str, format: Format) -> bytes:
+        if "\0" in line:
             raise BadRecordError("it holds NUL bytes, like a binary file or UTF-16 with no BOM")
-        elif UNDECODED in content:
+        if UNDECODED in line:
             raise BadRecordError(_NOT_UTF8)
-        elif format == "jsonl":
-            text = self._json_field(content)
-        else:
-            text = content if self.unit == "file" else content.removesuffix("\n")
-        size = _utf8_size(text, _LONE_SURROGATE if format == "jsonl" else _NOT_UTF8)
-        if size > self.max_document_bytes:
-            raise BadRecordError(self._too_long(f"{size:,}"))
-        return text, size
+        if format == "text":
+            return (line if self.unit == "file" else line.removesuffix("\n")).encode()
+        try:
+            return self._json_field(line).encode()
+        except UnicodeEncodeError:
+            raise BadRecordError(_LONE_SURROGATE) from None
 
     def _json_field(self, line: str) -> str:
         try:
@@ -111,7 +131,8 @@ class Reading:
                 parquet.open_table(file, self.field)
                 return "parquet"
             file.seek(0)
-            first = next(self.records(file, "jsonl"), (1, ""))[1] or ""
+            lines = (line for _, line in _numbered_lines(file, self._json_line_limit))
+            first = next(itertools.filterfalse(_is_blank, lines), "") or ""
         if format is not None:
             return format
         if suffix in (".csv", ".tsv"):
@@ -129,21 +150,16 @@ class Reading:
         return "jsonl" if suffix in _JSON_SUFFIXES or first.lstrip().startswith("{") else "text"
 
 
-def _utf8_size(text: str, problem: str) -> int:
-    try:
-        return len(text) if text.isascii() else len(text.encode())
-    except UnicodeEncodeError:
-        raise BadRecordError(problem) from None
+def _is_blank(line: Any) -> bool:
+    return isinstance(line, str) and (not line or line.isspace())
 
 
-def _is_blank(line: str | None) -> bool:
-    return line == "" or (line is not None and line.isspace())
-
-
-def _numbered_lines(file: IO[bytes], limit: int) -> Iterator[Record]:
+def _numbered_lines(
+    file: IO[bytes], limit: int, shortcut: Shortcut | None = None
+) -> Iterator[Record]:
     number = 0
     try:
-        for number, line in enumerate(read_lines(file, limit), 1):
+        for number, line in enumerate(read_lines(file, limit, shortcut), 1):
             yield number, line
     except DamagedStreamError as error:
         raise ValueError(

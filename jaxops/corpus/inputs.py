@@ -49,11 +49,10 @@ class Input:
 class Batch:
     """Documents in order, the bad records among them, and how far reading has then come."""
 
-    texts: list[str] = dataclasses.field(default_factory=list)
+    texts: list[bytes] = dataclasses.field(default_factory=list)
     skipped: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
     bytes_read: int = 0
-    longest: int = 0  # The bytes of its largest document.
 
 
 def find_inputs(
@@ -100,9 +99,8 @@ def read_batches(
             own = itertools.islice(records, None if stop is None else stop - first)
             for passed, (number, content) in enumerate(own, first + 1):
                 try:
-                    text, size = reading.document(content, format)
-                    batch.texts.append(text)
-                    batch.longest = max(batch.longest, size)
+                    batch.texts.append(text := reading.document(content, format))
+                    size = len(text)
                 except BadRecordError as problem:
                     if not skip_bad:
                         raise _stopped(source, number, problem) from None

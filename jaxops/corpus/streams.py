@@ -7,9 +7,13 @@ import io
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import IO, Any
+
+BLOCK_BYTES = 1 << 19  # Twice this is less than any limit on a line of JSONL.
+
+Shortcut = Callable[[bytes], list[bytes] | None]
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _ENCODINGS = {
@@ -48,14 +52,36 @@ def import_extra(module: str, extra: str, path: object) -> ModuleType:
         ) from error
 
 
-def read_lines(file: IO[bytes], limit: int) -> Iterator[str | None]:
-    """Each line, ending in "\\n" unless it is the last; None for one of over `limit` characters."""
+def read_lines(
+    file: IO[bytes], limit: int, shortcut: Shortcut | None = None
+) -> Iterator[str | bytes | None]:
+    """Each line, ending in "\\n" unless it is the last; None for one of over `limit` characters.
+
+    A `shortcut` is offered blocks of whole lines of UTF-8. What it gives stands for those lines.
+    """
     stream, faults = _decompressed(file)
     try:
         start = stream.read(4)
         stream.seek(0)
         encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), None)
-        text = io.TextIOWrapper(stream, encoding or "utf-8", _MARK_ERRORS)
+        if shortcut is None or encoding is not None:
+            yield from _lines(stream, encoding or "utf-8", limit)
+            return
+        while block := stream.read(BLOCK_BYTES):
+            is_whole = len(block) == BLOCK_BYTES  # A small file is not worth the shortcut.
+            block += stream.readline(BLOCK_BYTES)
+            if is_whole and (given := shortcut(block)) is not None:
+                yield from given
+            else:
+                yield from _lines(io.BufferedReader(_ToLineEnd(block, stream)), "utf-8", limit)
+    except faults as error:
+        raise DamagedStreamError(str(error)) from error
+    finally:
+        stream.close()
+
+
+def _lines(stream: IO[bytes], encoding: str, limit: int) -> Iterator[str | None]:
+    with io.TextIOWrapper(stream, encoding, _MARK_ERRORS) as text:
         while line := text.readline(limit + 1):
             if len(line) <= limit or line[-1] == "\n":
                 # Files that were joined with `cat` have byte order marks further on too.
@@ -64,10 +90,25 @@ def read_lines(file: IO[bytes], limit: int) -> Iterator[str | None]:
             while line and line[-1] != "\n":
                 line = text.readline(1 << 20)
             yield None
-    except faults as error:
-        raise DamagedStreamError(str(error)) from error
-    finally:
-        stream.close()
+
+
+class _ToLineEnd(io.RawIOBase):
+    """A block, and then as much of the stream as completes its last line."""
+
+    def __init__(self, block: bytes, stream: IO[bytes]) -> None:
+        self._block, self._stream = io.BytesIO(block), stream
+        self._has_ended = block.endswith(b"\n")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._block.read(len(buffer))
+        if not data and not self._has_ended:
+            data = self._stream.readline(len(buffer))
+            self._has_ended = data.endswith(b"\n")
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _decompressed(file: IO[bytes]) -> tuple[Any, tuple[type[Exception], ...]]:

@@ -128,13 +128,13 @@ def test_no_end_token_needs_a_separator(tmp_path, files):
 
 
 def test_batches_and_devices_do_not_change_the_bytes(tmp_path, files, monkeypatch):
-    used, tokenize_ragged = set(), encoding.text.tokenize_ragged
+    used, tokenize_texts = set(), encoding.tokenize_texts
 
-    def noting(*args, device, **options):
+    def noting(pipeline, texts, device, *args, **options):
         used.add(device)
-        return tokenize_ragged(*args, device=device, **options)
+        return tokenize_texts(pipeline, texts, device, *args, **options)
 
-    monkeypatch.setattr(encoding.text, "tokenize_ragged", noting)
+    monkeypatch.setattr(encoding, "tokenize_texts", noting)
     tokenize(files, tmp_path / "small", devices=jax.devices()[:2], **OPTIONS)
     assert used == set(jax.devices()[:2])
     monkeypatch.setattr(encoding, "batch_bytes", lambda device: 1 << 20)
@@ -144,21 +144,21 @@ def test_batches_and_devices_do_not_change_the_bytes(tmp_path, files, monkeypatc
 
 def test_reading_keeps_only_a_few_batches_ahead():
     taken = []
-    batches = (taken.append(None) or encoding.Batch(["a"]) for _ in range(20))
+    batches = (taken.append(None) or encoding.Batch([b"a"]) for _ in range(20))
     encoded = encoding.encode_batches(tiny(), batches, jax.devices()[:1], None, True)
     assert max(len(taken) - done for done, _ in enumerate(encoded)) == 3
 
 
 def test_batches_with_a_large_document_take_turns(tmp_path, monkeypatch):
-    alone, tokenize_ragged = threading.Lock(), encoding.text.tokenize_ragged
+    alone, tokenize_texts = threading.Lock(), encoding.tokenize_texts
 
     def checking(*args, **options):
         assert alone.acquire(blocking=False)
-        encoded = tokenize_ragged(*args, **options)
+        encoded = tokenize_texts(*args, **options)
         alone.release()
         return encoded
 
-    monkeypatch.setattr(encoding.text, "tokenize_ragged", checking)
+    monkeypatch.setattr(encoding, "tokenize_texts", checking)
     monkeypatch.setattr(encoding, "_LARGE_DOCUMENT_BYTES", 0)
     assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path) == IDS
 
