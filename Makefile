@@ -21,7 +21,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: $(VENV)/installed .venv/tokenizers-1
+bench: $(VENV)/installed .venv/peers
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 clean:
@@ -41,6 +41,6 @@ $(DEMO)/installed: pyproject.toml
 $(VENV)/installed: pyproject.toml
 	$(call environment,$(VENV),--group test --group lint $(PINS))
 
-# A peer in the benchmarks, kept apart from the 0.23 that the tests compare with.
-.venv/tokenizers-1: | $(VENV)/installed
-	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ "tokenizers>=1,<2"
+# The benchmarks' newer peers, kept apart from the tokenizers 0.23 that the tests compare with.
+.venv/peers: | $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --target $@ "tokenizers>=1,<2" gigatoken tokie matplotlib

@@ -2,60 +2,65 @@
 
 import functools
 import multiprocessing
-import os
 import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from benchmarks import peers
+from benchmarks.documents import read_documents
 from jaxops import text
 from jaxops.text.files.source import locate
 
 GPT2 = "openai-community/gpt2"
-DOCUMENT_BYTES = 1500
-ROUNDS = 7
+ROUNDS = 11
 
-# Two versions of one package cannot share a process. `make bench` installs 1.0 here.
-TOKENIZERS_1 = Path(__file__).parents[1] / ".venv" / "tokenizers-1"
-
-Rows = list[list[int]]
 # Runs once on the documents and gives its seconds, and its ids if the flag asks for them.
-Contender = Callable[[list[str], bool], tuple[float, Rows | None]]
+Contender = Callable[[list[str], bool], tuple[float, peers.Rows | None]]
+
+_NEWER_PEERS = {
+    "tokenizers": peers.tokenizers_1,
+    "gigatoken": peers.gigatoken,
+    "tokie": peers.tokie,
+}
 
 
 def run(paths: list[Path], names: Sequence[str] = (GPT2,)) -> list[dict[str, object]]:
+    """A row for each tokenizer and library, with its MB/s on each text."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _prefer_tokenizers_1) as other_process:
-        rows = []
+    rows = []
+    with ProcessPoolExecutor(1, spawn, peers.prefer_folder) as other_process:
         for name in names:
             contenders = _contenders(name, other_process)
-            for path in paths:
-                rows += [
-                    {"tokenizer": name, "text": path.name} | row for row in _race(contenders, path)
-                ]
-        return rows
+            results = {path.stem: _race(contenders, path) for path in paths}
+            means = {
+                library: statistics.geometric_mean(each[library][0] for each in results.values())
+                for library in contenders
+            }
+            rows += [
+                {"tokenizer": name, "library": library}
+                | {f"{stem} MB/s": each[library][0] for stem, each in results.items()}
+                | {
+                    "mean MB/s": mean,
+                    "jaxops over it": means["jaxops"] / mean,
+                    "rows that differ": sum(each[library][1] for each in results.values()),
+                }
+                for library, mean in means.items()
+            ]
+    return rows
 
 
-def _race(contenders: dict[str, Contender], path: Path) -> list[dict[str, object]]:
-    """The first contender is the reference, for the ids and for the ratios."""
-    data = path.read_bytes()
-    cuts = range(0, len(data), DOCUMENT_BYTES)
-    documents = [data[at : at + DOCUMENT_BYTES].decode(errors="ignore") for at in cuts]
+def _race(contenders: dict[str, Contender], path: Path) -> dict[str, tuple[float, int]]:
+    """The MB/s of each, and in how many rows it differs from the first."""
+    documents = read_documents(path)
     size = sum(len(document.encode()) for document in documents)
-    if not size:
-        raise SystemExit(f"{path} has no UTF-8 text")
-
-    first_calls = {name: contender(documents, True) for name, contender in contenders.items()}
-    reference = next(iter(contenders))
-    expected = first_calls[reference][1] or []
+    ids = {name: contender(documents, True)[1] or [] for name, contender in contenders.items()}
+    reference, expected = next(iter(ids.items()))
     wrong = {
-        name: sum(row != wanted for row, wanted in zip(ids or [], expected, strict=True))
-        for name, (_, ids) in first_calls.items()
+        name: sum(row != wanted for row, wanted in zip(rows, expected, strict=True))
+        for name, rows in ids.items()
     }
     if wrong["jaxops"]:
         raise SystemExit(f"jaxops differs from {reference} on {wrong['jaxops']} rows of {path}")
@@ -63,113 +68,36 @@ def _race(contenders: dict[str, Contender], path: Path) -> list[dict[str, object
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(ROUNDS):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            # New string objects, since Python keeps the UTF-8 of one that a peer has asked for.
-            fresh = [document.encode().decode() for document in documents]
-            times[name].append(contenders[name](fresh, False)[0])
-    seconds = {name: statistics.median(each) for name, each in times.items()}
-    return [
-        {
-            "library": name,
-            "rows that differ": wrong[name],
-            "MB/s": size / seconds[name] / 1e6,
-            "speed-up": seconds[reference] / seconds[name],
-            "compile s": max(first_calls[name][0] - seconds[name], 0.0)
-            if name == "jaxops"
-            else None,
-        }
-        for name in contenders
-    ]
+            if sum(times[name]) < 1 or len(times[name]) < 3:  # The slow ones need few rounds.
+                times[name].append(contenders[name](documents, False)[0])
+    return {name: (size / statistics.median(times[name]) / 1e6, wrong[name]) for name in times}
 
 
 def _contenders(name: str, other_process: ProcessPoolExecutor) -> dict[str, Contender]:
-    import tokenizers
-
     ours, path = text.load_tokenizer(name), locate(name, None)[0]
 
-    def jaxops(documents: list[str], keep: bool) -> tuple[float, Rows | None]:
-        seconds, found = _timed(lambda: text.tokenize(ours, documents))
-        return seconds, _unpadded(found.ids, found.mask) if keep else None
+    def jaxops(_: Path) -> tuple[Any, Any]:
+        call = functools.partial(text.tokenize, ours)
+        return call, lambda found: peers.unpadded(found.ids, found.lengths)
 
-    def tokenizers_1(documents: list[str], keep: bool) -> tuple[float, Rows | None]:
-        return other_process.submit(_tokenizers_1, path, documents, keep).result()
+    def elsewhere(peer: peers.Peer, documents: list[str], keep: bool) -> Any:
+        return other_process.submit(peers.race, peer, path, documents, keep).result()
 
-    contenders: dict[str, Contender] = {
-        f"tokenizers {tokenizers.__version__}": functools.partial(_tokenizers_0, path),
-        "jaxops": jaxops,
-    }
-    if (version := other_process.submit(_tokenizers_version).result()).startswith("1."):
-        contenders[f"tokenizers {version}"] = tokenizers_1
-    else:
-        print("tokenizers 1.0 is left out: `make bench` installs it.", file=sys.stderr)
+    here = {f"tokenizers {peers.version('tokenizers')}": peers.tokenizers_0, "jaxops": jaxops}
     if name == GPT2:
-        contenders |= _tiktoken(ours)
+        here[f"tiktoken {peers.version('tiktoken')}"] = peers.tiktoken_gpt2
+    contenders: dict[str, Contender] = {
+        label: functools.partial(peers.race, peer, path) for label, peer in here.items()
+    }
+    for package, peer in _NEWER_PEERS.items():
+        version = other_process.submit(peers.version, package).result()
+        if version is None or f"{package} {version}" in contenders:
+            print(f"The newest {package} is left out: `make bench` installs it.", file=sys.stderr)
+            continue
+        try:
+            elsewhere(peer, ["a"], False)
+        except (ValueError, RuntimeError) as error:
+            print(f"{package} cannot run {name}: {error}", file=sys.stderr)
+        else:
+            contenders[f"{package} {version}"] = functools.partial(elsewhere, peer)
     return contenders
-
-
-def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = function()
-    return time.perf_counter() - start, result
-
-
-def _unpadded(ids: np.ndarray, mask: np.ndarray) -> Rows:
-    return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
-
-
-def _tokenizers_0(path: Path, documents: list[str], keep: bool) -> tuple[float, Rows | None]:
-    """`encode_batch` alone, with no padding and no array."""
-    import tokenizers
-
-    peer = tokenizers.Tokenizer.from_file(str(path))  # A new one has an empty word cache.
-    peer.no_padding()
-    peer.no_truncation()
-    seconds, encodings = _timed(lambda: peer.encode_batch(documents))
-    return seconds, [encoding.ids for encoding in encodings] if keep else None
-
-
-def _prefer_tokenizers_1() -> None:
-    sys.path.insert(0, str(TOKENIZERS_1))
-
-
-def _tokenizers_version() -> str:
-    import tokenizers
-
-    return tokenizers.__version__
-
-
-def _tokenizers_1(path: Path, documents: list[str], keep: bool) -> tuple[float, Rows | None]:
-    """To a padded array."""
-    import tokenizers
-
-    peer: Any = tokenizers.Tokenizer.from_file(str(path)).compile()
-
-    def padded() -> tuple[np.ndarray, list[Any]]:
-        encodings = peer.encode_batch(documents, padding=tokenizers.Padding(), truncation=None)
-        return np.stack([np.from_dlpack(each.ids_dlpack) for each in encodings]), encodings
-
-    seconds, (ids, encodings) = _timed(padded)
-    if not keep:
-        return seconds, None
-    return seconds, _unpadded(ids, np.array([each.attention_mask for each in encodings], bool))
-
-
-def _tiktoken(gpt2: text.Tokenizer) -> dict[str, Contender]:
-    """tiktoken with GPT-2's ranks, which are its ids, to lists."""
-    import tiktoken
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    from jaxops.text.byte_alphabet import to_bytes
-
-    end = gpt2.vocab_size - 1
-    ranks = {to_bytes(gpt2.id_to_token(rank)): rank for rank in range(end)}
-    peer = tiktoken.Encoding(
-        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": end}
-    )
-
-    def contender(documents: list[str], keep: bool) -> tuple[float, Rows | None]:
-        threads = os.cpu_count() or 1
-        return _timed(
-            lambda: peer.encode_batch(documents, num_threads=threads, allowed_special="all")
-        )
-
-    return {f"tiktoken {tiktoken.__version__}": contender}

@@ -1,6 +1,6 @@
 """Compare jaxops with `tokenizers` 0.23 on any tokenizer and text. Exits with 1 if a row differs.
 
-python scripts/compare_tokenizers.py google-t5/t5-small book.txt --random 20000 --offsets
+python -m scripts.compare_tokenizers google-t5/t5-small book.txt --random 20000 --offsets
 """
 
 import argparse
@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from benchmarks.documents import read_documents
 from jaxops import text
 from jaxops.text.files.source import locate
 
@@ -43,12 +44,6 @@ def random_strings(count: int, extra: Sequence[str] = (), seed: int = 0) -> list
         return "".join(rng.choice(rng.choice(kinds)) for _ in range(rng.randint(0, 24)))
 
     return [one() for _ in range(count)]
-
-
-def documents(path: Path, size: int = 1500) -> list[str]:
-    """The file cut every `size` bytes, less the characters that a cut goes through."""
-    data = path.read_bytes()
-    return [data[at : at + size].decode(errors="ignore") for at in range(0, len(data), size)]
 
 
 def load_reference(source: str | Path) -> tokenizers.Tokenizer:
@@ -106,7 +101,7 @@ def main(argv: list[str] | None = None) -> int:
 
     ours, reference = text.load_tokenizer(args.tokenizer), load_reference(args.tokenizer)
     added = [token.content for token in reference.get_added_tokens_decoder().values()]
-    strings = [document for path in args.files for document in documents(path)]
+    strings = [document for path in args.files for document in read_documents(path)]
     strings += random_strings(args.random, added, args.seed)
     found = list(differences(ours, reference, strings, args.offsets))
     for description in sorted(found, key=len)[:5]:
