@@ -17,7 +17,7 @@ from jaxops import devices
 
 BUDGET = 64 << 20
 FEATURES = 256
-HAND_PICKED_ROWS = 1024, 4096, 16384  # The loop by hand gets the best of these.
+HAND_PICKED_ROWS = 4096, 16384  # The loop by hand gets the better of these, and has no budget.
 _WEIGHT = np.random.default_rng(1).standard_normal((FEATURES, 64), np.float32) / FEATURES
 
 
@@ -33,7 +33,7 @@ def _layer(x: jax.Array) -> jax.Array:
 WORKLOADS = {"row norms": _norms, "dense layer": _layer, "tanh, file to file": jnp.tanh}
 
 
-def run(budget: int = BUDGET, rounds: int = 7) -> list[dict[str, object]]:
+def run(budget: int = BUDGET, rounds: int = 5) -> list[dict[str, object]]:
     """The file is ten times `budget`, and is in the file cache, where overhead shows the most."""
     with tempfile.TemporaryDirectory() as folder:
         write_input(Path(folder), 10 * budget)
