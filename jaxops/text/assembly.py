@@ -1,5 +1,7 @@
 """Arranging tokenized texts in rows on the host: truncation, windows and special tokens."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,9 +10,13 @@ import numpy as np
 from jaxops.batching.padding import padding_mask
 from jaxops.batching.ragged import Ragged, run_indices
 from jaxops.text.chunks import Tokenized
-from jaxops.text.copying import copy_runs, empty, filled, runs
+from jaxops.text.copying import copy_runs, empty, runs
 from jaxops.text.encoding import Encoding
 from jaxops.text.layout import BLANK, Layout, Padding
+from jaxops.text.post_processors import Part
+from jaxops.text.threads import core_count, side_by_side
+
+_TOKENS_A_THREAD = 1 << 18  # Fewer are written before another thread has woken.
 
 
 class _Windows(NamedTuple):
@@ -47,43 +53,33 @@ def assemble(
     has_offsets = "start" in columns[0].tokenized.parts[0]
     shape: tuple[int, ...]
     if padding is None:
-        row_splits = np.concatenate([[0], np.cumsum(lengths)])
-        shape, cursors = (row_splits[-1],), row_splits[:-1]
-        mask, ids = filled(shape, True, bool), empty(shape, np.int32)
+        splits = np.concatenate([[0], np.cumsum(lengths)])
+        shape, begins = (splits[-1],), splits[:-1]
     else:
         shape = len(lengths), (width := width_for(int(lengths.max(initial=0))))
-        cursors = np.arange(len(lengths)) * width + (padding.side == "left") * (width - lengths)
-        mask = padding_mask(lengths, width, padding.side, out=empty(shape, bool))
-        ids = filled(shape, padding.id, np.int32)
-    result = {"ids": ids, "type_ids": np.zeros(shape, np.int32)}  # Untouched zeros take no time.
-    if has_offsets:
-        result |= {name: filled(shape, blank, np.int32) for name, blank in BLANK.items()}
+        splits = np.arange(len(lengths) + 1) * width
+        begins = splits[:-1] + (padding.side == "left") * (width - lengths)
+    blanks = {"ids": 0 if padding is None else padding.id} | (BLANK if has_offsets else {})
+    result = {name: empty(shape, np.int32) for name in blanks} | {"mask": empty(shape, bool)}
+    result.setdefault("type_ids", np.zeros(shape, np.int32))  # Untouched zeros take no time.
     flat = {name: array.reshape(-1) for name, array in result.items()}
 
-    for part in layout.template:
-        if part.sequence is None:
-            flat["ids"][cursors] = part.token
-            if part.type_id:
-                flat["type_ids"][cursors] = part.type_id
-            cursors = cursors + 1
-            continue
-        (tokenized, first), sizes = columns[part.sequence], windows.kept[part.sequence]
-        texts = first + windows.inputs
-        starts = tokenized.starts[texts] + windows.skipped[part.sequence]
-        for fields, own in tokenized.by_part(texts):
-            if has_offsets:
-                sources, targets = runs(starts[own], sizes[own]), runs(cursors[own], sizes[own])
-                taken = {name: field[sources] for name, field in fields.items()}
-                is_first = run_indices(0 * sizes[own], sizes[own]) == 0
-                for name, value in layout.token_values(part, taken, is_first).items():
-                    flat[name][targets] = value
-                continue
-            copy_runs(flat["ids"], cursors[own], fields["ids"], starts[own], sizes[own])
-            if part.type_id:
-                flat["type_ids"][runs(cursors[own], sizes[own])] = part.type_id
-        cursors = cursors + sizes
+    def write_rows(first: int, stop: int) -> None:
+        rows, span = slice(first, stop), slice(splits[first], splits[stop])
+        for name, blank in blanks.items():
+            flat[name][span] = blank
+        if padding is None:
+            flat["mask"][span] = True
+        else:
+            padding_mask(lengths[rows], shape[-1], padding.side, out=result["mask"][rows])
+        cursors = begins[rows]
+        for part in layout.template:
+            cursors = cursors + _write_part(flat, cursors, part, layout, columns, windows, rows)
 
-    result["mask"] = mask
+    shares = max(min(core_count(), flat["ids"].size // _TOKENS_A_THREAD), 1)
+    bounds = [len(lengths) * index // shares for index in range(shares + 1)]
+    side_by_side([functools.partial(write_rows, *each) for each in itertools.pairwise(bounds)])
+
     if has_offsets:
         result["offsets"] = np.stack([result.pop("start"), result.pop("end")], axis=-1)
     return Encoding(
@@ -91,8 +87,40 @@ def assemble(
         truncated=truncated[windows.inputs],
         valid=valid[windows.inputs],
         source_rows=None if stride is None else windows.inputs.astype(np.int32),
-        **{name: each if padding else Ragged(each, row_splits) for name, each in result.items()},
+        **{name: each if padding else Ragged(each, splits) for name, each in result.items()},
     )
+
+
+def _write_part(
+    flat: dict[str, np.ndarray],
+    cursors: np.ndarray,
+    part: Part,
+    layout: Layout,
+    columns: Sequence[Column],
+    windows: _Windows,
+    rows: slice,
+) -> np.ndarray | int:
+    """Write one part of the template at the `cursors` of these rows, and give its lengths."""
+    if part.sequence is None:
+        flat["ids"][cursors] = part.token
+        if part.type_id:
+            flat["type_ids"][cursors] = part.type_id
+        return 1
+    (tokenized, first), sizes = columns[part.sequence], windows.kept[part.sequence][rows]
+    texts = first + windows.inputs[rows]
+    starts = tokenized.starts[texts] + windows.skipped[part.sequence][rows]
+    for fields, own in tokenized.by_part(texts):
+        if "start" not in fields:
+            copy_runs(flat["ids"], cursors[own], fields["ids"], starts[own], sizes[own])
+            if part.type_id:
+                flat["type_ids"][runs(cursors[own], sizes[own])] = part.type_id
+            continue
+        sources, targets = runs(starts[own], sizes[own]), runs(cursors[own], sizes[own])
+        taken = {name: field[sources] for name, field in fields.items()}
+        is_first = run_indices(0 * sizes[own], sizes[own]) == 0
+        for name, value in layout.token_values(part, taken, is_first).items():
+            flat[name][targets] = value
+    return sizes
 
 
 def _check_room(

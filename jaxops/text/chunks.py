@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,9 +13,11 @@ from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.scans import compact, positions_of
 from jaxops.text.core.stream import NO_TOKEN, SEPARATOR
 from jaxops.text.pipeline import Pipeline
-from jaxops.text.planner import Planner
+from jaxops.text.planner import Chunk, Planner
+from jaxops.text.threads import core_count, side_by_side
 
-_USUAL_SIZE = {"cpu": 1 << 18, "other": 1 << 24}
+# On a CPU a larger chunk repeats more pieces, until its scratch memory is fresh pages each time.
+_USUAL_SIZE = {"cpu": 1 << 19, "other": 1 << 24}
 # Each core has a chunk of its own, so an op that is spread over all of them only waits.
 _ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -78,10 +78,6 @@ def _program(platform: str) -> Callable[..., Any]:
     return jax.jit(_tokenize_chunk, static_argnames=static, compiler_options=options)
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _on_device(pipeline: Pipeline, device: Any) -> Pipeline:
     table = jax.tree.leaves(pipeline)[0]
     if isinstance(table, jax.core.Tracer):
@@ -99,39 +95,32 @@ def tokenize_texts(
 ) -> Tokenized:
     """Tokenize one or more strings, or texts of valid UTF-8, without special tokens."""
     platform = "cpu" if device.platform == "cpu" else "other"
-    encode = str.encode if isinstance(texts[0], str) else bytes
-    planner = Planner(texts, encode, _USUAL_SIZE[platform], batch_size)
+    # XLA runs each call on about one core. An accelerator needs only its next chunk made ready.
+    workers = core_count() if platform == "cpu" else 2
+    planner = Planner(texts, _USUAL_SIZE[platform], batch_size, workers)
     pipeline, program = _on_device(pipeline, device), _program(platform)
     parts: dict[int, HostFields] = {}
     starts, stops = np.zeros((2, len(texts)), np.int64)
+
+    def keep(chunk: Chunk, fields: dict[str, jax.Array], sizes: jax.Array) -> None:
+        count, overflow = np.asarray(sizes).tolist()
+        if overflow:
+            return planner.give_back(chunk, overflow)
+        planner.finish(chunk)
+        part = {name: np.asarray(each)[:count].copy() for name, each in fields.items()}
+        parts[chunk.first], separators = part, np.flatnonzero(part["ids"] == NO_TOKEN)
+        starts[chunk.first + 1 : chunk.stop] = separators[:-1] + 1
+        stops[chunk.first : chunk.stop] = separators
 
     def work() -> None:
         try:
             with jax.enable_x64(False), jax.disable_jit(False), jax.default_device(device):
                 while chunk := planner.take():
-                    fields, sizes = program(pipeline, chunk.data, platform, **options)
-                    count, overflow = np.asarray(sizes).tolist()
-                    if overflow:
-                        planner.give_back(chunk, overflow)
-                        continue
-                    planner.finish(chunk)
-                    part = {name: np.asarray(each)[:count].copy() for name, each in fields.items()}
-                    parts[chunk.first], separators = part, np.flatnonzero(part["ids"] == NO_TOKEN)
-                    starts[chunk.first + 1 : chunk.stop] = separators[:-1] + 1
-                    stops[chunk.first : chunk.stop] = separators
+                    keep(chunk, *program(pipeline, chunk.data, platform, **options))
         except BaseException:
             planner.cancel()
             raise
 
-    # XLA runs each call on about one core. An accelerator needs only its next chunk made ready.
-    others = min(planner.most_chunks, core_count() if platform == "cpu" else 2) - 1
-    if others == 0:
-        work()
-    else:
-        with ThreadPoolExecutor(others) as pool:
-            futures = [pool.submit(work) for _ in range(others)]
-            work()
-            for future in futures:
-                future.result()
+    side_by_side([work] * planner.workers)
     firsts = sorted(parts)
     return Tokenized([parts[first] for first in firsts], np.array(firsts), starts, stops - starts)

@@ -22,12 +22,6 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def filled(shape: tuple[int, ...], value: Any, dtype: Any) -> np.ndarray:
-    array = empty(shape, dtype)
-    array.fill(value)
-    return array
-
-
 def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray | slice:
     """An index for these runs. Where they follow one another it is a slice, which is free."""
     if len(starts) == 1 or (len(starts) and np.array_equal(starts[1:], (starts + lengths)[:-1])):

@@ -1,16 +1,20 @@
 """Laying texts end to end in chunks of a few fixed sizes, for several threads to take."""
 
 import collections
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxops.batching.padding import round_up
 from jaxops.text.core.stream import GAP, SEPARATOR
 
 # Each is one compiled program. The large ones are for accelerators and for long documents.
-CHUNK_SIZES = tuple(1 << bits for bits in (12, 15, 18, 21, 24, 27))
+CHUNK_SIZES = tuple(1 << bits for bits in (12, 16, 19, 21, 24, 27))
+_SMALL = CHUNK_SIZES[1]  # Below this, handing a chunk to a thread costs more than it holds.
+_SAMPLES = 32  # So many texts are encoded at once, to guess the size of all.
 
 
 class Chunk(NamedTuple):
@@ -29,32 +33,32 @@ class Planner:
     """
 
     def __init__(
-        self,
-        texts: list[Any],
-        encode: Callable[[Any], bytes],
-        usual_size: int,
-        batch_size: int | None,
+        self, texts: list[Any], usual_size: int, batch_size: int | None, workers: int
     ) -> None:
-        self.texts, self.encode = list(texts), encode
+        """`texts` are all strings, or all bytes. `workers` threads could take chunks."""
+        self.texts = list(texts)
+        self.encode: Callable[[Any], bytes] = str.encode if isinstance(texts[0], str) else bytes
         self.encoded = 0  # So many texts are bytes, and `offsets` holds for them.
         self.characters = _offsets(texts)
         self.offsets = np.zeros_like(self.characters)
-        self.batch_size = batch_size or len(texts)
-        if batch_size:  # The chunk must hold that many, so their true size matters.
-            self._encode_until(len(texts))
-        total = int((self.offsets if batch_size else self.characters)[-1])
-        wanted = total * self.batch_size // max(len(texts), 1)
-        # Several small chunks beat one that is mostly empty, and they can run side by side.
-        fitting = _size_for(min(wanted if batch_size else wanted // 2, CHUNK_SIZES[-1] - 1))
-        self.usual_size = fitting if batch_size else min(fitting, usual_size)
-        self.pending = collections.deque([(0, len(texts), 1.0)] if texts else [])
+        self.pending = collections.deque([(0, len(texts), 1.0)])
         self.growth = 1.02
         self.lock = threading.Lock()
 
-    @property
-    def most_chunks(self) -> int:
-        """About how many there are if every character has three bytes."""
-        return -(-3 * int(self.characters[-1]) // self.usual_size)
+        sample = [text[:1024] for text in texts[:: -(-len(texts) // _SAMPLES)]]
+        self.density = (sum(map(len, map(self.encode, sample))) + 1) / (sum(map(len, sample)) + 1)
+        total = int(int(self.characters[-1]) * self.density)
+        self.batch_size = batch_size or len(texts)
+        if batch_size:
+            self.size = _size_for(total * batch_size // len(texts))
+        else:  # Several small chunks beat one that is mostly empty, and they can run side by side.
+            self.size = min(_size_for(total // 2), usual_size)
+            if self.size > _SMALL and 4 * total < self.size * workers:
+                self.size = CHUNK_SIZES[CHUNK_SIZES.index(self.size) - 1]
+        count = max(math.ceil(total * self.growth / self.size), -(-len(texts) // self.batch_size))
+        self.workers = min(workers, count)
+        # Chunks of equal fill, as many for each worker, so that none waits long for the last.
+        self.fill = math.inf if batch_size else 1.03 * total / round_up(count, self.workers)
 
     def take(self) -> Chunk | None:
         with self.lock:
@@ -69,13 +73,15 @@ class Planner:
                     f"text {first} has {own - 1} bytes; the limit is {CHUNK_SIZES[-1] - 2}, "
                     "before normalizing and after. Split it into documents."
                 )
-            size = max(self.usual_size, _size_for(min(int(own * growth), CHUNK_SIZES[-1] - 1)))
-            limit = self.offsets[first] + size / growth
-            missing = limit - self.offsets[self.encoded]
-            self._encode_until(
-                self.characters.searchsorted(self.characters[self.encoded] + missing)
-            )
-            fits = int(self.offsets[: self.encoded + 1].searchsorted(limit)) - 1
+            size = max(self.size, _size_for(int(own * growth)))
+            room = size / growth
+            if size == self.size and self.workers > 1:
+                room = min(room, self.fill)
+            limit = self.offsets[first] + room
+            while self.encoded < stop and (missing := limit - self.offsets[self.encoded]) > 0:
+                wanted = self.characters[self.encoded] + math.ceil(missing / self.density)
+                self._encode_until(int(self.characters.searchsorted(wanted)))
+            fits = int(self.offsets[: self.encoded + 1].searchsorted(math.ceil(limit))) - 1
             end = min(max(fits, first + 1), stop, first + self.batch_size)
             if end < stop:
                 self.pending.appendleft((end, stop, own_growth))
@@ -98,8 +104,8 @@ class Planner:
         with self.lock:
             self.pending.clear()
 
-    def _encode_until(self, stop: Any) -> None:
-        first, stop = self.encoded, min(int(stop), len(self.texts))
+    def _encode_until(self, stop: int) -> None:
+        first, stop = self.encoded, min(stop, len(self.texts))
         if first < stop:
             self.texts[first:stop] = encoded = list(map(self.encode, self.texts[first:stop]))
             self.offsets[first : stop + 1] = self.offsets[first] + _offsets(encoded)
@@ -114,4 +120,4 @@ def _offsets(texts: list[Any]) -> np.ndarray:
 
 
 def _size_for(length: int) -> int:
-    return next(size for size in CHUNK_SIZES if size > length)
+    return next((size for size in CHUNK_SIZES if size > length), CHUNK_SIZES[-1])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text import planner
+from jaxops.text import chunks, planner
 from tests.text.reference import BERT, GPT2, PROSE, assert_same, hub, one_jax
 from tests.text.test_encode import tiny
 
@@ -77,9 +77,10 @@ def chunk_sizes(monkeypatch):
     return sizes
 
 
-def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes):
+def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes, monkeypatch):
     rng = np.random.default_rng(0)
-    for count in (1, 2, 7, 50, 300, 2000, 9000):
+    monkeypatch.setattr(chunks, "core_count", lambda: 2)
+    for count in (1, 2, 7, 50, 300, 2000, 9000, 40_000):
         words = rng.integers(0, 60, count)
         found = text.tokenize(tiny(), ["b " * n for n in words])
         assert found.lengths.tolist() == (found.ids == 2).sum(axis=1).tolist() == words.tolist()

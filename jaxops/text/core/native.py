@@ -36,7 +36,7 @@ def native_loop(count: int, body: Callable[[jax.Array, State], State], state: St
 
     results = kernel(lax.optimization_barrier(list(loop.consts)))
     results = set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def run_if(condition: jax.Array, change: Callable[[State], State], state: State) -> State:

@@ -49,7 +49,7 @@ def key_reader(data: jax.Array) -> Callable[[jax.Array, jax.Array], list[jax.Arr
 class WholePieces:
     """The tokens of pieces that are known to be one token. That settles most pieces of any text."""
 
-    of_byte: Array  # int32[256]
+    tiny: Array  # int32[256 * 256]: by two bytes, or by one and a gap
     short: HashTable
     long: Trie | None
 
@@ -60,15 +60,17 @@ class WholePieces:
         short = {
             key: id_ for key, id_ in ids.items() if 0 < len(key) <= KEY_BYTES and GAP not in key
         }
-        keys = b"".join([key.ljust(KEY_BYTES, bytes([GAP])) for key in short])
-        table = HashTable.build(
-            ~np.frombuffer(keys, "<u4").reshape(-1, KEY_BYTES // 4),
-            np.fromiter(short.values(), np.int64, len(short)),
-            missing=NO_TOKEN,
-        )
+        filled = b"".join([key.ljust(KEY_BYTES, bytes([GAP])) for key in short])
+        keys = np.frombuffer(filled, np.uint8).reshape(-1, KEY_BYTES)
+        values = np.fromiter(short.values(), np.int64, len(short))
+        table = HashTable.build(~keys.view("<u4"), values, missing=NO_TOKEN)
         long = {key: id_ for key, id_ in ids.items() if exhaustive and len(key) > KEY_BYTES}
-        of_byte = np.array([short.get(bytes([byte]), NO_TOKEN) for byte in range(256)], np.int32)
-        return cls(of_byte, table, Trie.of_bytes(list(long), list(long.values())) if long else None)
+        tiny = np.full((256, 256), NO_TOKEN, np.int32)
+        is_tiny = keys[:, 2] == GAP
+        tiny[keys[is_tiny, 0], keys[is_tiny, 1]] = values[is_tiny]
+        return cls(
+            tiny.ravel(), table, Trie.of_bytes(list(long), list(long.values())) if long else None
+        )
 
     def look_up(self, data: jax.Array, pieces: Pieces, tokens: jax.Array) -> jax.Array:
         """`tokens` with those of the pieces that are here."""
@@ -78,10 +80,14 @@ class WholePieces:
             def look_up_one(start: jax.Array, length: jax.Array, tokens: jax.Array) -> jax.Array:
                 return put(tokens, start, self.short.get(*key_of(start, length)))
 
-            # In code and in Chinese, most pieces are a single byte.
-            first, last = pieces
-            tokens = jnp.where(first & last, take(self.of_byte, data.astype(jnp.int32)), tokens)
-            tokens = Pieces(first & ~last, last).one_by_one(look_up_one, tokens, exact=False)
+            # In code and in Chinese, most pieces are a byte or two.
+            byte, last = neighbours(data, GAP), neighbours(pieces.last, False)
+            is_tiny = pieces.first & (last(0) | last(1))
+            one, two = jnp.where(is_tiny, byte(0), GAP), jnp.where(last(0), GAP, byte(1))
+            pair = once(one.astype(jnp.uint16) << 8 | two.astype(jnp.uint16))
+            tokens = jnp.maximum(tokens, take(self.tiny, pair.astype(jnp.int32)))
+            longer = pieces._replace(first=pieces.first & ~is_tiny)
+            tokens = longer.one_by_one(look_up_one, tokens, exact=False)
         else:  # Asking at every byte takes fewer launches than listing the pieces would.
             text = jnp.stack(list(map(neighbours(data, GAP), range(KEY_BYTES))), axis=-1)
             found = self.short.get(*_as_keys(text, pieces.lengths()))
