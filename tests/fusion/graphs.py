@@ -110,8 +110,8 @@ def dense(p, x, residual=None):
 
 
 def norm_dense(p, x):
-    rows = x.reshape(*x.shape[:2], SIZE, SIZE) if p.chance(0.1) else x
-    axis = p.pick(*[-1] * 8, 1, (1, 2))
+    rows = x.reshape(*x.shape[:2], SIZE, SIZE) if p.chance(0.05) else x
+    axis = p.pick(*[-1] * 16, 1, (1, 2))
 
     def mean(y):
         return p.disturbed(jnp.mean(p.disturbed(y), axis, keepdims=True))
@@ -131,7 +131,7 @@ def norm_dense(p, x):
         lambda: scale * numerator / jnp.sqrt(variance + 0.1),
         lambda: numerator * (1 / jnp.sqrt(variance + 0.1)) * 2,
         lambda: numerator * (variance + 0.1) ** p.pick(-0.5, -0.5, 0.5, -1.0),
-        lambda: numerator / (jnp.sqrt(variance + 0.1) + 0.1),
+        lambda: numerator / (jnp.sqrt(variance + 0.1) + p.pick(0.1, 0.0)),
     )()
     y = p.disturbed(y + p.array(rows.shape[-1]) if p.chance() else y).reshape(x.shape)
     outputs = [dense(p, y, residual=x) for _ in range(p.pick(1, 1, 2))]

@@ -9,7 +9,8 @@ from tests.fusion import graphs
 from tests.fusion.checks import assert_agree
 
 # After a change to a pattern, run a few hundred: JAXOPS_FUSION_SEEDS=300 pytest -k random_graphs
-SEEDS = range(int(os.environ.get("JAXOPS_FUSION_SEEDS", 6)))
+FIRST = 15  # The seven programs from here have every op between them, and near misses too.
+SEEDS = range(FIRST, FIRST + int(os.environ.get("JAXOPS_FUSION_SEEDS", 7)))
 
 
 @pytest.mark.one_jax
