@@ -44,6 +44,11 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     if any(jax.typeof(each).sharding.mesh.explicit_axes for each in wide):
         wide = dispatch.broadcast_alike(*wide)  # A mapped `cond` needs them split alike.
     results = _mapped(lambda *scalars: jax.tree.map(jnp.asarray, on_scalars(*scalars)), shape, wide)
+    if any(each.shape != shape for each in jax.tree.leaves(results)):
+        raise ValueError(
+            "elementwise: `fn` gets half precision as float32, and of that it makes no scalar, as "
+            "with a bitcast to 16 bits. Cast its argument back first, with astype."
+        )
     return jax.tree.map(lambda result, each: arguments.cast(result, each.dtype), results, types)
 
 

@@ -28,6 +28,11 @@ X, W = np.ones((2, 4), np.float32), np.ones((4, 6), np.float32)
 V4, V6 = W[:, 0], W[0]
 IMAGE, KERNEL = np.ones((1, 5, 5, 4), np.float32), np.ones((3, 3, 4, 6), np.float32)
 
+
+def _bits(x):
+    return jax.lax.bitcast_convert_type(x, jnp.uint16)
+
+
 BAD_CALLS = [
     (lambda: softmax([1.0, 2.0]), TypeError, "softmax: `x` is list ... jnp.asarray"),
     (lambda: softmax(None), TypeError, "`x` is None, but must be an array"),
@@ -90,6 +95,7 @@ BAD_CALLS = [
     (lambda: elementwise(jnp.add, X, W), ValueError, "(2, 4), (4, 6), which do not broadcast"),
     (lambda: elementwise(lambda x: x * V4, X), ValueError, "gave shape (4,) ... closes over"),
     (lambda: elementwise(lambda x: x - x.mean(), X), ValueError, "one element at a time"),
+    (lambda: elementwise(_bits, X.astype("float16")), ValueError, "half precision as float32"),
     (lambda: reduce(X, "avg"), ValueError, "`op` is 'avg' ... 'mean'"),
     (lambda: reduce(X, 0), TypeError, "`op` is 0"),
     (lambda: reduce(X, jnp.greater), ValueError, "`op` must ... keep the dtype ... bool"),
@@ -101,6 +107,9 @@ BAD_CALLS = [
     (lambda: reduce(X, "max", initial=V4), ValueError, "`initial` has shape (4,)"),
     (lambda: reduce(X.astype(int), "max", initial=0.5), TypeError, "`initial` has dtype float32"),
     (lambda: reduce(X.astype("uint8"), "max", initial=-1), ValueError, "only 0 to 255"),
+    (lambda: reduce(X.astype("int8"), "max", initial=np.int64(300)), ValueError, "-128 to 127"),
+    (lambda: reduce(X.astype("uint8"), "sum", initial=-1), ValueError, "uint32, holds only 0"),
+    (lambda: reduce(X > 0, "max", initial=-1), ValueError, "only False to True"),
     (lambda: reduce(X, "sum", ddof=1), ValueError, '`ddof` is 1, but only "var"'),
     (lambda: reduce(X, "var", ddof=-1), ValueError, "`ddof` is -1"),
     (lambda: batch_norm(X, training=False), ValueError, "`statistics` is None"),

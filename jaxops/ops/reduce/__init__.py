@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import dispatch
 from jaxops.ops import arguments
 from jaxops.ops.reduce.folding import fold
-from jaxops.ops.reduce.named import NAMES, by_name
+from jaxops.ops.reduce.named import NAMES, by_name, range_of
 
 
 def reduce(
@@ -84,12 +85,13 @@ def _initial(op: Any, value: Any, x: jax.Array) -> jax.Array | None:
                 f"reduce: `initial` has dtype {initial.dtype}, but must be a value that `x`, of "
                 f"dtype {x.dtype}, can hold. Cast one of them."
             )
-    if op != "sum" and isinstance(value, int) and jnp.issubdtype(x.dtype, jnp.integer):
-        limits = jnp.iinfo(x.dtype)
-        if not limits.min <= value <= limits.max:
+    if not isinstance(value, jax.core.Tracer) and not jnp.issubdtype(x.dtype, jnp.inexact):
+        held = jax.eval_shape(jnp.sum, x).dtype if op == "sum" else x.dtype
+        least, most = range_of(held)
+        if not least <= np.asarray(value).item() <= most:
             raise ValueError(
-                f"reduce: `initial` is {value}, but `x`, of dtype {x.dtype}, holds only "
-                f"{limits.min} to {limits.max}."
+                f"reduce: `initial` is {value}, but the result, of dtype {held}, holds only "
+                f"{least} to {most}."
             )
     return initial
 

@@ -62,7 +62,7 @@ def _extreme(
         return cast(jnp.zeros_like(x.sum(axes, keepdims=True), x.dtype) + of_nothing, dtype)
 
     over_axes, of_two = (jnp.max, jnp.maximum) if name == "max" else (jnp.min, jnp.minimum)
-    y = over_axes(masked(x, keep, _range_of(x.dtype)[name == "min"]), axes, keepdims=True)
+    y = over_axes(masked(x, keep, range_of(x.dtype)[name == "min"]), axes, keepdims=True)
     if initial is not None:
         y = of_two(y, of_nothing)
     if keep is not None:
@@ -70,7 +70,7 @@ def _extreme(
     return cast(y, dtype)
 
 
-def _range_of(dtype: Any) -> tuple[Any, Any]:
+def range_of(dtype: Any) -> tuple[Any, Any]:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     return (-jnp.inf, jnp.inf) if jnp.issubdtype(dtype, jnp.floating) else (False, True)
