@@ -58,10 +58,6 @@ def run_batched(
       What `fn` returns, as NumPy arrays with every row in order; or `out`.
     """
     arguments.check_callable("run_batched", fn)
-    try:
-        hash(fn)
-    except TypeError:  # A model that holds its arrays, as Equinox's do, which `jit` would refuse.
-        fn = functools.partial(fn)
     if strategy not in _STRATEGIES:
         raise ValueError(
             f"run_batched: `strategy` is {strategy!r}, but must be one of {_STRATEGIES}."
@@ -73,22 +69,31 @@ def run_batched(
     progress = arguments.flag("run_batched", "progress", progress)
     rows = Rows(arrays, out, release_pages=memory_budget is not None)
     chosen = _chosen(devices, strategy)
+    trace = functools.cache(functools.partial(Program, _jitted(fn), rows))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.set_mesh(None))  # A chunk runs on one device.
         if not rows.length:
-            Program(fn, rows, batch_size or 1)  # Tracing tells the types of the results.
+            trace(batch_size or 1)  # Tracing tells the types of the results.
             return rows.results()
         if progress:
             from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
             rows.on_stored = stack.enter_context(tqdm(total=rows.length, unit="row")).update
         lanes = [
-            Lane(fn, rows, info.device, info.platform != "cpu", limits)
+            Lane(trace, rows, info.device, info.platform != "cpu", limits)
             for info, limits in zip(chosen, _limits(chosen, batch_size, memory_budget), strict=True)
         ]
-        Scheduler(rows.queue, lanes).run(strategy)
+        Scheduler(rows.queue, lanes, strategy).run()
     return rows.results()
+
+
+def _jitted(fn: Callable[..., Any]) -> jax.stages.Wrapped:
+    try:
+        hash(fn)
+    except TypeError:  # A model that holds its arrays, as Equinox's do, which `jit` would refuse.
+        fn = functools.partial(fn)
+    return fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
 
 
 def _chosen(devices: Any, strategy: str) -> list[DeviceInfo]:

@@ -47,11 +47,15 @@ class Lane:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], rows: Rows, device: Any, is_accelerator: bool, limits: Limits
+        self,
+        trace: Callable[[int], Program],
+        rows: Rows,
+        device: Any,
+        is_accelerator: bool,
+        limits: Limits,
     ) -> None:
         self.device, self.is_accelerator = device, is_accelerator
-        self._rows, self._limits = rows, limits
-        self._trace = functools.cache(functools.partial(Program, fn, rows))
+        self._trace, self._rows, self._limits = trace, rows, limits
         self._size = programs.no_more_than_needed(limits.batch_size or 0, rows)  # 0: not chosen.
         self._call: Any = None
 

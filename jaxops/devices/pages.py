@@ -34,3 +34,9 @@ def releaser(array: Any) -> Callable[[int, int], None] | None:
         owner.madvise(mmap.MADV_DONTNEED, first, high - origin - first)
 
     return release
+
+
+def bytes_a_row(array: np.ndarray) -> int:
+    """What touching a row maps: in a view that skips rows or columns, the gap as well."""
+    own = array[:1].nbytes
+    return max(own, min(abs(array.strides[0]), own + _NEIGHBOURHOOD))

@@ -1,6 +1,7 @@
 """`data_parallel`: `shard_map` over a batch of any length."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,7 @@ def data_parallel(
         length = arguments.batch_length("data_parallel", batch)
         if mask_argument in whole:
             raise TypeError(f"data_parallel: `{mask_argument}` is the mask, so do not pass it.")
+        _check_traceable(whole)
         over = _mesh_for(mesh, axis_name)
         padding = -length % over.shape[axis_name]
         if padding != 0:
@@ -81,6 +83,16 @@ def data_parallel(
 
     # Not `wraps`, which would copy the attributes of a jitted function or of a module.
     return functools.update_wrapper(parallel, fn, updated=())
+
+
+def _check_traceable(whole: dict[str, Any]) -> None:
+    for name, value in whole.items():
+        for leaf in jax.tree.leaves(value):
+            if not hasattr(leaf, "shape") and not isinstance(leaf, numbers.Number):
+                raise TypeError(
+                    f"data_parallel: `{name}` holds a {type(leaf).__name__}, but keyword arguments "
+                    "are traced, so must be arrays or numbers. Bind it with functools.partial."
+                )
 
 
 def _mesh_for(mesh: Mesh | None, axis_name: str) -> Any:

@@ -22,6 +22,10 @@ _FEWEST_ROWS = 32  # but no finer than this.
 _executables: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
+class OverBudgetError(ValueError):
+    """The caller's `memory_budget` is too small for the chunks that a device must take."""
+
+
 class Program:
     """`fn` traced for chunks of `size` rows.
 
@@ -29,14 +33,15 @@ class Program:
     executable, and those on an accelerator could not follow the work to the CPU.
     """
 
-    def __init__(self, fn: Callable[..., Any], rows: Rows, size: int) -> None:
-        jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
+    def __init__(self, jitted: jax.stages.Wrapped, rows: Rows, size: int) -> None:
         self.size, self._types = size, rows.types(size)
         traced = jitted.trace(*self._types)
-        rows.expect(traced.out_info, size)
+        results = traced.out_info
+        rows.expect(results, size)
         self._closed: Any = traced.jaxpr
         self.constants = list(self._closed.consts)
-        self.moved_bytes = bytes_of((self._types, traced.out_info))
+        self.moved_bytes = bytes_of((self._types, results))
+        self._surplus_bytes = size * rows.surplus_bytes
 
     def compiled_for(self, device: Any) -> Any:
         """A function `(constants, inputs) -> outputs`, all flat lists of arrays on `device`."""
@@ -55,7 +60,7 @@ class Program:
     def estimated_bytes(self, is_accelerator: bool) -> int:
         """Before compiling, with the largest value standing for the temporaries."""
         largest = max(_value_bytes(self._closed.jaxpr), default=0)
-        return _footprint(self.moved_bytes, largest, is_accelerator)
+        return self._footprint(self.moved_bytes, largest, is_accelerator)
 
     def needed_bytes(self, device: Any, is_accelerator: bool) -> int:
         """What running takes of the device's memory, besides the constants."""
@@ -63,14 +68,13 @@ class Program:
         if analysis is None:
             return self.estimated_bytes(is_accelerator)
         chunk = bytes_of(self._types) + analysis.output_size_in_bytes
-        return _footprint(chunk, analysis.temp_size_in_bytes, is_accelerator)
+        return self._footprint(chunk, analysis.temp_size_in_bytes, is_accelerator)
 
-
-def _footprint(chunk: int, temporaries: int, is_accelerator: bool) -> int:
-    if is_accelerator:
-        return IN_FLIGHT * chunk + temporaries
-    # The host's own copy of a chunk takes the same memory, and programs may run side by side.
-    return IN_FLIGHT * (2 * chunk + temporaries)
+    def _footprint(self, chunk: int, temporaries: int, is_accelerator: bool) -> int:
+        if is_accelerator:
+            return IN_FLIGHT * chunk + temporaries
+        # The host's own copy of a chunk takes the same memory, and programs may run side by side.
+        return IN_FLIGHT * (2 * chunk + self._surplus_bytes + temporaries)
 
 
 def fitted(
@@ -110,7 +114,7 @@ def no_more_than_needed(size: int, rows: Rows) -> int:
 def check_fits(program: Program, device: Any, is_accelerator: bool, budget: int) -> None:
     if (needed := program.needed_bytes(device, is_accelerator)) > budget:
         fix = "Raise it" if program.size == 1 else "Raise it, or leave out `batch_size`"
-        raise ValueError(
+        raise OverBudgetError(
             f"run_batched: `memory_budget` leaves {format_bytes(budget)} for {device}, but chunks "
             f"of {program.size} rows need {format_bytes(needed)}. {fix}."
         )

@@ -49,6 +49,7 @@ class Rows:
     Attributes:
       length: how many rows there are.
       queue: those still to do.
+      surplus_bytes: how much more a row takes in mapped files than on a device, as float64 does.
       on_stored: called with the count of each lot of rows that is done, by one thread at a time.
     """
 
@@ -64,17 +65,22 @@ class Rows:
         self.queue = Queue(self.length)
         self.on_stored: Callable[[int], Any] = lambda count: None
         self._inputs = list(map(_plain, leaves))
+        self._dtypes = list(map(_device_dtype, leaves))
         self._targets: list[Any] = []
         self._out, self._results = out, None
         self._lock = threading.Lock()
-        mapped = [*leaves, *jax.tree.leaves(out)] if release_pages else []
-        self._releasers = list(filter(None, map(pages.releaser, mapped)))
+        self._releasers, self.surplus_bytes = [], 0
+        for leaf in [*leaves, *jax.tree.leaves(out)] if release_pages else []:
+            if release := pages.releaser(leaf):
+                self._releasers.append(release)
+                on_device = leaf[:1].size * _device_dtype(leaf).itemsize
+                self.surplus_bytes += pages.bytes_a_row(leaf) - on_device
 
     def types(self, size: int) -> tuple[Any, ...]:
         """The arguments of `fn` for a chunk of `size` rows, as shapes and dtypes."""
         return self._tree.unflatten(
-            jax.ShapeDtypeStruct((size, *leaf.shape[1:]), _device_dtype(leaf))
-            for leaf in self._inputs
+            jax.ShapeDtypeStruct((size, *leaf.shape[1:]), dtype)
+            for leaf, dtype in zip(self._inputs, self._dtypes, strict=True)
         )
 
     def chunk(self, span: range, size: int) -> list[Any]:
@@ -84,7 +90,10 @@ class Rows:
         """
         start = span.stop - size
         chunk = [leaf[max(start, 0) : span.stop] for leaf in self._inputs]
-        chunk = [rows if isinstance(rows, jax.Array) else np.asarray(rows) for rows in chunk]
+        chunk = [
+            rows if isinstance(rows, jax.Array) else np.asarray(rows, dtype)
+            for rows, dtype in zip(chunk, self._dtypes, strict=True)
+        ]
         if start < 0:
             return [rows[np.arange(start, span.stop).clip(min=0)] for rows in chunk]
         return chunk
@@ -104,7 +113,7 @@ class Rows:
             _check_same(self._results, whole, "for another batch size `fn` gave")
         elif self._out is not None:
             _check_same(self._out, whole, "`out` has")
-            _check_writable(self._out)
+            _check_writable(self._out, self._inputs)
             self._results = self._out
         else:
             self._results = jax.tree.map(lambda each: np.empty(each.shape, each.dtype), whole)
@@ -143,7 +152,10 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _device_dtype(leaf: Any) -> Any:
-    return leaf.dtype if _is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+    if _is_key(leaf):
+        return leaf.dtype
+    dtype = np.dtype(leaf.dtype)  # Files may be big-endian, which JAX does not take.
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder())
 
 
 def _check_same(given: Any, expected: Any, source: str) -> None:
@@ -156,12 +168,27 @@ def _check_same(given: Any, expected: Any, source: str) -> None:
         raise ValueError(f"run_batched: the results are {wanted}, but {source} {came}.")
 
 
-def _check_writable(out: Any) -> None:
+def _check_writable(out: Any, inputs: Sequence[Any]) -> None:
     for path, leaf in jax.tree.leaves_with_path(out):
+        name = f"out{jax.tree_util.keystr(path)}"
         if isinstance(leaf, jax.Array) or (
             isinstance(leaf, np.ndarray) and not leaf.flags.writeable
         ):
             raise ValueError(
-                f"run_batched: `out{jax.tree_util.keystr(path)}` is read-only, but must be an "
-                'array that can be written, such as a np.memmap with mode "w+".'
+                f"run_batched: `{name}` is read-only, but must be an array that can be written, "
+                'such as a np.memmap with mode "w+".'
             )
+        if any(_overwrites_other_rows(leaf, each) for each in inputs):
+            raise ValueError(
+                f"run_batched: `{name}` shares memory with other rows of an input, which it would "
+                "overwrite before they are read. Pass the same rows of that input, or a new array."
+            )
+
+
+def _overwrites_other_rows(target: Any, source: Any) -> bool:
+    if not isinstance(target, np.ndarray) or not isinstance(source, np.ndarray):
+        return False
+    pairs = [(target[:1], source[1:]), (target[1:], source[:1])]
+    if target.strides[0] != source.strides[0]:  # Otherwise the first row speaks for all.
+        pairs.append((target[1:], source[1:]))
+    return any(np.shares_memory(*pair) for pair in pairs)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxops.devices.lane import Cost, Lane
+from jaxops.devices.program import OverBudgetError
 from jaxops.devices.rows import Queue
 
 # The slower kind of device joins in if it has this share of the other's speed. Below it, the wait
@@ -19,13 +20,12 @@ _WORTHWHILE = 0.25
 class Scheduler:
     """Empties a queue with some accelerators, best first, and some CPU devices."""
 
-    def __init__(self, queue: Queue, lanes: Sequence[Lane]) -> None:
-        self._queue = queue
+    def __init__(self, queue: Queue, lanes: Sequence[Lane], strategy: str) -> None:
+        self._queue, self._asked = queue, strategy
         self._lanes = list(lanes)  # Less those that have given up.
 
-    def run(self, strategy: str) -> None:
-        if strategy == "auto":
-            strategy = self._measured_strategy()
+    def run(self) -> None:
+        strategy = self._measured_strategy() if self._asked == "auto" else self._asked
         running: dict[Future[None], Lane] = {}
         with ThreadPoolExecutor(len(self._lanes), "jaxops-run-batched") as pool:
             try:
@@ -77,6 +77,13 @@ class Scheduler:
             try:
                 lane.prepare()
                 return True
+            except OverBudgetError as error:
+                # The same chunks take more on the CPU, which is no reason to stop accelerators.
+                if lane.is_accelerator or not any(each.is_accelerator for each in self._lanes):
+                    raise
+                self._lanes.remove(lane)
+                if self._asked == "hybrid":
+                    warnings.warn(f"{error} It gets no work.", RuntimeWarning, stacklevel=4)
             except Exception as error:
                 self._recover(lane, error)
         return False

@@ -82,6 +82,7 @@ def test_one_axis_of_an_explicit_mesh(in_context):
         (lambda: data_parallel(jnp.sum)(X), ValueError, "one row for each row"),
         (lambda: data_parallel(jnp.dot)(X, WEIGHT), ValueError, r"`arrays\[1\]` has 3 rows"),
         (lambda: data_parallel(jnp.sin)(x=X), ValueError, "no array among the positional"),
+        (lambda: data_parallel(jnp.pad)(X, mode="edge"), TypeError, "`mode` holds a str.*partial"),
         (lambda: data_parallel(jnp.sin, mask_argument="m")(X, m=X), TypeError, "`m` is the mask"),
         (
             lambda: data_parallel(jnp.sin, mesh=Mesh(jax.devices(), "data"))(X),

@@ -135,6 +135,21 @@ def test_auto_decides_from_what_it_measures(accelerator, cpu, expected, accelera
     assert used == expected
 
 
+def test_a_cpu_that_the_budget_is_too_small_for_is_left_out(accelerators, launches, monkeypatch):
+    monkeypatch.setattr(Lane, "measure", lambda self: Cost(transfer=2, compute=1))
+    run = functools.partial(run_batched, double, X, batch_size=8, memory_budget=500)
+    np.testing.assert_array_equal(run(strategy="auto"), 2 * X)
+
+    warned, messages = threading.Event(), []
+    monkeypatch.setattr(
+        "warnings.warn", lambda text, *a, **k: (messages.append(text), warned.set())
+    )
+    launches.before = lambda *_: warned.wait(60)  # Or the work might be done before the CPU's turn.
+    np.testing.assert_array_equal(run(strategy="hybrid"), 2 * X)
+    assert "`memory_budget` leaves 250 bytes" in messages[0]
+    assert {device for device, _ in launches} <= ACCELERATORS
+
+
 def test_beside_accelerators_the_cpu_takes_smaller_chunks(accelerators, launches):
     everyone = threading.Barrier(2, timeout=60)
     launches.before = lambda device, size: device in dict(launches) or everyone.wait()
@@ -263,6 +278,28 @@ def test_keys_device_arrays_and_lazy_arrays():
     keys, x = jax.random.split(jax.random.key(0), 5), jnp.asarray(X[:5])
     results = run_batched(fn, keys, x, Lazy(), batch_size=4, devices=jax.devices("cpu")[1:2])
     np.testing.assert_array_equal(results, fn(keys, x, x))
+
+
+def test_in_place_but_never_onto_other_rows():
+    x = np.hstack([X, X])
+    run_batched(double, x[:, :3], out=x[:, :3], batch_size=8)
+    run_batched(double, x[:, :3], out=x[:, 3:], batch_size=8)
+    for source, target in ((x[::-1], x), (x[:-1], x[1:]), (x[1:], x[:-1]), (x[:150], x[::2])):
+        with pytest.raises(ValueError, match="`out` shares memory with other rows"):
+            run_batched(double, source, out=target, batch_size=8)
+    np.testing.assert_array_equal(x, np.hstack([2 * X, 4 * X]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "copies", "expected"), [("f4", 1, 32), (">f4", 1, 32), ("f8", 1, 16), ("f4", 8, 8)]
+)
+def test_the_budget_counts_what_a_row_takes_in_its_file(
+    dtype, copies, expected, launches, tmp_path
+):
+    np.save(tmp_path / "x.npy", np.tile(X, copies).astype(dtype))
+    x, one = np.load(tmp_path / "x.npy", mmap_mode="r")[:, :3], jax.devices("cpu")[:1]
+    np.testing.assert_array_equal(run_batched(double, x, memory_budget=4000, devices=one), 2 * X)
+    assert set(launches) == {(0, expected)}
 
 
 @pytest.mark.parametrize("mode", ["r+", "c"])
