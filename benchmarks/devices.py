@@ -1,6 +1,7 @@
 """`run_batched` over a memory-mapped file: its time against a loop by hand, and its memory."""
 
 import functools
+import mmap
 import multiprocessing
 import re
 import tempfile
@@ -17,7 +18,7 @@ from jaxops import devices
 
 BUDGET = 64 << 20
 FEATURES = 256
-HAND_PICKED_ROWS = 4096, 16384  # The loop by hand gets the better of these, and has no budget.
+UNBOUNDED_ROWS = 16384  # For a loop with no budget, which ends with the whole file resident.
 _WEIGHT = np.random.default_rng(1).standard_normal((FEATURES, 64), np.float32) / FEATURES
 
 
@@ -59,37 +60,59 @@ def _ours(folder: Path, name: str, budget: int, rows: int | None = None) -> np.n
     return devices.run_batched(WORKLOADS[name], x[:rows], memory_budget=budget, out=out)
 
 
-def _by_hand(folder: Path, name: str, jitted: Callable[..., jax.Array], size: int) -> np.ndarray:
+def _chunk_rows(folder: Path, name: str, budget: int) -> int:
+    """The size that `run_batched` chooses, which is the last that it traces."""
+    sizes = []
+
+    def noted(x: jax.Array) -> jax.Array:
+        sizes.append(len(x))
+        return WORKLOADS[name](x)
+
     x, out = _files(folder, name)
+    devices.run_batched(noted, x, memory_budget=budget, out=out)
+    return sizes[-1]
+
+
+def _by_hand(
+    folder: Path, name: str, jitted: Callable[..., jax.Array], size: int, release: bool
+) -> np.ndarray:
+    x, out = _files(folder, name)
+    mapped = [each for each in (x, out) if release and each is not None]
     out = np.empty(len(x), np.float32) if out is None else out
     for start in range(0, len(x), size):
         out[start : start + size] = jitted(x[start : start + size])
+        for each in mapped:
+            row = each.strides[0]
+            each.base.madvise(mmap.MADV_DONTNEED, start * row, size * row)  # type: ignore[union-attr]
     return out
 
 
 def _row(folder: Path, name: str, budget: int, rounds: int) -> dict[str, object]:
-    jitted = jax.jit(WORKLOADS[name])
+    """The loop by hand takes the same chunks, and keeps to the budget by releasing their pages."""
+    loop = functools.partial(_by_hand, folder, name, jax.jit(WORKLOADS[name]))
+    size = _chunk_rows(folder, name, budget)
     rivals = {
-        str(size): functools.partial(_by_hand, folder, name, jitted, size)
-        for size in HAND_PICKED_ROWS
+        "by hand": functools.partial(loop, size, release=hasattr(mmap, "MADV_DONTNEED")),
+        "unbounded": functools.partial(loop, UNBOUNDED_ROWS, release=False),
     }
-    expected = np.array(next(iter(rivals.values()))()[::97])
+    expected = np.array(rivals["unbounded"]()[::97])
     if (out := _files(folder, name)[1]) is not None:
         out[::97] = 0
     np.testing.assert_allclose(_ours(folder, name, budget)[::97], expected, rtol=1e-4, atol=1e-5)
 
     ours = functools.partial(_ours, folder, name, budget)
     seconds = time_interleaved(rivals | {"ours": ours}, rounds)
-    ours_seconds, best = seconds.pop("ours"), min(seconds.values())
     growth = peak_growth(folder, name, budget)
     return {
         "function": name,
         "file MiB": (folder / "x.npy").stat().st_size >> 20,
         "budget MiB": budget >> 20,
         "peak growth MiB": growth and growth / 2**20,
-        "by hand ms": best * 1e3,
-        "run_batched ms": ours_seconds * 1e3,
-        "added": f"{ours_seconds / best - 1:+.0%}",
+        "chunk rows": size,
+        "by hand ms": seconds["by hand"] * 1e3,
+        "run_batched ms": seconds["ours"] * 1e3,
+        "added": f"{seconds['ours'] / seconds['by hand'] - 1:+.0%}",
+        "by hand, no budget ms": seconds["unbounded"] * 1e3,
     }
 
 
