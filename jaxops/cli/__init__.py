@@ -5,18 +5,18 @@ import importlib.metadata
 
 from jaxops.cli import benchmark, check, devices, tokenize
 
-_COMMANDS = {"benchmark": benchmark, "check": check, "devices": devices, "tokenize": tokenize}
+COMMANDS = {"benchmark": benchmark, "check": check, "devices": devices, "tokenize": tokenize}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxops")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxops"))
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         summary = module.SUMMARY
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
     try:
-        return _COMMANDS[args.command].run(args)
+        return COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,41 @@
+"""Imports go one way, and never into JAX's insides."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "pallas_kernels": [],
+    "jaxops.devices": [],
+    "jaxops.dispatch": ["jaxops.devices"],
+    "jaxops.ops": ["jaxops.dispatch", "pallas_kernels"],
+    "jaxops.fusion": ["jaxops.ops", "jaxops.dispatch"],
+    "jaxops.batching": [],
+    "jaxops.text": ["jaxops.batching"],
+    "jaxops.corpus": ["jaxops.text", "jaxops.batching"],
+    "jaxops.cli": ["jaxops", "pallas_kernels"],
+}
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_those_below_it(package):
+    allowed = tuple(f"{each}." for each in (package, *MAY_IMPORT[package]))
+    paths = list(ROOT.joinpath(*package.split(".")).rglob("*.py"))
+    assert paths
+    assert not [
+        (path.name, name)
+        for path in paths
+        for name in imported_by(path)
+        if name.startswith(("jaxops", "pallas_kernels", "jax._src"))
+        and not f"{name}.".startswith(allowed)
+    ]
