@@ -1,18 +1,51 @@
-"""The Python blocks of these pages run, in order, with their assertions."""
+"""The code in the manual and in the docstrings runs, and says what is so."""
 
+import doctest
+import importlib
 import re
+import shutil
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text("utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("jaxops/**/*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
 
 
 @pytest.mark.one_jax
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/text.md", "docs/attention.md", "docs/devices.md", "docs/fusion.md"]
-)
-def test_the_code_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "released" / "shards-v1", tmp_path / "shards")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), {})
+
+
+@pytest.mark.one_jax
+@pytest.mark.parametrize("module", MODULES)
+def test_docstrings(module):
+    usual = {"jax": jax, "jnp": jnp, "np": np}
+    failed, attempted = doctest.testmod(importlib.import_module(module), extraglobs=usual)
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page], flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
