@@ -14,7 +14,7 @@ _LONG_RUN = 64  # From here on, a slice for each run beats an index for each val
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """`np.empty`, on huge pages where that pays: their faults take a tenth of the time."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _HUGE_PAGE // 4:
+    if size < _HUGE_PAGE // 2:  # At most half of the memory goes unused.
         return np.empty(shape, dtype)
     # NumPy asks for huge pages from 4 MiB on, and gets them wherever a whole one fits.
     memory = np.empty(size + -size % _HUGE_PAGE + _HUGE_PAGE, np.uint8)
@@ -36,6 +36,6 @@ def copy_runs(
     if lengths.sum() < _LONG_RUN * len(lengths):
         target[runs(to, lengths)] = source[runs(at, lengths)]
         return
-    into, out_of = target.data, source.data  # Memory views slice faster than arrays do.
+    into, out_of = target.data, source.view(target.dtype).data  # These slice faster than arrays.
     for begin, start, length in zip(to.tolist(), at.tolist(), lengths.tolist(), strict=True):
         into[begin : begin + length] = out_of[start : start + length]
