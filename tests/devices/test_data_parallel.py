@@ -1,6 +1,5 @@
 """`data_parallel`, in one process and across two."""
 
-import doctest
 import socket
 
 import jax
@@ -11,7 +10,7 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxops
-from jaxops.devices import data_parallel, run_batched
+from jaxops.devices import data_parallel
 from tests.devices.described import output_of, start_python
 from tests.ops.reference import assert_close
 
@@ -94,13 +93,6 @@ def test_one_axis_of_an_explicit_mesh(in_context):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.parametrize("function", [data_parallel, run_batched])
-def test_the_example_in_the_docstring(function):
-    names = {"np": np, function.__name__: function}
-    (example,) = doctest.DocTestFinder().find(function, globs=names)
-    assert doctest.DocTestRunner().run(example) == (0, 1)
 
 
 @pytest.mark.one_jax

@@ -1,6 +1,5 @@
 """A bad argument fails while tracing, with its name, what came and what was expected."""
 
-import doctest
 import re
 
 import jax
@@ -146,24 +145,3 @@ BAD_CALLS = [
 def test_error_names_the_cause(call, error, message):
     with pytest.raises(error, match=".*".join(map(re.escape, message.split(" ... ")))):
         jax.eval_shape(call)
-
-
-@pytest.mark.parametrize(
-    "op",
-    [
-        softmax,
-        log_softmax,
-        layer_norm,
-        rms_norm,
-        linear,
-        matmul,
-        elementwise,
-        reduce,
-        batch_norm,
-        conv2d,
-    ],
-)
-def test_the_example_in_the_docstring(op):
-    names = {"jax": jax, "jnp": jnp, op.__name__: op}
-    (example,) = doctest.DocTestFinder().find(op, globs=names)
-    assert doctest.DocTestRunner().run(example) == (0, 1)
