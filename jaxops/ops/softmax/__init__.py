@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,7 +94,7 @@ def _apply(
 ) -> jax.Array:
     implementation = dispatch.requested(op, implementation)
     x = _numbers(op.name, "x", x)
-    axes = _axes(op.name, axis, x.shape)
+    axes = arguments.axes(op.name, axis, x.shape)
 
     others = {}
     if where is not None:
@@ -148,27 +147,6 @@ def _mask(op: str, where: Any) -> jax.Array:
             "keep. Pass an additive mask (0 and -inf) as `bias`."
         )
     return mask
-
-
-def _axes(op: str, axis: Any, shape: tuple[Any, ...]) -> tuple[int, ...]:
-    """Sorted and counted from the end, so that they survive new leading axes."""
-    rank = len(shape)
-    if axis is None:
-        return tuple(range(-rank, 0))
-    try:
-        axes = [operator.index(each) for each in (axis if isinstance(axis, Sequence) else [axis])]
-    except TypeError:
-        fix = "Pass a mask as `where=`." if getattr(axis, "ndim", 0) else "It cannot be traced."
-        came = f"an array of shape {axis.shape}" if hasattr(axis, "shape") else repr(axis)
-        raise TypeError(
-            f"{op}: `axis` is {came}, but must be an integer, a tuple of integers or None. {fix}"
-        ) from None
-    if not all(-rank <= each < rank for each in axes):
-        raise ValueError(f"{op}: `axis` is {axis}, but `x` has {rank} axes: its shape is {shape}.")
-    from_the_end = sorted({each % rank - rank for each in axes})
-    if len(from_the_end) < len(axes):
-        raise ValueError(f"{op}: `axis` is {axis}, which names an axis of `x` twice.")
-    return tuple(from_the_end)
 
 
 def _common_shape(op: str, x: jax.Array, others: dict[str, jax.Array]) -> tuple[Any, ...]:
