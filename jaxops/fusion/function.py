@@ -12,7 +12,7 @@ import numpy as np
 from jaxops.dispatch.notes import FUSED
 from jaxops.fusion import rewrite
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.mutation import Snapshot
+from jaxops.fusion.mutation import Snapshot, key_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -103,7 +103,7 @@ def _name_after(function: Any, fn: Any) -> None:
 
 @dataclass(frozen=True)
 class _Static:
-    """A pytree without its arrays. `key` tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    """A pytree without its arrays."""
 
     structure: Any
     key: tuple[Any, ...]
@@ -145,11 +145,7 @@ class _Parted:
         leaves, structure = jax.tree.flatten(tree)
         arrays = [leaf for leaf in leaves if _is_array(leaf)]
         others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-        key = tuple(
-            (type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf)
-            for leaf in others
-        )
-        return cls(arrays, _Static(structure, key, others))
+        return cls(arrays, _Static(structure, tuple(map(key_of, others)), others))
 
     def whole(self) -> Any:
         arrays = iter(self.arrays)

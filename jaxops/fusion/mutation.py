@@ -1,8 +1,9 @@
-"""Refusing a function that changes state, since it runs only while it is traced."""
+"""State that changes, within a call or between calls. A function runs only while it is traced."""
 
 import contextlib
 import functools
 import inspect
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,6 +13,27 @@ _ADVICE = (
     "the new state instead. For NNX, pass the state from nnx.split, call nnx.merge inside, and "
     "return nnx.state(model) beside the result."
 )
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """Holds on to `value`, so that nothing else can take its address."""
+
+    address: int
+    value: Any = field(compare=False)
+
+
+def key_of(leaf: Any) -> Any:
+    """What a static leaf is cached by. It tells 1 from 1.0 and True, and 0.0 from -0.0.
+
+    An object that is hashed by its address has a new key once an attribute is set to a new value.
+    """
+    if leaf is None or type(leaf).__hash__ is not object.__hash__:
+        return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
+    return leaf, *(
+        (name, key_of(x) if isinstance(x, int | float | str) else _Identity(id(x), x))
+        for name, x in _attributes(leaf).items()
+    )
 
 
 class Snapshot:
@@ -27,6 +49,13 @@ class Snapshot:
     def refuse_lost_updates(self, result: Any) -> None:
         """An update is not lost if `result` has the new value under the same key, as state does."""
         pairs = jax.tree.leaves_with_path(result)
+        for path, leaf in pairs:
+            if any(isinstance(x, jax.core.Tracer) for x in _leaves(_attributes(leaf))):
+                raise TypeError(
+                    f"fuse: result{jax.tree_util.keystr(path)} is a {type(leaf).__name__} that "
+                    "holds arrays, but is not a pytree. Register its class, as with "
+                    "jax.tree_util.register_dataclass, or return the arrays in a dict."
+                )
         returned = {(path[-1:], id(leaf)) for path, leaf in pairs if path}
         handed_back = set()
         for name, tree in self._arguments.items():

@@ -233,3 +233,33 @@ class Options:
 def test_bad_arguments(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+def test_setting_an_attribute_of_a_static_argument_traces_again():
+    class Settings:
+        pass
+
+    traces = []
+
+    @fuse
+    def fn(settings, x):
+        traces.append(settings.gain)
+        return settings.gain * x + settings.shift
+
+    settings, one = Settings(), np.float32(1)
+    settings.shift = np.float32([0])
+    for gain in ("2", "2", "3"):
+        settings.gain = float(gain)
+        assert fn(settings, one) == settings.gain
+    settings.shift = np.float32([4])
+    assert fn(settings, one) == 7
+    assert traces == [2, 3, 3]
+
+
+def test_a_result_that_would_hold_dead_tracers_is_refused():
+    class Output:
+        def __init__(self, y):
+            self.y = y
+
+    with pytest.raises(TypeError, match=r"result\[1\] is a Output that holds arrays, but is not a"):
+        fuse(lambda x: (x, Output(2 * x)))(X)
