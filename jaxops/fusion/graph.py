@@ -4,8 +4,9 @@ Plain `jit` calls are dissolved, because patterns cross them all the time: `jnp.
 """
 
 import collections
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,6 +109,14 @@ def opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """Its own, and those of every jaxpr within it."""
+    for equation in opened(jaxpr).eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
 def is_rewritten(jaxpr: Any) -> bool:
     """Whether this is the body of a function that is fused already."""
     return any(notes_on(equation) for equation in opened(jaxpr).eqns[:1])
@@ -159,12 +168,12 @@ def _dissolves(equation: Any, calls: int) -> bool:
         or any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
         or any(inner.ctx != equation.ctx for inner in body.eqns[:1])
         or is_rewritten(body)
-        or (calls > 1 and _size(body) > _LARGEST_HELPER)
+        or (calls > 1 and _is_large(body))
     )
 
 
-def _size(jaxpr: Any) -> int:
-    return sum(1 + sum(map(_size, jaxprs_in_params(each.params))) for each in jaxpr.eqns)
+def _is_large(jaxpr: Any) -> bool:
+    return any(itertools.islice(equations_in(jaxpr), _LARGEST_HELPER, None))
 
 
 def _look_inside(node: Node) -> None:

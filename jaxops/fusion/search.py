@@ -4,6 +4,8 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.config import FusionConfig
 from jaxops.fusion.graph import Node, Value
@@ -86,6 +88,10 @@ class Search:
         """A type holds a sharding and weakness too, and later nodes depend on both."""
         if match.replacement is None:
             return
+        computed = (node.output for node in match.nodes)
+        for dtype in {value.dtype for value in (*match.operands.values(), *computed)}:
+            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+                raise Mismatch(f"it uses {dtype}, but x64 is enabled only within the function")
         types = [value.aval for value in match.operands.values()]
         call = (match.replacement, *types)
         if call not in self._types:

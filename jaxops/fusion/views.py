@@ -36,11 +36,11 @@ class View(NamedTuple):
 
     @property
     def made_by(self) -> str | None:
-        """The name of its node, unless that asks for an accuracy or a dtype of its own."""
+        """The name of its node, unless that has an unusual accuracy, dtype or number of cases."""
         node = self.value.producer
         if node is None or node.params.get("accuracy") or node.params.get("out_dtype") is not None:
             return None
-        return node.name
+        return None if node.name == "select_n" and len(node.inputs) != 3 else node.name
 
     def operands(self) -> list["View"]:
         """The inputs of its node, which must be elementwise."""

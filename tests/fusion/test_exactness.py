@@ -208,3 +208,59 @@ def test_effects_run_once_and_in_order():
     fn(np.float32([[2]]))
     jax.effects_barrier()
     assert seen == [4, 9]
+
+
+def test_an_activation_whose_operands_are_mapped_differently_keeps_its_axes():
+    def fn(x, w):
+        crossed = jax.vmap(jnp.logaddexp, (0, 1))(x @ w, x)
+        shared = jax.vmap(jnp.logaddexp, (0, None))(x @ w, x[0])
+        return crossed, shared, jax.vmap(jax.nn.softplus, 1)(x @ w)
+
+    x, w = normal(2, 4, 4)
+    assert [group.parts for group in explain(fn, x, w).groups] == [("matmul", "softplus")]
+    assert_agree(fn, x, w, gradients=False)
+
+
+def test_logits_that_are_read_twice_or_selected_from_one_case():
+    def fn(x):
+        y, one_case = 2 * x, jax.lax.select_n(x > 0, x > 1)
+        logits = y + y.T, jax.lax.select_n(x > 0, x), jnp.where(one_case, x, -1e9)
+        return [jax.nn.softmax(each) for each in logits]
+
+    assert ops(explain(fn, normal(4, 4))) == ["softmax"] * 3
+    assert_agree(fn, normal(4, 4), gradients=False)
+
+
+def test_float64_that_is_enabled_only_inside_is_not_narrowed():
+    def fn(x):
+        with jax.enable_x64():
+            wide = x.astype(jnp.float64)
+            return (wide @ wide - 2.0**24).astype(jnp.float32)
+
+    assert jaxops.fuse(fn)(np.float32([2**12, 1])) == 1
+
+
+@pytest.mark.one_jax
+@pytest.mark.parametrize(
+    ("bias", "then"), [(1, lambda s: s - 1e4), (-6e4, lambda s: s * 2)], ids=["bias", "scale"]
+)
+def test_float32_arithmetic_after_a_half_precision_bias_is_not_rounded(bias, then):
+    def fn(x, bias):
+        logits = then((x @ x.T + bias).astype(jnp.float32))
+        return jax.nn.softmax(logits) @ x.astype(jnp.float32)
+
+    arguments = normal(4, 4, dtype=np.float16), np.full((4, 4), bias, np.float16)
+    assert "a bias is added in float16" in explain(fn, *arguments).near_misses[0].reason
+    assert_agree(fn, *arguments, gradients=False, tolerance=1e-2)
+
+
+@pytest.mark.one_jax
+def test_an_array_that_scales_float32_scores_does_not_round_the_queries():
+    def fn(query, key, scale):
+        scores = jnp.dot(query, key, preferred_element_type=jnp.float32) * scale
+        return jax.nn.softmax(scores).astype(key.dtype) @ jnp.eye(2, dtype=key.dtype)
+
+    # The two scores tie, but not once 3 * 100.3 and 100.3 are rounded to bfloat16.
+    query, key = cast((np.float32([[3, 1]]), np.float32([[1, 0], [0, 3]])), jnp.bfloat16)
+    weights = jaxops.fuse(fn)(query, key, np.float32(100.3))
+    np.testing.assert_allclose(cast(weights, np.float32), [[0.5, 0.5]], atol=1e-2)

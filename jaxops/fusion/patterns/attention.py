@@ -195,6 +195,8 @@ def _dtype(scores: Product, mixing: Product, nodes: Sequence[Node], logits: Logi
             raise Mismatch(f"attention in {dtype} passes through {other}, as the op would not")
     if logits.scales and dtype == jnp.float16:
         raise Mismatch("its scale is an array, with which float16 queries might overflow")
+    if logits.scales and scores.result.dtype.itemsize > dtype.itemsize:
+        raise Mismatch(f"its scale is an array, and scaled queries would be rounded to {dtype}")
     return dtype
 
 

@@ -87,6 +87,8 @@ def _match(softmax: Softmax, path: tuple[Step, ...]) -> Match:
     )
     parts = [*logits.parts(is_causal, bool(conditions)), "softmax"]
     nodes = between(x.value, softmax.result.value, [each.view for each in operands.values()])
+    if not nodes:
+        raise Mismatch  # A later step reads an earlier one's result twice, as in `y + y.T`.
     result = softmax.result
     return Match.of("softmax", parts, result.node, nodes, operands, compute, layout, result)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.constants import FLOATS, uniform
-from jaxops.fusion.graph import NN_FILE, Node, Value
+from jaxops.fusion.graph import NN_FILE, Node, Value, equations_in
 from jaxops.fusion.views import CAST, MOVES, View, moved, source
 
 # JAX's own custom derivatives are bound to a shape, so they are called again by name.
@@ -117,11 +117,21 @@ def _following(node: Node, inputs: list[View], itemsize: int) -> View | None:
         _fits(x, itemsize) for x in (*node.inputs, node.output)
     ):
         return None
+    if node.body is not None and not _takes_operands_as_they_lie(node):
+        return None
     lined_up = all(
         each.value.shape == node.output.shape and each.factors == inputs[0].factors
         for each in inputs
     )
     return View(node.output, inputs[0].layout) if lined_up else None
+
+
+def _takes_operands_as_they_lie(node: Node) -> bool:
+    """Under `vmap`, a custom derivative lines up its operands' axes only within its body."""
+    if any(len(each.shape) not in (0, len(node.output.shape)) for each in node.inputs):
+        return False
+    inside = equations_in(node.params["call_jaxpr"])
+    return all(equation.primitive.name != "transpose" for equation in inside)
 
 
 def _fits(value: Value, itemsize: int) -> bool:

@@ -16,6 +16,7 @@ from jaxops.fusion.reading.masks import Condition, conjuncts
 from jaxops.fusion.views import View, is_exact_cast, is_float_cast, source
 from jaxops.ops.arguments import accumulator_dtype
 
+_ARITHMETIC = ("add", "sub", "mul", "div")
 _MOST_STEPS = 10  # Each may branch two ways, so this bounds the search.
 
 
@@ -81,6 +82,10 @@ class Logits:
     def _take(self, step: Step) -> None:
         node, operands = step.result.node, step.result.operands()
         is_plain = not self.biases and self.fill is None and self.inner_scale is None
+        # The op sums all biases, scaled, and only then rounds as `bias_sum_dtype` would.
+        half = self.bias_sum_dtype
+        if half is not None and node.name in _ARITHMETIC and node.output.dtype != half:
+            raise Mismatch(f"a bias is added in {half}, but `{node.name}` follows in another dtype")
         if node.name in ("mul", "div"):
             other, divides = source(operands[1 - step.position]), node.name == "div"
             if constant := number(other.value):

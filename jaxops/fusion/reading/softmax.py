@@ -72,7 +72,7 @@ def _unmasked(view: View, where: View | None, fill: float) -> View:
     view = source(view)
     if where is None:
         return view
-    if view.made_by != "select_n" or where.dtype != bool or len(view.node.inputs) != 3:
+    if view.made_by != "select_n" or where.dtype != bool:
         raise Mismatch
     which, otherwise, kept = view.operands()
     if number(otherwise.value) != fill or not source(which).is_same(where):
