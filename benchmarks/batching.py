@@ -134,6 +134,7 @@ def _run_command(documents: list[str], times: int, name: str) -> tuple[float, in
         path = Path(folder, "corpus.jsonl")
         with path.open("wb") as file:
             file.writelines(itertools.repeat(lines.encode(), times))
+            os.fsync(file.fileno())  # Or the command would wait for it at its own first save.
         command = [sys.executable, "-m", "jaxops", "tokenize", path, "--tokenizer", name]
         start = time.perf_counter()
         report = subprocess.check_output([*command, "--out", folder, "--no-progress"], text=True)

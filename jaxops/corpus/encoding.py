@@ -34,8 +34,26 @@ def choose_devices(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
 
 
 def batch_bytes(device: jax.Device) -> int:
-    """Enough text for several chunks a core, or two on an accelerator. Memory grows with it."""
-    return min(max(core_count(), 4), 32) << 20 if device.platform == "cpu" else 32_000_000
+    """Text that fills at least two chunks a core, or two on an accelerator. Memory grows with it."""
+    return 1_000_000 * (min(max(core_count(), 4), 32) if device.platform == "cpu" else 32)
+
+
+def start_compiling(
+    tokenizer: text.Tokenizer, device: jax.Device, split_special_tokens: bool
+) -> Future[Tokenized]:
+    """Compile for full batches while the caller does something else. An error will come again."""
+    pool = ThreadPoolExecutor(1, "jaxops.corpus")
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
+    arguments = (
+        jax.device_put(tokenizer._pipeline, device),
+        [b""],
+        device,
+        None,
+        batch_bytes(device),
+    )
+    future = pool.submit(tokenize_texts, *arguments, **options)
+    pool.shutdown(wait=False)
+    return future
 
 
 def encode_batches(
@@ -49,7 +67,7 @@ def encode_batches(
     pipelines = {device: jax.device_put(tokenizer._pipeline, device) for device in devices}
     turns = {device: threading.Lock() for device in devices}
 
-    def encode(batch: Batch, device: jax.Device) -> Ragged:
+    def encode(batch: Batch, device: jax.Device, like: int) -> Ragged:
         if not batch.texts:
             return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
         is_large = max(map(len, batch.texts)) > _LARGE_DOCUMENT_BYTES
@@ -59,6 +77,7 @@ def encode_batches(
                 batch.texts,
                 device,
                 None,
+                like,
                 split_special_tokens=bool(split_special_tokens),
                 offsets=False,
             )
@@ -67,9 +86,11 @@ def encode_batches(
     workers = _BATCHES_A_DEVICE * len(devices)
     pool = ThreadPoolExecutor(workers, "jaxops.corpus")
     running: collections.deque[tuple[Batch, Future[Ragged]]] = collections.deque()
+    usual = 0  # The last batch is small, and must not compile a program of its own.
     try:
         for batch, device in zip(batches, itertools.cycle(devices)):
-            running.append((batch, pool.submit(encode, batch, device)))
+            running.append((batch, pool.submit(encode, batch, device, usual)))
+            usual = usual or sum(map(len, batch.texts))
             if len(running) > workers:
                 yield running[0][0], running.popleft()[1].result()
         while running:

@@ -27,6 +27,7 @@ MAX_DOCUMENT_BYTES = 16_000_000
 SHARD_TOKENS = 100_000_000
 
 _LARGEST_DOCUMENT_BYTES = 128_000_000  # Likewise, for the tokenizer's largest chunk.
+_SLOW_TO_HASH_BYTES = 1 << 26  # Such a corpus has full batches, and time to compile for them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,8 +105,11 @@ def tokenize_files(
     devices = encoding.choose_devices(devices)
     inputs = find_inputs(_check_files(files), shard, reading, format)
 
+    total = sum(len(each.share) for each in inputs)
+    if total >= _SLOW_TO_HASH_BYTES:
+        encoding.start_compiling(tokenizer, devices[0], split_special_tokens)
+
     def bar(label: str, **options: Any) -> tqdm:
-        total = sum(len(each.share) for each in inputs)
         options |= {"unit": "B", "unit_scale": True, "disable": not progress}
         return tqdm(desc=label, total=total, **options)
 

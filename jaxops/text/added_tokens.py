@@ -55,6 +55,7 @@ class AddedTokens:
     beginnings: Array | None
     word: CharacterTable | None  # Only if some token is `single_word`,
     whitespace: CharacterTable | None  # and only if some token strips.
+    all_special: bool = static()
     skip_special: bool = static(default=False)
 
     @classmethod
@@ -92,6 +93,7 @@ class AddedTokens:
             beginnings=None if are_few else beginnings.ravel(),
             word=table_for(_SINGLE_WORD, "word"),
             whitespace=table_for(_LSTRIP | _RSTRIP, "whitespace"),
+            all_special=all(token.special for token in tokens.values()),
         )
 
     def __call__(self, stream: Stream) -> Stream:

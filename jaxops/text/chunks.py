@@ -91,13 +91,17 @@ def tokenize_texts(
     texts: list[str] | list[bytes],
     device: Any,
     batch_size: int | None,
+    like: int = 0,
     **options: bool,
 ) -> Tokenized:
-    """Tokenize one or more strings, or texts of valid UTF-8, without special tokens."""
+    """Tokenize one or more strings, or texts of valid UTF-8, without special tokens.
+
+    `like` is the size of other calls, whose compiled program a smaller one should use too.
+    """
     platform = "cpu" if device.platform == "cpu" else "other"
     # XLA runs each call on about one core. An accelerator needs only its next chunk made ready.
     workers = core_count() if platform == "cpu" else 2
-    planner = Planner(texts, _USUAL_SIZE[platform], batch_size, workers)
+    planner = Planner(texts, _USUAL_SIZE[platform], batch_size, workers, like)
     pipeline, program = _on_device(pipeline, device), _program(platform)
     parts: dict[int, HostFields] = {}
     starts, stops = np.zeros((2, len(texts)), np.int64)

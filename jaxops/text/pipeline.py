@@ -42,7 +42,7 @@ class Pipeline:
         """Tokenize the rows of a stream. Also gives a function from positions to their fields."""
 
         def extract(tokens: AddedTokens | None) -> tuple[Stage, ...]:
-            if tokens is None:
+            if tokens is None or (split_special_tokens and tokens.all_special):
                 return ()
             return (dataclasses.replace(tokens, skip_special=split_special_tokens),)
 

@@ -33,9 +33,12 @@ class Planner:
     """
 
     def __init__(
-        self, texts: list[Any], usual_size: int, batch_size: int | None, workers: int
+        self, texts: list[Any], usual_size: int, batch_size: int | None, workers: int, like: int
     ) -> None:
-        """`texts` are all strings, or all bytes. `workers` threads could take chunks."""
+        """`texts` are all strings, or all bytes. `workers` threads could take chunks.
+
+        Chunks are no smaller than for `like` bytes, whose program a caller may have compiled.
+        """
         self.texts = list(texts)
         self.encode: Callable[[Any], bytes] = str.encode if isinstance(texts[0], str) else bytes
         self.encoded = 0  # So many texts are bytes, and `offsets` holds for them.
@@ -52,8 +55,8 @@ class Planner:
         if batch_size:
             self.size = _size_for(total * batch_size // len(texts))
         else:  # Several small chunks beat one that is mostly empty, and they can run side by side.
-            self.size = min(_size_for(total // 2), usual_size)
-            if self.size > _SMALL and 4 * total < self.size * workers:
+            self.size = min(_size_for((like := max(total, like)) // 2), usual_size)
+            if self.size > _SMALL and 4 * like < self.size * workers:
                 self.size = CHUNK_SIZES[CHUNK_SIZES.index(self.size) - 1]
         count = max(math.ceil(total * self.growth / self.size), -(-len(texts) // self.batch_size))
         self.workers = min(workers, count)

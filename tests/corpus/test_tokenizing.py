@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxops import corpus
-from jaxops.corpus import arrays, encoding, manifest, writer
+from jaxops.corpus import arrays, encoding, manifest, tokenizing, writer
 from tests.corpus.samples import (
     DESCRIPTION,
     END,
@@ -140,6 +140,14 @@ def test_batches_and_devices_do_not_change_the_bytes(tmp_path, files, monkeypatc
     monkeypatch.setattr(encoding, "batch_bytes", lambda device: 1 << 20)
     tokenize(files, tmp_path / "large", **OPTIONS)
     assert contents(tmp_path / "small") == contents(tmp_path / "large")
+
+
+def test_compiling_can_overlap_with_hashing(tmp_path, monkeypatch):
+    started, start = [], encoding.start_compiling
+    monkeypatch.setattr(encoding, "start_compiling", lambda *args: started.append(start(*args)))
+    monkeypatch.setattr(tokenizing, "_SLOW_TO_HASH_BYTES", 1)
+    assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path / "out") == IDS
+    assert [future.result().lengths.tolist() for future in started] == [[0]]
 
 
 def test_reading_keeps_only_a_few_batches_ahead():

@@ -93,6 +93,16 @@ def test_one_long_document_does_not_pad_the_others(chunk_sizes):
     assert sum(chunk_sizes) < 3 * MEGABYTE
 
 
+def test_a_small_call_can_use_the_program_of_large_ones(chunk_sizes):
+    options = {"split_special_tokens": False, "offsets": False}
+    for like in (0, 50_000):
+        found = chunks.tokenize_texts(
+            tiny()._pipeline, ["a"], jax.devices()[0], None, like, **options
+        )
+        assert found.lengths.tolist() == [1]
+    assert chunk_sizes == list(planner.CHUNK_SIZES[:2])
+
+
 def test_batch_size_and_device(chunk_sizes):
     found = text.tokenize(tiny(), ["a", "b"] * 5, batch_size=4, device=jax.devices("cpu")[1])
     assert (found.ids[:, 0].tolist(), len(chunk_sizes)) == ([1, 2] * 5, 3)
