@@ -16,7 +16,7 @@ Shape = tuple[int, int, int, int]  # Batch, tokens, heads, head size.
 
 _ON_CPU = [(1, tokens, 12, 64) for tokens in (1, 16, 64, 256, 2048, 4096)]
 _ELSEWHERE = [(8, 256, 12, 64), (2, 2048, 16, 128), (2, 8192, 16, 128)]
-_LONG = 2048  # From here on a call takes long enough for a few rounds to do.
+_ROUNDS = {256: 75, 2048: 11}  # Up to so many tokens; a longer call is steady after five.
 
 
 def run(shapes: Sequence[Shape] | None = None, dtype: str | None = None) -> list[dict[str, object]]:
@@ -51,7 +51,8 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
         rivals["PyTorch"] = _pytorch(arrays, is_causal, gradients)
     for name in rivals.keys() - {"jaxops"}:
         _check_agreement(f"{name} at {shape}", rivals["jaxops"](), rivals[name](), tokens)
-    seconds = time_interleaved(rivals, rounds=5 if tokens >= _LONG else 25)
+    rounds = next((count for longest, count in _ROUNDS.items() if tokens <= longest), 5)
+    seconds = time_interleaved(rivals, rounds)
 
     # Two products forward and five more for the gradients, over the scores that are visible.
     scores = tokens * (tokens + 1) // 2 if is_causal else tokens * tokens
