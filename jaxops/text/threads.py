@@ -19,6 +19,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
 def side_by_side(tasks: Sequence[Callable[[], object]]) -> None:
     """Run every task, the first in this thread, and also those that no other has got to by then."""
     first, *others = tasks
+    if not others:
+        first()
+        return
     try:
         futures = [_pool(os.getpid()).submit(task) for task in others]
     except RuntimeError:  # The interpreter is shutting down, and starts no more work.

@@ -10,7 +10,7 @@ from jaxops.text import chunks
 from tests import absent_gpu
 from tests.text.reference import BERT, GPT2, hub, one_jax
 
-SIZE = 1 << 12
+SIZE = 1 << 16
 
 
 def copies_in_native_loops(hlo):
@@ -44,6 +44,6 @@ def test_no_scalar_loop_copies_an_array(name):
 @pytest.mark.one_jax
 @absent_gpu.needs_cross_compiler
 def test_an_h100_has_few_launches_and_loops():
-    program = read_program(compile_chunk(hub(GPT2)[0], SIZE).as_text())
+    program = read_program(compile_chunk(hub(GPT2)[0], 1 << 12).as_text())
     assert 10 < program.launches < 70
     assert len(program.loops) == 4  # Added tokens, two buckets of pieces, and longer pieces.

@@ -140,6 +140,7 @@ def test_every_way_through_the_pieces(name):
         "a" * n for n in lengths
     ]
     assert_same(*hub(name), [" ".join(crowd * 2), *words, " ".join(words)], decode=False)
+    assert_same(*hub(name), [" ".join(words[::23]), letters[:1000]], decode=False)
 
 
 def test_threads_pickling_and_other_settings():

@@ -13,7 +13,7 @@ from jaxops.text.core.struct import static, struct
 from jaxops.text.models.bpe_alphabet import Alphabet, ByteAlphabet, Symbols
 from jaxops.text.models.bpe_merge import Merges, merge_side_by_side
 from jaxops.text.models.bpe_queue import FLAT_BYTES, Workspace, merge_piece
-from jaxops.text.models.distinct import each_distinct_once
+from jaxops.text.models.distinct import SMALL_STREAM, each_distinct_once
 from jaxops.text.models.pieces import Bucket, Pieces
 from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
 
@@ -47,9 +47,11 @@ class Bpe:
     def _one_by_one(
         self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
     ) -> jax.Array:
+        longest = stream.width if stream.size <= SMALL_STREAM else min(stream.width, FLAT_BYTES)
+
         def merge_if_short(start: jax.Array, length: jax.Array, state: tuple) -> tuple:
             tokens, (space, any_long) = state
-            is_long = length > FLAT_BYTES
+            is_long = length > longest
             length = jnp.where(is_long, 0, length)
             tokens, space = merge_piece(self.merges, symbols.at, start, length, (tokens, space))
             return tokens, (space, any_long | is_long)
@@ -58,11 +60,13 @@ class Bpe:
             merge = functools.partial(merge_side_by_side, self.merges, symbols.at, KEY_BYTES)
             return merge(starts, lengths, state[0]), state[1]
 
-        state = tokens, (Workspace.for_pieces_of(FLAT_BYTES), jnp.bool_(False))
+        state = tokens, (Workspace.for_pieces_of(longest), jnp.bool_(False))
         tokens, (_, any_long) = each_distinct_once(
             stream.data, pieces, state, merge_if_short, merge_short, not self.has_affixes
         )
-        merge_long = functools.partial(self._merge_long, stream, symbols, pieces, FLAT_BYTES)
+        if longest == stream.width:
+            return tokens
+        merge_long = functools.partial(self._merge_long, stream, symbols, pieces, longest)
         return run_if(any_long, merge_long, tokens)
 
     def _side_by_side(

@@ -14,6 +14,7 @@ from jaxops.text.models.whole_pieces import KEY_BYTES, key_reader
 from jaxops.text.tables.hash_table import hash_words
 
 _LANES = 256  # Enough to have many cache misses in flight, and few enough to stay in the cache.
+SMALL_STREAM = 1 << 12  # Up to here, sorting pieces out saves less than compiling it costs.
 _BYTES_A_PLACE = 64  # The queue for each length has a place for so many bytes of the stream.
 
 
@@ -59,6 +60,8 @@ def each_distinct_once(
     A piece of up to `KEY_BYTES` is compared with the last that had the same hash. If it is new it
     waits to go `together` with others, one a lane. Any other piece goes `alone`.
     """
+    if data.size <= SMALL_STREAM:
+        return pieces.one_by_one(alone, state)
     key_of, bits = key_reader(data), min(data.size.bit_length() - 4, 20)
 
     def sort_out(start: jax.Array, length: jax.Array, carry: tuple) -> tuple:
