@@ -34,7 +34,7 @@ def choose_devices(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
 
 
 def batch_bytes(device: jax.Device) -> int:
-    """Text that fills at least two chunks a core, or two on an accelerator. Memory grows with it."""
+    """Text that fills two chunks a core, or two on an accelerator. Memory grows with it."""
     return 1_000_000 * (min(max(core_count(), 4), 32) if device.platform == "cpu" else 32)
 
 
