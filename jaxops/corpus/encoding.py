@@ -44,14 +44,8 @@ def start_compiling(
     """Compile for full batches while the caller does something else. An error will come again."""
     pool = ThreadPoolExecutor(1, "jaxops.corpus")
     options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
-    arguments = (
-        jax.device_put(tokenizer._pipeline, device),
-        [b""],
-        device,
-        None,
-        batch_bytes(device),
-    )
-    future = pool.submit(tokenize_texts, *arguments, **options)
+    pipeline, like = jax.device_put(tokenizer._pipeline, device), batch_bytes(device)
+    future = pool.submit(lambda: tokenize_texts(pipeline, [b""], device, None, like, **options))
     pool.shutdown(wait=False)
     return future
 
