@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -38,14 +38,22 @@ def batch_bytes(device: jax.Device) -> int:
     return 1_000_000 * (min(max(core_count(), 4), 32) if device.platform == "cpu" else 32)
 
 
+def _tokenizing_on(
+    tokenizer: text.Tokenizer, device: jax.Device, split_special_tokens: bool
+) -> Callable[[list[bytes], int], Tokenized]:
+    """From texts and the size of a usual batch to tokens. All such calls share their programs."""
+    pipeline = jax.device_put(tokenizer._pipeline, device)
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
+    return lambda texts, like: tokenize_texts(pipeline, texts, device, None, like, **options)
+
+
 def start_compiling(
     tokenizer: text.Tokenizer, device: jax.Device, split_special_tokens: bool
 ) -> Future[Tokenized]:
     """Compile for full batches while the caller does something else. An error will come again."""
     pool = ThreadPoolExecutor(1, "jaxops.corpus")
-    options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
-    pipeline, like = jax.device_put(tokenizer._pipeline, device), batch_bytes(device)
-    future = pool.submit(lambda: tokenize_texts(pipeline, [b""], device, None, like, **options))
+    tokenize = _tokenizing_on(tokenizer, device, split_special_tokens)
+    future = pool.submit(tokenize, [b""], batch_bytes(device))
     pool.shutdown(wait=False)
     return future
 
@@ -58,7 +66,7 @@ def encode_batches(
     split_special_tokens: bool,
 ) -> Generator[tuple[Batch, Ragged], None, None]:
     """Each batch with its documents' ids, in order. A few batches are in memory at a time."""
-    pipelines = {device: jax.device_put(tokenizer._pipeline, device) for device in devices}
+    tokenize = {each: _tokenizing_on(tokenizer, each, split_special_tokens) for each in devices}
     turns = {device: threading.Lock() for device in devices}
 
     def encode(batch: Batch, device: jax.Device, like: int) -> Ragged:
@@ -66,15 +74,7 @@ def encode_batches(
             return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
         is_large = max(map(len, batch.texts)) > _LARGE_DOCUMENT_BYTES
         with turns[device] if is_large else contextlib.nullcontext():
-            tokenized = tokenize_texts(
-                pipelines[device],
-                batch.texts,
-                device,
-                None,
-                like,
-                split_special_tokens=bool(split_special_tokens),
-                offsets=False,
-            )
+            tokenized = tokenize[device](batch.texts, like)
         return _documents(tokenized, separator_id)
 
     workers = _BATCHES_A_DEVICE * len(devices)
