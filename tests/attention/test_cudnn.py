@@ -42,6 +42,15 @@ def test_forward_and_backward_lower_to_cudnn(lower_for_an_a100):
     assert "@__cudnn$fmhaSoftmaxBackward(" in module.replace('"', "")
 
 
+def test_the_backward_does_not_run_the_forward_again(lower_for_an_a100):
+    saved = dict.fromkeys(("output", "cotangent"), ARRAYS["query"])
+    saved["residual"] = ARRAYS["query"][..., 0].swapaxes(1, 2).astype(np.float32)
+    backward = functools.partial(cudnn.BACKWARD.run, AttentionOptions(0.5, None, None, 0, None))
+    module = lower_for_an_a100(backward, ARRAYS | saved).replace('"', "")
+    assert "@__cudnn$fmhaSoftmaxBackward(" in module
+    assert "@__cudnn$fmhaSoftmax(" not in module
+
+
 @pytest.mark.parametrize(
     ("keywords", "reason"),
     [

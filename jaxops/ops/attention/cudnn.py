@@ -85,15 +85,25 @@ def _run_forward(options: AttentionOptions, operands: Operands, **config: Any) -
     # `jax.nn` rounds the log-sum-exp that it returns to half precision, which is too coarse to
     # recompute weights from. The one that it saves for its own gradient is float32.
     output, pull_back = jax.vjp(attend, *arrays)
-    batch, queries, heads, _ = output.shape
-    wanted = ((batch, heads, queries), jnp.float32)
-    (residual,) = (x for x in jax.tree.leaves(pull_back) if (x.shape, x.dtype) == wanted)
+    (residual,) = (each for each in jax.tree.leaves(pull_back) if _is_residual(each, output))
     return output, residual
 
 
 def _run_backward(options: AttentionOptions, operands: Operands, **config: Any) -> Results:
-    _, pull_back = jax.vjp(_attend(options, operands), *(operands[name] for name in _ATTENDED))
-    return pull_back(operands["cotangent"])
+    output, pull_back = jax.vjp(_attend(options, operands), *(operands[name] for name in _ATTENDED))
+
+    def saved(each: jax.Array) -> jax.Array:
+        """With the results that the forward op saved in their place, it does not run again."""
+        if _is_residual(each, output):
+            return jnp.where(operands["residual"] == -jnp.inf, 0, operands["residual"])
+        return operands["output"] if each is output else each
+
+    return jax.tree.map(saved, pull_back)(operands["cotangent"])
+
+
+def _is_residual(saved: jax.Array, output: jax.Array) -> bool:
+    batch, queries, heads, _ = output.shape
+    return (saved.shape, saved.dtype) == ((batch, heads, queries), jnp.float32)
 
 
 def _sees_keys(operands: Operands) -> jax.Array:
@@ -150,7 +160,7 @@ def _kernel(adapt: Callable[..., Results], run: Callable[..., Results]) -> Kerne
     return Kernel(
         name="cudnn",
         platform="cuda",
-        version=1,
+        version=2,
         adapt=adapt,
         why_unsupported=_why_unsupported,
         candidates=lambda device, options, operands: ("default",),
