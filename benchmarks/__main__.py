@@ -8,8 +8,10 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, batching, devices, ops
+from benchmarks import attention, batching, devices, kernels, ops
 from benchmarks.timing import table
+
+_PARTS = "ops", "kernels", "attention", "tokenizer", "packing", "corpus", "devices", "fusion"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -17,7 +19,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument(
         "--only",
-        choices=["ops", "attention", "tokenizer", "packing", "corpus", "devices", "fusion"],
+        choices=_PARTS,
         help="run just this part; all but ops and tokenizer run only if named",
     )
     parser.add_argument(
@@ -42,6 +44,8 @@ def main(argv: list[str] | None = None) -> None:
             parser.error(f"{path} is not a file")
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, not {args.json}")
+    if args.only == "kernels" and jax.default_backend() != "gpu":
+        parser.error("timing the kernels needs a GPU, and JAX sees none")
 
     machine = {
         "device": jax.devices()[0].device_kind,
@@ -61,6 +65,8 @@ def main(argv: list[str] | None = None) -> None:
 
     if args.only in (None, "ops"):
         report("ops", ops.run(dtype=args.dtype))
+    if args.only == "kernels":
+        report("kernels", kernels.run(dtype=args.dtype))
     if args.only == "attention":
         report("attention", attention.run(dtype=args.dtype))
     if args.only == "devices":

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxops
-from benchmarks.ops import check_equal, with_gradients
+from benchmarks.ops import attention_operations, check_equal, with_gradients
 from benchmarks.timing import compile_timed, time_interleaved
 
 Shape = tuple[int, int, int, int]  # Batch, tokens, heads, head size.
@@ -33,7 +33,7 @@ def run(shapes: Sequence[Shape] | None = None, dtype: str | None = None) -> list
 
 def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[str, object]:
     """`arrays` are a cotangent, then query, key and value."""
-    batch, tokens, heads, size = shape = arrays[0].shape
+    _, tokens, _, _ = shape = arrays[0].shape
     arguments = arrays if gradients else arrays[1:]
 
     def whole(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,9 +54,7 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
     rounds = next((count for longest, count in _ROUNDS.items() if tokens <= longest), 5)
     seconds = time_interleaved(rivals, rounds)
 
-    # Two products forward and five more for the gradients, over the scores that are visible.
-    scores = tokens * (tokens + 1) // 2 if is_causal else tokens * tokens
-    operations = (7 if gradients else 2) * 2 * batch * heads * scores * size
+    operations = attention_operations(shape, is_causal, gradients)
     implementations = (group.implementation for group in jaxops.explain(ours, *arguments).groups)
     return {
         "shape": "x".join(map(str, shape)),

@@ -1,16 +1,14 @@
 """Each op against the form that one would write with `jax.nn` and `jax.numpy`."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxops
-from benchmarks.timing import compile_timed, time_interleaved
+from benchmarks.timing import compile_timed, time_on_device
 
 # Of the whole array's norm. The plain forms round every intermediate, which the ops do not.
 _TOLERANCE = {"float32": 2e-3, "bfloat16": 3e-2, "float16": 5e-3}
@@ -41,7 +39,7 @@ def _rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
     return normalized.astype(x.dtype) * scale[None]
 
 
-def _softmax_cases(rows: int, columns: int) -> Iterator[Case]:
+def softmax_cases(rows: int, columns: int) -> Iterator[Case]:
     size = (rows, columns)
     for name in ("softmax", "log_softmax"):
         ours, plain = getattr(jaxops, name), getattr(jax.nn, name)
@@ -53,13 +51,13 @@ def _masked(softmax: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return lambda x, mask: softmax(x, where=mask)
 
 
-def _norm_cases(rows: int, features: int) -> Iterator[Case]:
+def norm_cases(rows: int, features: int) -> Iterator[Case]:
     size, vector = (rows, features), (features,)
     yield Case("layer_norm", size, (size, vector, vector), jaxops.layer_norm, _layer_norm)
     yield Case("rms_norm", size, (size, vector), jaxops.rms_norm, _rms_norm)
 
 
-def _linear_cases(m: int, k: int, n: int) -> Iterator[Case]:
+def linear_cases(m: int, k: int, n: int) -> Iterator[Case]:
     size = (m, k, n)
     yield Case(
         "linear, gelu, residual",
@@ -93,9 +91,9 @@ def cases(on_cpu: bool) -> list[Case]:
         softmaxes, norms = [(65536, 1024), (4096, 50257), (1024, 131072)], [(16384, 4096)]
         linears = [(8192, 1024, 1024), (16384, 1024, 3072), (16, 4096, 4096)]
     return [
-        *(case for size in softmaxes for case in _softmax_cases(*size)),
-        *(case for size in norms for case in _norm_cases(*size)),
-        *(case for size in linears for case in _linear_cases(*size)),
+        *(case for size in softmaxes for case in softmax_cases(*size)),
+        *(case for size in norms for case in norm_cases(*size)),
+        *(case for size in linears for case in linear_cases(*size)),
     ]
 
 
@@ -105,16 +103,15 @@ def run(selected: list[Case] | None = None, dtype: str | None = None) -> list[di
     dtype = dtype or ("float32" if on_cpu else "bfloat16")
     rows = []
     for case in cases(on_cpu) if selected is None else selected:
-        arrays = _arrays(case, dtype)
+        arrays = random_arrays(case, dtype)
         rows.append(_compare(case, "forward", case.ours, case.plain, arrays))
-        result = jax.eval_shape(case.plain, *arrays)
-        cotangent = jax.random.normal(jax.random.key(1), result.shape, result.dtype)
+        cotangent = random_cotangent(case, arrays)
         ours, plain = (with_gradients(f, case.masked) for f in (case.ours, case.plain))
         rows.append(_compare(case, "gradient", ours, plain, [cotangent, *arrays]))
     return rows
 
 
-def _arrays(case: Case, dtype: str) -> list[jax.Array]:
+def random_arrays(case: Case, dtype: str) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(0), len(case.shapes))
     arrays = [
         jax.random.normal(k, shape, dtype) for k, shape in zip(keys, case.shapes, strict=True)
@@ -124,6 +121,18 @@ def _arrays(case: Case, dtype: str) -> list[jax.Array]:
     if len(case.size) == 3:  # Keeps the product near one, as it is in a model.
         arrays[0] *= case.size[1] ** -0.5
     return arrays
+
+
+def random_cotangent(case: Case, arrays: list[jax.Array]) -> jax.Array:
+    result = jax.eval_shape(case.plain, *arrays)
+    return jax.random.normal(jax.random.key(1), result.shape, result.dtype)
+
+
+def attention_operations(shape: tuple[int, ...], is_causal: bool, gradients: bool) -> int:
+    """Two products forward and five more for the gradients, over the scores that are visible."""
+    batch, tokens, heads, size = shape
+    scores = tokens * (tokens + 1) // 2 if is_causal else tokens * tokens
+    return (7 if gradients else 2) * 2 * batch * heads * scores * size
 
 
 def with_gradients(function: Callable[..., jax.Array], masked: bool) -> Callable[..., Any]:
@@ -145,12 +154,7 @@ def _compare(
     compiled_ours, our_compile_seconds = compile_timed(ours, *arrays)
     compiled_plain, plain_compile_seconds = compile_timed(plain, *arrays)
     check_equal(f"{case.op} {case.size}", compiled_ours(*arrays), compiled_plain(*arrays))
-    seconds = time_interleaved(
-        {
-            "ours": functools.partial(compiled_ours, *arrays),
-            "plain": functools.partial(compiled_plain, *arrays),
-        }
-    )
+    seconds = time_on_device({"ours": ours, "plain": plain}, arrays)
     implementations = (group.implementation for group in jaxops.explain(ours, *arrays).groups)
     return {
         "op": case.op,
@@ -168,9 +172,13 @@ def _compare(
 
 def check_equal(name: str, ours: Any, plain: Any) -> None:
     for got, want in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
-        tolerance = _TOLERANCE[got.dtype.name]
-        got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
-        finite = np.isfinite(want)
-        error = np.linalg.norm(got[finite] - want[finite]) / np.linalg.norm(want[finite])
-        if not (error <= tolerance and np.array_equal(got[~finite], want[~finite])):
+        if not (error := float(_error(got, want))) <= _TOLERANCE[got.dtype.name]:
             raise AssertionError(f"{name}: jaxops and the plain form differ, by {error:.1e}")
+
+
+@jax.jit
+def _error(got: jax.Array, want: jax.Array) -> jax.Array:
+    """Relative to the norm of what is finite. An infinity must be matched exactly."""
+    got, want = got.astype(jnp.float32).ravel(), want.astype(jnp.float32).ravel()
+    differences, finite = jnp.where(got == want, 0, got - want), jnp.where(jnp.isinf(want), 0, want)
+    return jnp.linalg.norm(differences) / jnp.linalg.norm(finite)

@@ -1,5 +1,6 @@
 """Timing rivals fairly, and printing the results."""
 
+import functools
 import math
 import statistics
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+
+from jaxops.dispatch.timing import chained, links_for
 
 _BURST_SECONDS = 0.01  # Calls are queued for about this long, so one wait is spread over many.
 
@@ -39,6 +42,18 @@ def time_interleaved(rivals: Mapping[str, Callable[[], Any]], rounds: int = 15) 
         for name in list(rivals)[:: -1 if turn % 2 else 1]:
             times[name].append(burst(rivals[name], calls))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def time_on_device(
+    functions: Mapping[str, Callable[..., Any]], arrays: Sequence[Any], rounds: int = 15
+) -> dict[str, float]:
+    """`time_interleaved` under `jit`. Short calls on an accelerator go several to a program."""
+    links = links_for(jax.jit(next(iter(functions.values()))), arrays, jax.devices()[0])
+    rivals = {
+        name: functools.partial(jax.jit(chained(each, links) if links > 1 else each), *arrays)
+        for name, each in functions.items()
+    }
+    return {name: each / links for name, each in time_interleaved(rivals, rounds).items()}
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:

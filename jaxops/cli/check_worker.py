@@ -11,7 +11,8 @@ import numpy as np
 import jaxops
 from jaxops.cli.check_cases import CASES, Case
 from jaxops.dispatch.choice import Declined
-from jaxops.dispatch.trial import relative_error, time_in_turns
+from jaxops.dispatch.timing import MOST_LINKS, chained, time_in_turns
+from jaxops.dispatch.trial import relative_error
 
 # A few roundings of each element. Products of float32 are taken in tf32, which rounds as float16.
 _TOLERANCE = {"bfloat16": 4e-2, "float16": 6e-3, "float32": 1e-4}
@@ -38,13 +39,16 @@ def check(case: Case, dtype: str, implementation: str) -> dict[str, Any]:
     arrays = _random_operands(case, sizes, dtype)
     on_device = jax.device_put(arrays)
 
+    links = MOST_LINKS if timed else 1
+
     def compiled(name: str) -> Any:
+        chain = chained(lambda operands: case.function(**operands), links)
         with jaxops.use_implementation(name):
-            return jax.jit(lambda operands: case.function(**operands)).lower(on_device).compile()
+            return jax.jit(chain).lower(on_device).compile()
 
     try:
         kernel = compiled(implementation)
-        result = kernel(on_device)
+        result = kernel(on_device)[-1]
         wide = {k: v if v.dtype == bool else v.astype(np.float64) for k, v in arrays.items()}
         error = float(relative_error((result,), (case.reference(**wide).astype(np.float32),)))
         is_tf32 = dtype == "float32" and "weight" in arrays
@@ -54,7 +58,7 @@ def check(case: Case, dtype: str, implementation: str) -> dict[str, Any]:
             return row | {"result": "WRONG", "note": f"the error allowed is {tolerance:.0e}"}
         if timed:
             seconds = time_in_turns({"kernel us": kernel, "XLA us": compiled("xla")}, [on_device])
-            row |= {name: f"{value * 1e6:.1f}" for name, value in seconds.items()}
+            row |= {name: f"{value / links * 1e6:.1f}" for name, value in seconds.items()}
         return row
     except Declined as refusal:
         return row | {"result": "declined", "note": refusal.reason}

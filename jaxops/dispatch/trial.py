@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +14,8 @@ import jax.numpy as jnp
 from jaxops.devices.memory import allocatable_bytes, memory_stats
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.op import Kernel, Results
+from jaxops.dispatch.timing import MOST_LINKS, chained, links_for, time_in_turns
 
-_ROUNDS = 7  # Each contender is timed once a round, so that drift falls on all alike.
-_BURST_SECONDS = 2e-3  # Calls are queued for about this long, so that one wait is spread over many.
-_MOST_CALLS_IN_A_BURST = 50
 _BYTES_IF_UNKNOWN = 2 << 30  # What a trial may take of a device that does not report its memory.
 
 
@@ -100,19 +97,25 @@ def _contest(
     expected = xla(*operands)
     tolerance = _tolerance(call, (*types, *expected))
 
-    contenders, seconds, rejections = {"xla": xla}, {}, {}
+    links = links_for(xla, operands, device) if MOST_LINKS * needed <= allowed else 1
+
+    def compile_chain(function: Callable[..., Results]) -> Callable[..., Any]:
+        return jax.jit(chained(function, links)).lower(*types).compile()
+
+    contenders = {"xla": xla if links == 1 else compile_chain(call.xla)}
+    seconds, rejections = {}, {}
     for done, candidate in enumerate(candidates, start=1):
         if time.monotonic() > deadline:
             return None
         name = str(candidate)
         try:
-            function = jax.jit(call.kernel(candidate.kernel, candidate.config))
-            compiled = function.lower(*types).compile()
-            error = float(relative_error(compiled(*operands), expected))
+            compiled = compile_chain(call.kernel(candidate.kernel, candidate.config))
+            error = float(relative_error(compiled(*operands)[-1], expected))
             if time.monotonic() > deadline:  # Nobody waits now, and timing would disturb others.
                 return None
             if error <= tolerance:
-                seconds = time_in_turns(contenders | {name: compiled}, operands)
+                of_chains = time_in_turns(contenders | {name: compiled}, operands)
+                seconds = {each: total / links for each, total in of_chains.items()}
                 contenders[name] = compiled
             else:
                 rejections[name] = f"is off by {error:.1e}, where {tolerance:.1e} is allowed"
@@ -122,28 +125,6 @@ def _contest(
         repeatable = not any("RESOURCE_EXHAUSTED" in why for why in rejections.values())
         report(Trial(seconds, rejections | untried, not untried, repeatable))
     return None
-
-
-def time_in_turns(
-    functions: dict[str, Callable[..., Any]], operands: Sequence[Any], rounds: int = _ROUNDS
-) -> dict[str, float]:
-    """The median seconds that a call of each compiled function takes."""
-
-    def burst(function: Callable[..., Any], calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls - 1):
-            function(*operands)
-        jax.block_until_ready(function(*operands))
-        return (time.perf_counter() - start) / calls
-
-    lengths = {}
-    for name, function in functions.items():
-        once = min(burst(function, 1), burst(function, 1))  # The first may load the kernel.
-        lengths[name] = min(math.ceil(_BURST_SECONDS / once), _MOST_CALLS_IN_A_BURST)
-    times = [
-        {name: burst(f, lengths[name]) for name, f in functions.items()} for _ in range(rounds)
-    ]
-    return {name: statistics.median(each[name] for each in times) for name in functions}
 
 
 def _sample(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:

@@ -12,8 +12,8 @@ from benchmarks.__main__ import main
 
 
 def tiny_cases(on_cpu=True):
-    *_, masked = ops._softmax_cases(4, 16)
-    *_, product = ops._linear_cases(4, 16, 8)
+    *_, masked = ops.softmax_cases(4, 16)
+    *_, product = ops.linear_cases(4, 16, 8)
     return [masked, product]
 
 
@@ -35,7 +35,7 @@ def test_ops_are_compared_printed_and_written(monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_each_case_has_rivals_of_one_type(on_cpu):
     for case in ops.cases(on_cpu):
-        arrays = jax.eval_shape(functools.partial(ops._arrays, case, "bfloat16"))
+        arrays = jax.eval_shape(functools.partial(ops.random_arrays, case, "bfloat16"))
         assert jax.eval_shape(case.ours, *arrays) == jax.eval_shape(case.plain, *arrays)
 
 
