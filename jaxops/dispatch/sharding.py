@@ -21,7 +21,7 @@ def align(op: Op, options: Any, **operands: jax.Array | None) -> dict[str, Any]:
     like the batch (FSDP) is gathered. Inside `shard_map` all come to vary over the same axes.
     """
     call, values = Call.of(op, options, None, operands)
-    if all(jax.typeof(value).sharding.mesh.empty for value in values):
+    if all(jax.typeof(value).sharding.mesh.empty for value in values):  # Spares the labelling.
         return call.named(values)
     aligned = align_labelled(call.named(values), call.labels(values)[0], call.signature.reduced)
     return vary_alike(aligned)

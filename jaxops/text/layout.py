@@ -100,11 +100,8 @@ class Layout:
             return values
         start, end = fields["start"], fields["end"]
         if self.post_processor.trim_offsets:
-            xp, leading, trailing = (
-                start.__array_namespace__(),
-                fields["leading"],
-                fields["trailing"],
-            )
+            xp = start.__array_namespace__()
+            leading, trailing = fields["leading"], fields["trailing"]
             if self.post_processor.keep_prefix_space:
                 leading = xp.where((is_first | (start == 0)) & (leading == 1), 0, leading)
             start = xp.minimum(start + leading, end)

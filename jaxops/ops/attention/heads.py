@@ -71,9 +71,8 @@ def _split_by_batch_and_heads_only(query: jax.Array) -> jax.Array:
 
 def _repeat_heads(x: jax.Array, copies: int, query: jax.Array) -> jax.Array:
     batch, length, heads, features = x.shape
-    if (
-        heads == 1
-    ):  # Made in place, the copies' gradients are summed by an all-reduce, not gathered.
+    if heads == 1:
+        # Made in place, the copies' gradients are summed by an all-reduce, not gathered.
         sharding = jax.typeof(query).sharding
         x = jax.reshard(x, sharding.update(spec=PartitionSpec(sharding.spec[0])))
         return jnp.broadcast_to(x, (batch, length, copies, features), out_sharding=sharding)

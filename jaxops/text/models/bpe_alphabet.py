@@ -55,11 +55,8 @@ class Alphabet:
         own = self.ids[0].get(units)
         if len(self.ids) > 1:
             lead = last_marked(~continues)
-            end = (
-                lead
-                if self.reads_bytes
-                else lead + utf8.character_size(take(stream.data, lead)) - 1
-            )
+            size = 1 if self.reads_bytes else utf8.character_size(take(stream.data, lead))
+            end = lead + size - 1
             place = take(first, lead).astype(jnp.int32) + 2 * take(last, end).astype(jnp.int32)
             own = jax.lax.select_n(place, *(table.get(units) for table in self.ids))
 

@@ -90,9 +90,8 @@ def _build(
     if fallback is not None and (prefix or suffix):
         spec["byte_fallback"].refuse("is not supported together with a prefix or a suffix")
     reads_bytes = byte_level and fallback is None
-    affixes = [(prefix, ""), ("", ""), (prefix, suffix), ("", suffix)][
-        : 4 if prefix or suffix else 1
-    ]
+    by_place = [(prefix, ""), ("", ""), (prefix, suffix), ("", suffix)]
+    affixes = by_place if prefix or suffix else [("", "")]
     letters = [_letters(vocab, *pair, reads_bytes) for pair in affixes]
     is_complete = fallback is not None or all(table.min() >= 0 for table in letters)
     has_unknown = spec["unk_token"].value is not None and not is_complete

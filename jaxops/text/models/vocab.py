@@ -19,9 +19,7 @@ class Model(NamedTuple):
     vocab: dict[str, int]
     size: int  # The first id that the reference gives to an added token.
     reads_bytes: bool = False  # It takes bytes as they are, not spelled as letters.
-    shadowed: tuple[
-        tuple[int, str], ...
-    ] = ()  # Ids that decode to a token that has a later id too.
+    shadowed: tuple[tuple[int, str], ...] = ()  # Ids whose token has a later id too.
 
 
 def check_sizes(spec: Spec, tokens: Collection[str]) -> None:
