@@ -110,7 +110,7 @@ class AddedTokens:
         return run_if(any_true(candidates), lambda same: self._extract(same, candidates), stream)
 
     def _extract(self, stream: Stream, candidates: jax.Array) -> Stream:
-        lanes = lane_count(256, stream.size, share=32)
+        lanes = lane_count(stream.size, share=32)
         positions, count = positions_of(candidates, spare=lanes)
         seen = running_count(candidates)
         is_word = None if self.word is None else self.word.of_bytes(stream.data)

@@ -46,9 +46,9 @@ def assemble(
     totals = [tokenized.lengths[first : first + len(valid)] for tokenized, first in columns]
     kept = layout.kept_lengths(totals)
     _check_room(totals, kept, layout, stride)
-    truncated = np.sum(kept, axis=0) < np.sum(totals, axis=0)
+    truncated = _total(kept) < _total(totals)
     windows = _windows(totals, kept, stride, from_left=layout.truncation_side == "left")
-    lengths = np.sum(windows.kept, axis=0) + layout.specials
+    lengths = _total(windows.kept) + layout.specials
 
     has_offsets = "start" in columns[0].tokenized.parts[0]
     shape: tuple[int, ...]
@@ -89,6 +89,11 @@ def assemble(
         source_rows=None if stride is None else windows.inputs.astype(np.int32),
         **{name: each if padding else Ragged(each, splits) for name, each in result.items()},
     )
+
+
+def _total(counts: list[np.ndarray]) -> np.ndarray:
+    """Of each row's one or two sequences."""
+    return functools.reduce(np.add, counts)
 
 
 def _write_part(

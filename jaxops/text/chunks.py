@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.text.copying import empty
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.scans import compact, positions_of
 from jaxops.text.core.stream import NO_TOKEN, SEPARATOR
@@ -18,6 +19,10 @@ from jaxops.text.threads import core_count, side_by_side
 
 # On a CPU a larger chunk repeats more pieces, until its scratch memory is fresh pages each time.
 _USUAL_SIZE = {"cpu": 1 << 19, "other": 1 << 24}
+# A chunk has far fewer tokens than bytes, so an accelerator's results come in slices of this many
+# entries, and the host fetches only those in use.
+_SLICE = 1 << 21
+_FEEDERS = 4  # Threads that pack an accelerator's next chunks and unpack its last.
 # Each core has a chunk of its own, so an op that is spread over all of them only waits.
 _ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -51,7 +56,7 @@ class Tokenized:
 
 def _tokenize_chunk(
     pipeline: Pipeline, chunk: jax.Array, platform: str, split_special_tokens: bool, offsets: bool
-) -> tuple[dict[str, jax.Array], jax.Array]:
+) -> tuple[dict[str, list[jax.Array]], jax.Array]:
     """The fields of each token and separator; their number, and the bytes that did not fit."""
     with schedule_for(platform):
         stream, fields_at = pipeline.run(
@@ -64,18 +69,40 @@ def _tokenize_chunk(
         else:
             ids, count = compact(stream.tokens, kept)
             fields = {"ids": ids}
-        return fields, jnp.stack([count, stream.overflow[0]])
+        parts = 1 if platform == "cpu" else max(chunk.size // _SLICE, 1)
+        slices = {name: jnp.split(field, parts) for name, field in fields.items()}
+        return slices, jnp.stack([count, stream.overflow[0]])
+
+
+def _fetch(slices: list[jax.Array], count: int) -> np.ndarray:
+    """A copy of the first `count` entries of a field."""
+    size, field = slices[0].size, empty((count,), slices[0].dtype)
+    used = slices[: -(-count // size)]
+    for each in used[1:]:  # The first is asked for at once.
+        each.copy_to_host_async()
+    for index, each in enumerate(used):
+        field[index * size : (index + 1) * size] = np.asarray(each)[: count - index * size]
+    return field
+
+
+def _if_accepted(options: dict[str, Any]) -> dict[str, Any]:
+    """XLA's options come and go, and results never need these."""
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 @functools.cache
 def _program(platform: str) -> Callable[..., Any]:
-    options = _ONE_CORE if platform == "cpu" else {}
-    try:
-        jax.jit(lambda: None, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # XLA's options come and go, and results never need these.
-        options = {}
+    options = _if_accepted(_ONE_CORE) if platform == "cpu" else {}
     static = "platform", "split_special_tokens", "offsets"
     return jax.jit(_tokenize_chunk, static_argnames=static, compiler_options=options)
+
+
+def _platform_of(device: Any) -> str:
+    return "cpu" if device.platform == "cpu" else "other"
 
 
 def _on_device(pipeline: Pipeline, device: Any) -> Pipeline:
@@ -98,20 +125,20 @@ def tokenize_texts(
 
     `like` is the size of other calls, whose compiled program a smaller one should use too.
     """
-    platform = "cpu" if device.platform == "cpu" else "other"
-    # XLA runs each call on about one core. An accelerator needs only its next chunk made ready.
-    workers = core_count() if platform == "cpu" else 2
+    platform = _platform_of(device)
+    # XLA runs each call on about one core.
+    workers = core_count() if platform == "cpu" else _FEEDERS
     planner = Planner(texts, _USUAL_SIZE[platform], batch_size, workers, like)
     pipeline, program = _on_device(pipeline, device), _program(platform)
     parts: dict[int, HostFields] = {}
     starts, stops = np.zeros((2, len(texts)), np.int64)
 
-    def keep(chunk: Chunk, fields: dict[str, jax.Array], sizes: jax.Array) -> None:
+    def keep(chunk: Chunk, fields: dict[str, list[jax.Array]], sizes: jax.Array) -> None:
         count, overflow = np.asarray(sizes).tolist()
         if overflow:
             return planner.give_back(chunk, overflow)
         planner.finish(chunk)
-        part = {name: np.asarray(each)[:count].copy() for name, each in fields.items()}
+        part = {name: _fetch(slices, count) for name, slices in fields.items()}
         parts[chunk.first], separators = part, np.flatnonzero(part["ids"] == NO_TOKEN)
         starts[chunk.first + 1 : chunk.stop] = separators[:-1] + 1
         stops[chunk.first : chunk.stop] = separators

@@ -46,4 +46,4 @@ def test_no_scalar_loop_copies_an_array(name):
 def test_an_h100_has_few_launches_and_loops():
     program = read_program(compile_chunk(hub(GPT2)[0], 1 << 12).as_text())
     assert 10 < program.launches < 70
-    assert len(program.loops) == 4  # Added tokens, two buckets of pieces, and longer pieces.
+    assert len(program.loops) == 5  # Added tokens, three buckets of pieces, and longer pieces.

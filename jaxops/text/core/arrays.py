@@ -33,14 +33,14 @@ def on_cpu() -> bool:
     return _on_cpu.get()
 
 
-def lane_count(cpu: int, size: int, *, share: int) -> int:
+def lane_count(size: int, *, share: int, most_on_cpu: int = 256) -> int:
     """How many items a chunk holds, for a stream of `size` bytes.
 
     A CPU wants chunks that stay in its cache. On an accelerator each round of a loop costs
     launches and a sync, so one chunk holds all that ordinary text needs: an item in `share` bytes.
     """
     wanted = max(size // share, 8)
-    return min(cpu, wanted) if on_cpu() else wanted
+    return min(most_on_cpu, wanted) if on_cpu() else wanted
 
 
 def take(table: Array, indices: Any) -> jax.Array:

@@ -17,8 +17,9 @@ from jaxops.text.models.distinct import SMALL_STREAM, each_distinct_once
 from jaxops.text.models.pieces import Bucket, Pieces
 from jaxops.text.models.whole_pieces import KEY_BYTES, WholePieces
 
-# A round costs each lane its bucket's length. Past the last, each merge is a round of its own.
-_BUCKET_BYTES = 16, 256
+# The longest piece in each of an accelerator's buckets, and the bytes of text that get one lane of
+# it. A merge costs every lane the bucket's length. Past the last, each merge is a round of its own.
+_BUCKETS = (4, 16), (16, 32), (256, 1024)
 
 
 @struct
@@ -73,10 +74,10 @@ class Bpe:
         self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
     ) -> jax.Array:
         merge = functools.partial(merge_side_by_side, self.merges, symbols.at)
-        buckets = [Bucket(size, size, functools.partial(merge, size)) for size in _BUCKET_BYTES]
-        is_long = pieces.lengths() > _BUCKET_BYTES[-1]
+        buckets = [Bucket(size, share, functools.partial(merge, size)) for size, share in _BUCKETS]
+        is_long = pieces.lengths() > _BUCKETS[-1][0]
         merge_long = functools.partial(
-            self._merge_long, stream, symbols, pieces._replace(first=is_long), _BUCKET_BYTES[-1]
+            self._merge_long, stream, symbols, pieces._replace(first=is_long), _BUCKETS[-1][0]
         )
         return run_if(any_true(is_long), merge_long, pieces.side_by_side(buckets, tokens))
 

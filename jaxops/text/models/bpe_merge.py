@@ -1,7 +1,10 @@
-"""The table of merges, and merging short pieces side by side."""
+"""The table of merges, and merging short pieces side by side.
+
+Pieces are laid out [slot, lane]. A symbol stays in the slot of its first byte. Its cell holds the
+slot above the id, so one minimum finds a neighbour and what it is. Empty cells are -1.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ from jaxops.text.tables.hash_table import HashTable
 NO_MERGE = (1 << ID_BITS) - 1  # The rank of a pair that does not merge.
 _ID_MASK = (1 << ID_BITS) - 1
 _SLOT_BITS = 8
+_FEW_SLOTS = 16
 
 
 @struct
@@ -23,20 +27,18 @@ class Merges:
     results: Array  # int32[ranks]: the id that each merge makes
 
 
-def _over_slots(combine: Callable[[Any, Any], Any], rows: jax.Array) -> jax.Array:
-    if on_cpu():
-        return once(fold(combine, rows))
-    return rows.min(axis=0) if combine is lax.min else rows.max(axis=0)
+def _least(rows: jax.Array) -> jax.Array:
+    """Over the slots. A few are compared one with another, which needs no reduction kernel."""
+    return once(fold(lax.min, rows)) if len(rows) <= _FEW_SLOTS else rows.min(axis=0)
 
 
 def _best(ranks: jax.Array) -> jax.Array:
-    """The lowest rank along the first axis, above its leftmost slot."""
-    slots = lax.broadcasted_iota(jnp.int32, ranks.shape, 0)
-    return _over_slots(lax.min, ranks << _SLOT_BITS | slots)
+    """The lowest rank of each lane, above its leftmost slot."""
+    return _least(ranks << _SLOT_BITS | lax.broadcasted_iota(jnp.int32, ranks.shape, 0))
 
 
-def _slot(best: jax.Array) -> jax.Array:
-    return best & (1 << _SLOT_BITS) - 1
+def _cells(slots: jax.Array, symbols: jax.Array) -> jax.Array:
+    return jnp.where(symbols >= 0, slots << ID_BITS | symbols, -1)
 
 
 def merge_side_by_side(
@@ -47,44 +49,64 @@ def merge_side_by_side(
     lengths: jax.Array,
     tokens: jax.Array,
 ) -> jax.Array:
-    """Merge pieces of up to `longest` bytes, laid out [slot, lane], one merge a lane a round.
+    """Write the tokens of pieces of up to `longest` bytes, making one merge a lane a round."""
 
-    A symbol stays in the slot of its first byte. Its cell holds the slot above the id, so one
-    `min` or `max` finds a neighbour and what it is. Empty cells are -1.
-    """
-    shape = longest, starts.size
-    slots = lax.broadcasted_iota(jnp.int32, shape, 0)
+    def symbols_in(slots: jax.Array, starts: jax.Array, lengths: jax.Array) -> jax.Array:
+        return once(jnp.where(slots < lengths, symbol_at(starts + slots), -1))
+
+    slots = lax.broadcasted_iota(jnp.int32, (longest, starts.size), 0)
+    if not on_cpu():
+        symbols = symbols_in(slots, starts[None], lengths[None])
+        cells = _cells(slots, symbols)
+        later = jnp.concatenate([cells[1:], jnp.full_like(cells[:1], -1)]).astype(jnp.uint32)
+        following = lax.cummin(later, reverse=True).astype(jnp.int32) & _ID_MASK
+        cells = _merge(merges, cells, merges.ranks.get(symbols, following))
+        return put(tokens, starts[None] + slots, cells & _ID_MASK, where=cells >= 0)
+
+    # A CPU goes through only the slots that are in use.
     used = lengths.max()
 
     def load_slot(count: jax.Array, carry: tuple) -> tuple:
         cells, ranks, following = carry
         slot = used - 1 - count
-        symbol = once(jnp.where(slot < lengths, symbol_at(starts + slot), -1))
-        cells = put(cells, slot, jnp.where(symbol >= 0, slot << ID_BITS | symbol, -1))
+        symbol = symbols_in(slot, starts, lengths)
         ranks = put(ranks, slot, merges.ranks.get(symbol, following))
-        return cells, ranks, jnp.where(symbol >= 0, symbol, following)
+        return (
+            put(cells, slot, _cells(slot, symbol)),
+            ranks,
+            jnp.where(symbol >= 0, symbol, following),
+        )
 
-    empty = jnp.full(shape, -1, jnp.int32)
-    carry = empty, jnp.full(shape, NO_MERGE, jnp.int32), empty[0]
-    cells, ranks, _ = lax.fori_loop(0, used, load_slot, carry)
+    empty = jnp.full_like(slots, -1)
+    carry = empty, jnp.full_like(slots, NO_MERGE), empty[0]
+    cells = _merge(merges, *lax.fori_loop(0, used, load_slot, carry)[:2])
+
+    def store_slot(slot: jax.Array, tokens: jax.Array) -> jax.Array:
+        cell = take(cells, slot)
+        return put(tokens, starts + slot, cell & _ID_MASK, where=cell >= 0)
+
+    return lax.fori_loop(0, used, store_slot, tokens)
+
+
+def _merge(merges: Merges, cells: jax.Array, ranks: jax.Array) -> jax.Array:
+    """The cells once no merge is left. `ranks` has that of each symbol with the next."""
+    slots = lax.broadcasted_iota(jnp.int32, cells.shape, 0)
 
     def merge_once(carry: tuple) -> tuple:
         cells, ranks, best = carry
 
         def cell_after(slot: jax.Array) -> jax.Array:  # Unsigned, an empty cell is the greatest.
             later = jnp.where(slots > slot[None], cells, -1).astype(jnp.uint32)
-            return _over_slots(lax.min, later).astype(jnp.int32)
+            return _least(later).astype(jnp.int32)
 
         active = best >> _SLOT_BITS != NO_MERGE
-        at = jnp.where(active, _slot(best), longest)
-        left = _over_slots(lax.max, jnp.where((slots < at[None]) & active[None], cells, -1))
+        at = jnp.where(active, best & (1 << _SLOT_BITS) - 1, len(cells))
+        left = ~_least(jnp.where((slots < at[None]) & active[None], ~cells, 0))  # The greatest.
         absorbed = cell_after(at) >> ID_BITS
         right = cell_after(absorbed)
         merged = take(merges.results, best >> _SLOT_BITS)
-        firsts, seconds = (
-            jnp.stack([left & _ID_MASK, merged]),
-            jnp.stack([merged, right & _ID_MASK]),
-        )
+        firsts = jnp.stack([left & _ID_MASK, merged])
+        seconds = jnp.stack([merged, right & _ID_MASK])
         left_rank, right_rank = once(merges.ranks.get(*once((firsts, seconds))))
 
         is_merged, is_absorbed = slots == at[None], slots == absorbed[None]
@@ -100,10 +122,4 @@ def merge_side_by_side(
     def can_merge(carry: tuple) -> jax.Array:
         return carry[2].min() >> _SLOT_BITS != NO_MERGE
 
-    cells = lax.while_loop(can_merge, merge_once, (cells, ranks, _best(ranks)))[0]
-
-    def store_slot(slot: jax.Array, tokens: jax.Array) -> jax.Array:
-        cell = take(cells, slot)
-        return put(tokens, starts + slot, cell & _ID_MASK, where=cell >= 0)
-
-    return lax.fori_loop(0, used, store_slot, tokens)
+    return lax.while_loop(can_merge, merge_once, (cells, ranks, _best(ranks)))[0]

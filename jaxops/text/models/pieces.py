@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops.text.core.arrays import State, for_chunks, indices, once, read_chunk, take
+from jaxops.text.core.arrays import State, for_chunks, indices, lane_count, once, read_chunk, take
 from jaxops.text.core.native import for_each_run
 from jaxops.text.core.scans import next_marked, pack_bits, positions_of
 from jaxops.text.core.stream import NO_TOKEN
@@ -53,7 +53,7 @@ class Pieces(NamedTuple):
 
 
 def _in_rounds(is_start: jax.Array, lengths: jax.Array, bucket: Bucket, state: State) -> State:
-    lanes = max(is_start.size // bucket.share, 8)
+    lanes = lane_count(is_start.size, share=bucket.share)
     positions, count = positions_of(is_start, spare=lanes)
 
     def run_round(first: jax.Array, state: State) -> State:

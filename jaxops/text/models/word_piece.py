@@ -37,7 +37,7 @@ class WordPiece:
         if on_cpu():
             tokens, _ = each_distinct_once(stream.data, rest, (tokens, ()), split, split)
         else:
-            tokens, _ = rest.side_by_side([Bucket(None, 16, split)], (tokens, ()))
+            tokens, _ = rest.side_by_side([Bucket(None, 32, split)], (tokens, ()))
         return stream.replace(tokens=tokens)
 
     def _split(

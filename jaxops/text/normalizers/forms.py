@@ -88,7 +88,7 @@ class Compose:
         attaches = once(self.attaches.get(points))
         # A run of attaching characters can only be joined to each other and to the one before.
         heads = attaches & ~neighbours(attaches, False)(-1)
-        lanes = lane_count(128, stream.size, share=16)
+        lanes = lane_count(stream.size, share=16, most_on_cpu=128)
         runs, count = positions_of(heads, spare=lanes)
         leads = last_marked(~utf8.is_continuation(stream.data))
 

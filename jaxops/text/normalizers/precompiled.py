@@ -71,7 +71,7 @@ class Precompiled:
         sizes, several = jnp.zeros(stream.size, jnp.uint8), jnp.zeros(stream.size, bool)
         for k in range(_SHORT, 0, -1):
             sizes, several = jnp.where(begin(k), k, sizes), ~begin(k) & (join(k) | several)
-        lanes = lane_count(512, stream.size, share=16)
+        lanes = lane_count(stream.size, share=16, most_on_cpu=512)
         clusters, count = positions_of(begins & several & (sizes > 0), spare=lanes)
 
         def edit_chunk(first: jax.Array, edits: jax.Array) -> jax.Array:

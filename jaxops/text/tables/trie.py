@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.text.core.arrays import once, take
+from jaxops.text.core.arrays import on_cpu, once, take
 from jaxops.text.core.struct import Array, struct
 from jaxops.text.tables.placement import place
 
 DEAD = 0  # Where a walk ends up, and stays, once no key continues it.
 ROOT = 1
 NO_VALUE = -1
+# Each test of a loop makes an accelerator wait for the host, so a round walks several bytes.
+_STEPS_A_ROUND = 6
 
 
 @struct
@@ -76,18 +78,17 @@ class Trie:
         Where there is none they are `NO_VALUE` and `start`.
         """
 
+        steps, settle = (1, once) if on_cpu() else (_STEPS_A_ROUND, lambda fused: fused)
+
         def advance(carry: tuple) -> tuple:
             depth, nodes, values, ends = carry
-            at = starts + depth
-            nodes = once(jnp.where(at < stops, self.step(nodes, take(data, at)), DEAD))
-            found = once(take(self.values, nodes))
-            is_key = found != NO_VALUE
-            return (
-                depth + 1,
-                nodes,
-                jnp.where(is_key, found, values),
-                jnp.where(is_key, at + 1, ends),
-            )
+            for _ in range(steps):
+                at, depth = starts + depth, depth + 1
+                nodes = settle(jnp.where(at < stops, self.step(nodes, take(data, at)), DEAD))
+                found = settle(take(self.values, nodes))
+                is_key = found != NO_VALUE
+                values, ends = jnp.where(is_key, found, values), jnp.where(is_key, at + 1, ends)
+            return depth, nodes, values, ends
 
         nodes = jnp.where(starts < stops, root, DEAD).astype(jnp.int32)
         carry = jnp.int32(0), nodes, jnp.full_like(starts, NO_VALUE), starts
