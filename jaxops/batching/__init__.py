@@ -4,7 +4,8 @@ from jaxops.batching.batcher import DynamicBatcher
 from jaxops.batching.grouping import group_by_length
 from jaxops.batching.packed import Packed, unpack
 from jaxops.batching.packing import pack
-from jaxops.batching.padding import Padded, pad
+from jaxops.batching.padded import Padded
+from jaxops.batching.padding import pad
 from jaxops.batching.ragged import Ragged
 from jaxops.batching.streaming import pack_stream
 

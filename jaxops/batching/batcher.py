@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from numbers import Real
 from typing import Any, Self
@@ -13,8 +13,13 @@ import jax
 import numpy as np
 
 from jaxops.batching.arguments import check_count
+from jaxops.batching.fields import is_a_series, kind_of
 from jaxops.batching.request_queue import Request, RequestQueue
 from jaxops.batching.stats import Recorder, Stats
+
+
+class _TupleOfBatchesError(ValueError):
+    """Halving would reach a batch as long as the tuple, and hand its members out as results."""
 
 
 class DynamicBatcher:
@@ -117,16 +122,17 @@ class DynamicBatcher:
 
     def _run(self, batch: list[Request]) -> None:
         results, error = self._call([request.item for request in batch])
-        if error is not None and len(batch) > 1:
+        if error is not None and len(batch) > 1 and not isinstance(error, _TupleOfBatchesError):
             del error  # Its traceback holds `fn`'s arrays, and it may have run out of memory.
             self._run(batch[: len(batch) // 2])
             self._run(batch[len(batch) // 2 :])
             return
         self._recorder.answered([request.arrival for request in batch], failed=error is not None)
-        if error is not None:
-            batch[0].future.set_exception(error)
-        for request, result in zip(batch, results, strict=False):
-            request.future.set_result(result)
+        for index, request in enumerate(batch):
+            if error is None:
+                request.future.set_result(results[index])
+            else:
+                request.future.set_exception(error)
 
     def _call(self, items: list[Any]) -> tuple[list[Any], BaseException | None]:
         size = next((size for size in self._sizes if size >= len(items)), len(items))
@@ -144,15 +150,19 @@ class DynamicBatcher:
 def _as_results(returned: Any, count: int) -> list[Any]:
     if isinstance(returned, jax.Array):
         returned = np.asarray(returned)  # One transfer, where indexing would make one an item.
-    if isinstance(returned, str | bytes | Mapping | Set) or not isinstance(returned, Iterable):
+    if not is_a_series(returned):
         raise TypeError(
             f"fn must return a list or an array with one result an item, but it returned a "
-            f"{type(returned).__name__}"
+            f"{kind_of(returned)}"
         )
     results = list(returned)
-    if len(results) != count:
-        raise ValueError(f"fn must return one result an item, but gave {len(results)} for {count}")
-    return results
+    if len(results) == count:
+        return results
+    message = f"fn must return one result an item, but gave {len(results)} for {count}"
+    lengths = {getattr(result, "shape", ())[:1] for result in results}
+    if isinstance(returned, tuple) and lengths == {(count,)}:
+        raise _TupleOfBatchesError(f"{message}. For several arrays, return list(zip(*arrays)).")
+    raise ValueError(message)
 
 
 def _check_sizes(batch_sizes: Iterable[int] | None) -> list[int]:

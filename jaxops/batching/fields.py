@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxops.batching.padded import Padded
 from jaxops.batching.ragged import Ragged
 
 Sequences = Ragged | Iterable[Any] | Mapping[str, Ragged | Iterable[Any]]
@@ -28,7 +30,7 @@ class Fields:
         columns = sequences if isinstance(sequences, Mapping) else {UNNAMED: sequences}
         if not columns:
             raise ValueError("sequences is a dict with no fields")
-        flat = {key: _flatten(column, _name(key), first) for key, column in columns.items()}
+        flat = {key: _flatten(column, key, first) for key, column in columns.items()}
         leader, (_, lengths) = next(iter(flat.items()))
         for key, (_, others) in flat.items():
             rule = f"{_name(leader)} and {_name(key)} must line up, but"
@@ -61,6 +63,25 @@ def as_given(arrays: dict[Any, np.ndarray]) -> Any:
     return arrays.get(UNNAMED, arrays)
 
 
+def is_a_series(items: Any) -> bool:
+    """Whether iterating gives entries in order, and not characters, keys or a `Padded`'s fields."""
+    if isinstance(items, str | bytes | Mapping | Set | Padded):
+        return False
+    return isinstance(items, Iterable) and getattr(items, "shape", None) != ()
+
+
+def kind_of(items: Any) -> str:
+    return "scalar" if getattr(items, "shape", None) == () else type(items).__name__
+
+
+def concatenated(arrays: list[np.ndarray], key: Any) -> np.ndarray:
+    """NumPy joins uint64 and signed integers as float64, which would round ids."""
+    values = np.concatenate(arrays)
+    if values.dtype.kind == "f" and all(array.dtype.kind in "biu" for array in arrays):
+        raise TypeError(f"{_name(key)} mixes uint64 and signed integers; cast them to one dtype")
+    return values
+
+
 def _name(key: Any) -> str:
     return "sequences" if key is UNNAMED else f"sequences[{key!r}]"
 
@@ -75,7 +96,9 @@ def _fill(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
         raise TypeError(f"value must be a number, or a dict of one a field, but it is {value!r}")
     with np.errstate(invalid="ignore", over="ignore"):
         fill = given.astype(dtype)
-    if dtype.kind in "biu" and fill != given:
+    is_integer = dtype.kind in "biu" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.integer))
+    became_nan = fill != fill and given == given  # As some 8-bit floats do when they overflow.
+    if became_nan or (is_integer and fill.item() != given.item()):
         raise ValueError(
             f"value={value!r} does not fit {name}, whose dtype is {dtype}. Cast the sequences, or "
             "give each field its own value in a dict."
@@ -83,14 +106,16 @@ def _fill(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
     return fill
 
 
-def _flatten(column: Any, name: str, first: int) -> tuple[np.ndarray, np.ndarray]:
+def _flatten(column: Any, key: Any, first: int) -> tuple[np.ndarray, np.ndarray]:
     """One field's values end to end, and the length of each sequence."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in (column, getattr(column, "values", 0))):
+    name = _name(key)
+    arrays = (column.values, column.row_splits) if isinstance(column, Ragged) else (column,)
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
         raise _traced(name)
     if isinstance(column, Ragged):
         return _flatten_ragged(column, name)
-    if isinstance(column, str | bytes | Set | Mapping) or not isinstance(column, Iterable):
-        raise TypeError(f"{name} must be a list of arrays, but it is a {type(column).__name__}")
+    if not is_a_series(column):
+        raise TypeError(f"{name} must be a list of arrays, but it is a {kind_of(column)}")
     items = list(np.asarray(column) if isinstance(column, jax.Array) else column)
     rows = [as_row(item, name, index) for index, item in enumerate(items, first)]
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -103,7 +128,7 @@ def _flatten(column: Any, name: str, first: int) -> tuple[np.ndarray, np.ndarray
     if not filled:
         return np.zeros(0, np.int32), lengths
     try:
-        values = np.concatenate(filled)
+        return concatenated(filled, key), lengths
     except ValueError:
         shape = filled[0].shape[1:]
         odd = next(row for row in filled if row.shape[1:] != shape)
@@ -112,30 +137,31 @@ def _flatten(column: Any, name: str, first: int) -> tuple[np.ndarray, np.ndarray
             f"{name} may differ in the first axis only, but sequence {index} has shape "
             f"{odd.shape} and an earlier one {filled[0].shape}"
         ) from None
-    if values.dtype.kind == "f" and all(row.dtype.kind in "biu" for row in filled):
-        raise TypeError(f"{name} mixes uint64 and signed integers; cast them to one dtype")
-    return values, lengths
 
 
-def as_row(item: Any, name: str, index: int) -> np.ndarray:
-    """One sequence as an array of numbers."""
+def as_row(item: Any, name: str, index: int, field: Any = UNNAMED) -> np.ndarray:
+    """The sequence `name[index]`, or `name[index][field]`, as an array of numbers."""
+
+    def place() -> str:
+        return f"{name}[{index}]" + ("" if field is UNNAMED else f"[{field!r}]")
+
     try:
         row = np.asarray(item)
     except jax.errors.TracerArrayConversionError:
         raise _traced(name) from None
     except ValueError:
-        raise ValueError(f"{name}[{index}] is not an array: its items differ in shape") from None
+        raise ValueError(f"{place()} is not an array: its items differ in shape") from None
     if row.ndim and row.dtype.kind not in "OSU":
         return row
     if isinstance(item, Mapping):
-        advice = "Fields go outside: pass a dict of lists."
+        advice = " Fields go outside: pass a dict of lists."
     elif row.dtype.kind in "SU":
-        advice = "Tokenize text first, with text.tokenize_ragged."
+        advice = " Tokenize text first, with text.tokenize_ragged."
+    elif row.dtype.kind != "O" and field is UNNAMED:
+        advice = " For one sequence, pass [sequence]."
     else:
-        advice = "For one sequence, pass [sequence]."
-    raise TypeError(
-        f"{name}[{index}] must be an array of numbers, but it is {item!r:.60}. {advice}"
-    )
+        advice = ""
+    raise TypeError(f"{place()} must be an array of numbers, but it is {item!r:.60}.{advice}")
 
 
 def _flatten_ragged(ragged: Ragged, name: str) -> tuple[np.ndarray, np.ndarray]:

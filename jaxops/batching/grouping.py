@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxops.batching.arguments import check_count, generator_for
-from jaxops.batching.padding import Strategy, padded_length, round_up
+from jaxops.batching.padding import Strategy, check_strategy, padded_length, round_up
 
 
 def group_by_length(
@@ -33,7 +33,7 @@ def group_by_length(
     """
     max_tokens = check_count("max_tokens", max_tokens)
     check_count("multiple_of", multiple_of)
-    padded_length(0, strategy, name="strategy")
+    check_strategy(strategy)
     sizes, generator = _as_lengths(lengths), generator_for(seed)
     order = generator.permutation(len(sizes)) if generator else np.arange(len(sizes))
     order = order[np.argsort(-sizes[order], kind="stable")]

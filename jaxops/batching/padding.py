@@ -1,37 +1,17 @@
 """Padding rows to one length."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from jaxops.batching.arguments import check_choice, check_count
 from jaxops.batching.fields import Fields, Sequences, as_given
+from jaxops.batching.padded import Padded
 from jaxops.batching.ragged import run_indices
 
 Strategy = Literal["longest", "power_of_two", "max_length"] | int | Sequence[int]
 Side = Literal["left", "right"]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Padded:
-    """Sequences in rows of one length. A pytree, which unpacks as `values, mask`.
-
-    Attributes:
-        values: `[rows, length, ...]`, or a dict of such arrays.
-        mask: bool `[rows, length]`, false on padding.
-        truncated: bool `[rows]`: the sequence was cut.
-    """
-
-    values: Any
-    mask: Any
-    truncated: Any = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.values, self.mask))
 
 
 def pad(
@@ -62,7 +42,7 @@ def pad(
     check_count("multiple_of", multiple_of)
     check_choice("side", side, ("left", "right"))
     check_choice("truncation_side", truncation_side, ("left", "right"))
-    padded_length(0, strategy, name="strategy")  # Refuse a bad strategy before the work.
+    check_strategy(strategy)
     fields = Fields.read(sequences)
     fills = fields.fills(value)
 
@@ -78,7 +58,10 @@ def pad(
     sources: np.ndarray | slice = slice(None)
     if cut.any():
         sources = run_indices(fields.starts + cut * (truncation_side == "left"), kept)
-    padded = {key: place(flat[sources], mask, fills[key]) for key, flat in fields.values.items()}
+    padded = {}
+    for key, flat in fields.values.items():
+        padded[key] = np.full(mask.shape + flat.shape[1:], fills[key], flat.dtype)
+        padded[key][mask] = flat[sources]
     return Padded(as_given(padded), mask, cut > 0)
 
 
@@ -86,15 +69,22 @@ def round_up(count: int, multiple: int) -> int:
     return count + -count % int(multiple)
 
 
+def check_strategy(strategy: Any) -> None:
+    padded_length(0, strategy, name="strategy")
+
+
 def padded_length(longest: int, strategy: Any, *, name: str, remedy: str = "") -> int:
     """The length that `strategy`, the argument called `name`, gives to rows of up to `longest`."""
     if isinstance(strategy, str) and strategy in ("longest", "power_of_two"):
         return longest if strategy == "longest" else 1 << max(longest - 1, 0).bit_length()
-    buckets = np.asarray(strategy)
+    try:
+        buckets = np.asarray(strategy)
+    except ValueError:  # Lists of different lengths, as when two arguments are swapped.
+        buckets = np.asarray(None)
     if buckets.dtype.kind not in "iu" or buckets.ndim > 1 or not buckets.size or buckets.min() < 1:
         raise ValueError(
             f"{name} must be 'longest', 'power_of_two', a positive length or a list of them, "
-            f"but it is {strategy!r}"
+            f"but it is {strategy!r:.60}"
         )
     if longest > buckets.max():
         raise ValueError(f"a row has length {longest}, but {name} is {strategy}. {remedy}".strip())
@@ -109,10 +99,3 @@ def padding_mask(
     columns = np.arange(length, dtype=narrow)
     columns = columns if side == "right" else columns[::-1].copy()
     return np.less(columns, lengths.astype(narrow)[:, None], out=out)
-
-
-def place(values: np.ndarray, mask: np.ndarray, fill: Any) -> np.ndarray:
-    """`values` where `mask` is true, in order, and `fill` elsewhere."""
-    padded = np.full(mask.shape + values.shape[1:], fill, values.dtype)
-    padded[mask] = values
-    return padded

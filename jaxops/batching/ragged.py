@@ -31,7 +31,9 @@ class Ragged:
         return len(self.row_splits) - 1
 
     def __getitem__(self, index: int) -> Any:
-        row = range(len(self))[operator.index(index)]
+        if not -len(self) <= (row := operator.index(index)) < len(self):
+            raise IndexError(f"there is no row {row} in a Ragged of {len(self)}")
+        row %= len(self)
         return self.values[self.row_splits[row] : self.row_splits[row + 1]]
 
     def __iter__(self) -> Iterator[Any]:

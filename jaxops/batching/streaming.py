@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxops.batching.arguments import check_count, generator_for
-from jaxops.batching.fields import UNNAMED, Fields, as_row
+from jaxops.batching.fields import UNNAMED, Fields, as_row, concatenated, kind_of
 from jaxops.batching.packed import Packed, fill_rows
+from jaxops.batching.padded import Padded
 from jaxops.batching.planning import (
     Overflow,
     PackingStrategy,
@@ -53,10 +54,10 @@ def pack_stream(
     capacity = max(check_count("buffer_rows", buffer_rows), 2 * rows) * length
     check_options(strategy, overflow)
     generator = generator_for(seed)
-    if isinstance(sequences, Mapping | str | bytes) or not _is_iterable(sequences):
+    if not _is_a_stream(sequences):
         raise TypeError(
             "sequences must yield arrays, or a dict of arrays for each sequence, but it is a "
-            f"{type(sequences).__name__}"
+            f"{kind_of(sequences)}"
         )
 
     def batches() -> Iterator[Packed]:
@@ -73,7 +74,7 @@ def pack_stream(
             pieces = plan(buffer.fields.lengths, length, strategy)
             ready = np.arange(pieces.row_count) if reader.is_done else _fullest(pieces, rows)
             ready = generator.permutation(ready) if generator else ready
-            places = np.full(pieces.row_count, -1)
+            places = np.full(pieces.row_count, -1)  # Rows that wait are in batch -1.
             places[ready] = np.arange(len(ready))
             batch_of, row_of = np.divmod(places[pieces.rows], rows)
             pieces = pieces._replace(rows=row_of)
@@ -86,7 +87,10 @@ def pack_stream(
     return batches()  # Not a generator itself, so that bad arguments fail at the call.
 
 
-def _is_iterable(sequences: Any) -> bool:
+def _is_a_stream(sequences: Any) -> bool:
+    """Some datasets can only be indexed, which is enough for `iter`."""
+    if isinstance(sequences, Mapping | str | bytes | Padded) or kind_of(sequences) == "scalar":
+        return False
     return hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
 
 
@@ -128,8 +132,10 @@ class _Reader:
 
     def _rows(self, item: Any) -> dict[Any, np.ndarray]:
         fields = item if isinstance(item, Mapping) else {UNNAMED: item}
+        if not fields:
+            raise ValueError(f"sequences[{self.count}] is a dict with no fields")
         self.keys = self.keys or list(fields)
-        if not fields or fields.keys() != set(self.keys):
+        if fields.keys() != set(self.keys):
             own, usual = (
                 [key for key in keys if key is not UNNAMED] for keys in (fields, self.keys)
             )
@@ -138,7 +144,7 @@ class _Reader:
                 f"{self.count} has the fields {own} and the first has {usual}"
             )
         # Copied, because a source may fill the same array again for its next sequence.
-        return {key: as_row(fields[key], "sequences", self.count).copy() for key in self.keys}
+        return {key: as_row(fields[key], "sequences", self.count, key).copy() for key in self.keys}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +175,7 @@ class _Buffer:
                     f"sequences may differ in the first axis only, but from sequence "
                     f"{later.sources[0, 0]} on the others are {shape}, not {earlier.shape[1:]}"
                 )
-            values[key] = np.concatenate([earlier, later.fields.values[key]])
+            values[key] = concatenated([earlier, later.fields.values[key]], key)
         return _Buffer(
             Fields(values, np.concatenate([self.fields.lengths, later.fields.lengths])),
             np.concatenate([self.truncated, later.truncated]),

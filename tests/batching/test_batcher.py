@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.batching import DynamicBatcher
+from jaxops.batching import DynamicBatcher, pad
 
 PATIENCE = 120  # Seconds after which a test has hung.
 
@@ -80,14 +80,8 @@ def test_batches_and_their_halves_are_filled_up_and_counted():
         assert batcher.stats().throughput is None
         futures = [batcher.submit(item) for item in (1, 2, -3, 4, 5, 6, 7)]
     assert seen == [[0, 0], [1, 2, -3, 4], [1, 2], [-3, 4], [-3, -3], [4, 4], [5, 6, 7, 7]]
-    assert [future.result() for future in futures if not future.exception()] == [
-        2,
-        4,
-        8,
-        10,
-        12,
-        14,
-    ]
+    results = [future.result() for future in futures if not future.exception()]
+    assert results == [2, 4, 8, 10, 12, 14]
     stats = batcher.stats()
     assert (stats.items, stats.failed, stats.batches, stats.fill) == (8, 1, 7, 14 / 18)
     assert 0 < stats.latency_p50_ms <= stats.latency_p95_ms <= stats.latency_p99_ms
@@ -110,6 +104,7 @@ def test_a_jitted_function_compiles_once_a_size():
         (lambda items: [], ValueError),
         (lambda items: None, TypeError),
         (lambda items: {"a": items}, TypeError),
+        (lambda items: pad([items]), TypeError),
         (lambda items: next(iter([])), RuntimeError),
         (lambda items: sys.exit(), SystemExit),
     ],
@@ -118,6 +113,18 @@ def test_a_broken_fn_fails_its_items_and_not_the_batcher(fn, kind):
     with DynamicBatcher(fn, timeout_ms=0) as batcher:
         for item in range(2):
             assert type(batcher.submit(item).exception(PATIENCE)) is kind
+
+
+def test_a_tuple_of_batches_is_not_halved_until_it_passes_for_results():
+    def futures_of(fn):
+        with DynamicBatcher(fn, timeout_ms=math.inf) as batcher:
+            return [batcher.submit(item) for item in range(4)]
+
+    for future in futures_of(lambda items: (np.array(items), -np.array(items))):
+        with pytest.raises(ValueError, match=r"gave 2 for 4.*zip"):
+            future.result(0)
+    futures = futures_of(lambda items: tuple(np.full(4, item) for item in items))
+    assert [future.result(0).tolist() for future in futures] == [[item] * 4 for item in range(4)]
 
 
 def test_the_queue_is_bounded_and_cancelling_frees_a_place():

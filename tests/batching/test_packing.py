@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops.batching import Ragged, pack, pack_stream, unpack
+from jaxops.batching import Ragged, pack, pack_stream, pad, unpack
 from jaxops.batching.planning import best_fit
 
 LENGTHS = st.lists(st.integers(0, 20), max_size=30)
@@ -131,6 +131,9 @@ def test_packed_attention_is_each_sequence_alone_and_compiles_once():
         (lambda: unpack(jax.device_put(pack([[1]], 4)), np.ones((1, 4))), "that pack returned"),
         (lambda: pack_stream([], 4, rows=0), "rows must be at least 1"),
         (lambda: pack_stream({"ids": []}, 4, rows=1), "a dict of arrays for each sequence"),
+        (lambda: pack_stream(pad([[1]]), 4, rows=1), "but it is a Padded"),
+        (lambda: next(pack_stream([{}], 4, rows=1)), "a dict with no fields"),
+        (lambda: next(pack_stream([{"id": 3}], 4, rows=1)), r"sequences\[0\]\['id'\] must be"),
     ],
 )
 def test_bad_arguments(call, message):
@@ -178,6 +181,13 @@ def test_an_endless_stream_holds_one_buffer_and_fills_its_rows():
         assert taken - given_out <= 65 * 128
         given_out += packed.values["ids"].sum()
     assert given_out >= 0.99 * 200 * 8 * 128
+
+
+@pytest.mark.parametrize("unsigned", [1, 2], ids=["within a buffer", "between buffers"])
+def test_a_stream_never_turns_ids_into_floats(unsigned):
+    sequences = [np.ones(4, np.uint64)] * unsigned + [np.ones(4, np.int64)] * 2
+    with pytest.raises(TypeError, match="mixes uint64"):
+        list(pack_stream(sequences, 4, rows=1, buffer_rows=2))
 
 
 def test_a_source_may_reuse_its_array():

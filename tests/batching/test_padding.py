@@ -47,6 +47,19 @@ def test_trailing_axes_and_fields():
     assert values["labels"].tolist() == [[1, 2], [-100, -100], [3, -100]]
 
 
+@pytest.mark.parametrize(("value", "rounded"), [(-1e9, -np.inf), (np.nan, np.nan), (2049, 2048)])
+def test_a_float_value_is_rounded(value, rounded):
+    np.testing.assert_equal(pad([np.ones(1, np.float16)], 2, value=value).values, [[1, rounded]])
+
+
+def test_a_row_of_a_ragged():
+    rows = Ragged(np.array([7, 8, 9]), np.array([0, 1, 3]))
+    assert [rows[index].tolist() for index in range(-2, 2)] == [[7], [8, 9]] * 2
+    for index in (2, -3):
+        with pytest.raises(IndexError, match=f"no row {index} in a Ragged of 2"):
+            rows[index]
+
+
 def test_nothing_to_pad():
     assert pad([], 4).values.shape == (0, 4)
     assert pad([np.zeros((0, 3))], 4).values.shape == (1, 4, 3)
@@ -75,6 +88,9 @@ def test_padded_goes_into_jit():
         (["a b"], {}, "Tokenize text first"),
         ([{"ids": [1]}], {}, "pass a dict of lists"),
         ("ab", {}, "must be a list of arrays"),
+        (np.array(3), {}, "must be a list of arrays, but it is a scalar"),
+        (pad(ROWS), {}, "must be a list of arrays, but it is a Padded"),
+        ([[1], None], {}, r"sequences\[1\] must be an array of numbers, but it is None\.$"),
         ({}, {}, "no fields"),
         ([[[1], [2, 3]]], {}, "differ in shape"),
         ([np.ones((1, 2)), np.ones((1, 3))], {}, r"sequence 1 has shape \(1, 3\)"),
@@ -85,6 +101,8 @@ def test_padded_goes_into_jit():
         (Ragged(np.ones(2), np.array([0, 2, 1], np.uint32)), {}, "must never fall"),
         (Ragged(np.ones(2), np.array([0.0, 2.0])), {}, "integer row_splits"),
         ([np.ones(1, np.uint16)], {"value": -100}, "does not fit.*uint16"),
+        ([np.ones(1, jnp.int4)], {"value": 100}, "does not fit.*int4"),
+        ([np.ones(1, jnp.float8_e4m3fn)], {"value": -np.inf}, "does not fit.*float8"),
         ([[1]], {"value": 0.5}, "does not fit"),
         ([[1]], {"value": None}, "value must be a number"),
         ({"a": [[1]]}, {"value": {"b": 1}}, "the field 'b'"),
@@ -97,14 +115,17 @@ def test_bad_sequences(function, sequences, options, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"strategy": "long"}, {"strategy": 0}, {"strategy": []}, {"side": "top"}, {"multiple_of": 0}],
+    [*({"strategy": each} for each in ("long", 0, [], ROWS)), {"side": "top"}, {"multiple_of": 0}],
 )
 def test_bad_options(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         pad(ROWS, **options)
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, list, lambda x: Ragged(x, np.array([0, 2]))])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: x, list, lambda x: Ragged(x, np.array([0, 2])), lambda x: Ragged(np.ones(2), x[0])],
+)
 def test_inside_jit_is_refused(wrap):
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: pad(wrap(x)))(np.ones((2, 2)))
