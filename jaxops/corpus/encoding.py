@@ -94,6 +94,7 @@ def encode_batches(
 
 
 def _documents(tokenized: Tokenized, separator_id: int | None) -> Ragged:
+    """The tokenizer leaves one spare place after each text. The separator takes it, or it goes."""
     ids = np.concatenate([part["ids"] for part in tokenized.parts])
     splits = np.append(0, (tokenized.lengths + 1).cumsum())
     if separator_id is None:

@@ -47,25 +47,25 @@ class Reading:
         """The records after the first `skip`. Blank lines are not records."""
         if format == "parquet":
             return parquet.rows(file, self.field, skip)
-        limit = self.max_document_bytes
-        if format == "text":
-            lines = _numbered_lines(file, limit + 1)
-        else:
+        parse = None
+        if format == "jsonl" and json_blocks.is_available():
             parse = functools.partial(json_blocks.documents_in, field=self.field)
-            lines = _numbered_lines(
-                file, self._json_line_limit, parse if json_blocks.is_available() else None
-            )
-        if format == "text" and self.unit != "line":
-            records = _joined(lines, limit, by_paragraph=self.unit == "paragraph")
-        else:
-            records = (record for record in lines if not _is_blank(record[1]))
-        return itertools.islice(records, skip, None)
+        return itertools.islice(self._line_records(file, format, parse), skip, None)
 
     def count(self, path: Path, format: Format) -> int:
         with path.open("rb") as file:
             if format == "parquet":
                 return parquet.open_table(file, self.field).metadata.num_rows
-            return sum(1 for _ in self.records(file, format))
+            return sum(1 for _ in self._line_records(file, format))
+
+    def _line_records(
+        self, file: IO[bytes], format: Format, shortcut: Shortcut | None = None
+    ) -> Iterator[Record]:
+        limit = self.max_document_bytes + 1 if format == "text" else self._json_line_limit
+        lines = _numbered_lines(file, limit, shortcut)
+        if format == "text" and self.unit != "line":
+            return _joined(lines, self.max_document_bytes, by_paragraph=self.unit == "paragraph")
+        return (record for record in lines if not _is_blank(record[1]))
 
     def document(self, content: Any, format: Format) -> bytes:
         """A record's text, as valid UTF-8."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.corpus.arrays import check_size
 from jaxops.text.files.messages import one_line
 
 FORMAT = "jaxops-corpus"
@@ -132,6 +133,18 @@ class Manifest:
                 yield f"the content of {own['name']} is different"
             if both_read and own["format"] != theirs["format"]:
                 yield f"{own['name']} is read as {theirs['format']}, not {own['format']}"
+
+
+def check_shards(part: Path, manifest: Manifest) -> None:
+    """Every listed file has its size. The last shard of an unfinished part may run past it."""
+    for index, shard in enumerate(manifest.shards):
+        is_open = manifest.resume is not None and index == len(manifest.shards) - 1
+        ids, splits = shard_files(part, index)
+        check_size(ids, manifest.ids_dtype, shard["tokens"], may_be_longer=is_open)
+        check_size(splits, SPLITS_DTYPE, shard["documents"] + 1, may_be_longer=is_open)
+    unlisted = shard_files(part, len(manifest.shards))[0]
+    if manifest.resume is None and unlisted.exists():
+        raise ValueError(f"{part / MANIFEST} is damaged: it does not list {unlisted.name}")
 
 
 _SHAPE: dict[str, Any] = {

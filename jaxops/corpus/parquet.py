@@ -27,11 +27,9 @@ def open_table(file: IO[bytes], field: str) -> Any:
         table = parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        schema, groups = (
-            table.schema_arrow,
-            map(table.metadata.row_group, range(table.num_row_groups)),
-        )
-        names, sizes = schema.names, [group.num_rows for group in groups]
+        schema = table.schema_arrow
+        names = schema.names
+        sizes = [table.metadata.row_group(group).num_rows for group in range(table.num_row_groups)]
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise ValueError(f"{file.name} is not a whole Parquet file: {one_line(error)}") from None
     if sum(sizes) != table.metadata.num_rows or min(sizes, default=0) < 0:

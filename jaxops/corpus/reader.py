@@ -18,12 +18,12 @@ from jaxops.corpus.manifest import (
     MANIFEST,
     SPLITS_DTYPE,
     Manifest,
+    check_shards,
     find_parts,
     part_counts,
     part_folder,
     shard_files,
 )
-from jaxops.corpus.writer import check_shards
 
 # Each mapped shard holds two file descriptors, of which a process may have as few as 256.
 _MAPPED_SHARDS = 64

@@ -16,9 +16,16 @@ from typing import IO
 import numpy as np
 
 from jaxops.batching import Ragged
-from jaxops.corpus.arrays import GrowingArray, check_boundaries, check_size, map_array
+from jaxops.corpus.arrays import GrowingArray, check_boundaries, map_array
 from jaxops.corpus.inputs import Batch, Cursor
-from jaxops.corpus.manifest import MANIFEST, SKIPPED, SPLITS_DTYPE, Manifest, shard_files
+from jaxops.corpus.manifest import (
+    MANIFEST,
+    SKIPPED,
+    SPLITS_DTYPE,
+    Manifest,
+    check_shards,
+    shard_files,
+)
 
 SAVE_SECONDS = 5.0  # About the most work that a kill loses. Each save waits for the disk.
 
@@ -136,18 +143,6 @@ class PartWriter:
         os.fsync(self._skipped.fileno())
         self.manifest.save(self.folder)
         self._saved_at = time.monotonic()
-
-
-def check_shards(part: Path, manifest: Manifest) -> None:
-    """Every listed file has its size. The last shard of an unfinished part may run past it."""
-    for index, shard in enumerate(manifest.shards):
-        is_open = manifest.resume is not None and index == len(manifest.shards) - 1
-        ids, splits = shard_files(part, index)
-        check_size(ids, manifest.ids_dtype, shard["tokens"], may_be_longer=is_open)
-        check_size(splits, SPLITS_DTYPE, shard["documents"] + 1, may_be_longer=is_open)
-    unlisted = shard_files(part, len(manifest.shards))[0]
-    if manifest.resume is None and unlisted.exists():
-        raise ValueError(f"{part / MANIFEST} is damaged: it does not list {unlisted.name}")
 
 
 def _lock(file: IO[bytes], folder: Path) -> None:

@@ -60,7 +60,7 @@ def test_anything_unusual_is_left(line):
     assert json_blocks.documents_in(b"\n".join([GOOD[0], line, b""]), "text") is None
 
 
-def test_blocks_of_any_size_give_the_same_records(monkeypatch):
+def test_blocks_of_any_size_give_the_same_records(monkeypatch, tmp_path):
     generator = random.Random(0)
     lines = generator.choices(GOOD * 30 + UNUSUAL + [b'{"text": "%s"}' % (b"a" * 999)], k=600)
     content = b"".join(line + generator.choice([b"\n", b"\r\n"]) for line in lines)
@@ -70,3 +70,8 @@ def test_blocks_of_any_size_give_the_same_records(monkeypatch):
     for size in (1, 37, 200, 5000):
         monkeypatch.setattr(streams, "BLOCK_BYTES", size)
         assert outcomes(content) == expected
+
+    # Processes share a file by this count, so it must agree with the records without parsing them.
+    monkeypatch.delattr(json_blocks, "documents_in")
+    (path := tmp_path / "a.jsonl").write_bytes(content)
+    assert Reading("text", "line", 100).count(path, "jsonl") == len(expected)
