@@ -51,8 +51,8 @@ def attention_fn(
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
         "attn_weights_value_einsum": attn_weights_value_einsum,
     }
-    for name, given in needs_weights.items():
-        if given is not None:
+    for name, argument in needs_weights.items():
+        if argument is not None:
             raise NotImplementedError(
                 f"attention_fn: `{name}` is not supported, because the attention weights are never "
                 "formed. Use Flax's own attention_fn."

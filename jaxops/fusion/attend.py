@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxops import dispatch
 from jaxops.fusion.reading import masks
-from jaxops.fusion.reading.logits import numbered, total_bias, total_scale
+from jaxops.fusion.totals import numbered, total_bias, total_mask, total_scale
 from jaxops.ops import attention
 from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.attention.ops import ATTENTION
@@ -60,7 +60,7 @@ class Attend:
         operands = {name: _padded(cast(x, self.dtype), widest) for name, x in operands.items()}
         if self.bias_factors:
             operands["bias"] = total_bias(numbered("bias", others), self.bias_factors, self.dtype)
-        if (mask := masks.combined(numbered("mask", others), self.negated)) is not None:
+        if (mask := total_mask(numbered("mask", others), self.negated)) is not None:
             operands["mask"] = mask
         if self.band.high:
             operands["query_offset"] = jnp.full(1, self.band.high, jnp.int32)

@@ -18,7 +18,9 @@ def _describe(value: Value) -> str:
     return f"{value.dtype.name}[{','.join(map(str, value.shape))}]"
 
 
-def needed_elsewhere(value: Value, inside: Any, what: str = "an intermediate value") -> str | None:
+def needed_elsewhere(
+    value: Value, inside: Container[Node], what: str = "an intermediate value"
+) -> str | None:
     """Why `value` must exist even if the nodes `inside` are replaced, or None if it need not."""
     if value.is_result:
         return f"{what}, {_describe(value)}, is needed elsewhere: it is a result"

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jaxops.fusion.graph import Node
 from jaxops.fusion.match import Match, Operand
 from jaxops.fusion.reading.chains import ELEMENTWISE, Chain, chains_after
 from jaxops.fusion.reading.epilogue import Epilogue, Steps
-from jaxops.fusion.reading.logits import numbered, total_scale
 from jaxops.fusion.reading.norm import Normalized
 from jaxops.fusion.reading.products import DOT, Product
 from jaxops.fusion.search import Pattern, Search, needed_elsewhere
+from jaxops.fusion.totals import numbered, total_scale
 from jaxops.fusion.views import CAST, MOVES, View, moved, source
 from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.linear import activation, forward
@@ -59,16 +59,24 @@ def _op_for(norm: Norm | None) -> dispatch.Op:
     return forward.LAYER_NORM_LINEAR if norm.subtract_mean else forward.RMS_NORM_LINEAR
 
 
+class NormedOperand(NamedTuple):
+    """The operand `side` of a product is `normalized`, by `nodes` from the norm's input on."""
+
+    side: int
+    normalized: Normalized
+    nodes: list[Node]
+
+
 def matches_of(
     product: Product,
     search: Search,
-    normed: tuple[int, Normalized, list[Node]] | None = None,
+    normed: NormedOperand | None = None,
     taken: Container[Node] = (),
 ) -> Iterator[Match]:
     """`product` with each epilogue that it could have, longest first.
 
     Args:
-      normed: which of its operands is a norm, that norm, and the nodes from its input on.
+      normed: a norm that is to be part of the op.
       taken: nodes that are about to be claimed.
     """
     dtype, out_dtype = product.dtype, product.result.dtype
@@ -77,11 +85,14 @@ def matches_of(
     if out_dtype != dtype and (out_dtype != wide or dtype == jnp.float16):
         raise Mismatch(f"the op cannot keep a product of {dtype} whose result is {out_dtype}")
 
+    normalized = normed.normalized if normed else None
+    norm = normalized.norm if normalized else None
+
     def is_free(node: Node) -> bool:
         return search.is_free(node) and node not in taken
 
     for chain in chains_after(product.result, is_free, search.pinned, wide):
-        side = normed[0] if normed else _side_of_the_rows(product, chain)
+        side = normed.side if normed else _side_of_the_rows(product, chain)
         x, weight = product.operands[side], product.operands[1 - side]
         inner, columns = product.contracted, without(weight.factors, product.contracted)
         rows = tuple(axis for axis in x.layout if not among(axis, inner))
@@ -93,16 +104,15 @@ def matches_of(
         transposed = bool(among(weight.factors[:1], columns))
         result = (*rows, columns)
         operands = {
-            "x": Operand(normed[1].x if normed else x, (*rows, inner)),
+            "x": Operand(normalized.x if normalized else x, (*rows, inner)),
             "weight": Operand(weight, (columns, inner) if transposed else (inner, columns)),
         }
         parts = ["matmul", *epilogue.parts]
-        norm = normed[1].norm if normed else None
-        if normed:
-            vectors = {f"scale{index}": each for index, each in enumerate(normed[1].scales)}
-            vectors |= {"offset": normed[1].offset} if normed[1].offset else {}
+        if normalized:
+            vectors = {f"scale{index}": each for index, each in enumerate(normalized.scales)}
+            vectors |= {"offset": normalized.offset} if normalized.offset else {}
             operands |= {name: Operand(each, (inner,)) for name, each in vectors.items()}
-            parts.insert(0, "layer norm" if normed[1].norm.subtract_mean else "rms norm")
+            parts.insert(0, "layer norm" if normalized.norm.subtract_mean else "rms norm")
         if epilogue.bias:
             operands["bias"] = Operand(epilogue.bias, (columns,))
         by_row = epilogue.captured | ({"residual": epilogue.residual} if epilogue.residual else {})
@@ -115,7 +125,7 @@ def matches_of(
             _op_for(norm).name,
             parts,
             product.node,
-            [*(normed[2] if normed else ()), product.node, *chain.nodes],
+            [*(normed.nodes if normed else ()), product.node, *chain.nodes],
             operands,
             _Linear(options, dtype, epilogue.steps),
             result,
@@ -157,7 +167,7 @@ def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
     # What follows a product that is reduced as well is a norm or a softmax, and no epilogue.
     is_reduced = any(user.name.startswith("reduce_") for user in node.output.users)
     if has_epilogue and not is_reduced and node.output not in search.pinned:
-        inside: Any = {user for user in followers if user.name in ELEMENTWISE}
+        inside = {user for user in followers if user.name in ELEMENTWISE}
         if reason := needed_elsewhere(node.output, inside, "the product"):
             raise Mismatch(reason)
 

@@ -6,7 +6,7 @@ from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.constants import FLOATS
 from jaxops.fusion.graph import Node, Value
 from jaxops.fusion.match import Match, between
-from jaxops.fusion.patterns.linear import has_batch_axes, matches_of
+from jaxops.fusion.patterns.linear import NormedOperand, has_batch_axes, matches_of
 from jaxops.fusion.reading.norm import Normalized, read_norm
 from jaxops.fusion.reading.products import DOT, Product
 from jaxops.fusion.search import Pattern, Search
@@ -29,7 +29,7 @@ def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
         nodes = between(normalized.x.value, product.operands[side].value)
         _check_dtypes(nodes, normalized, product)
         taken = {each for match in matches for each in match.nodes}
-        for match in matches_of(product, search, (side, normalized, nodes), taken):
+        for match in matches_of(product, search, NormedOperand(side, normalized, nodes), taken):
             if not search.why_beyond_limits(match):
                 break
         matches.append(match)  # If none fits, the shortest is refused with its reason.

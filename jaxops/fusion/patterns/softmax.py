@@ -11,16 +11,10 @@ from jaxops.fusion.axes import Mismatch, among, flat
 from jaxops.fusion.graph import Node
 from jaxops.fusion.match import Match, Operand, between
 from jaxops.fusion.reading import masks
-from jaxops.fusion.reading.logits import (
-    Logits,
-    Step,
-    numbered,
-    paths_behind,
-    total_bias,
-    total_scale,
-)
+from jaxops.fusion.reading.logits import Logits, Step, paths_behind
 from jaxops.fusion.reading.softmax import ANCHORS, Softmax, read_softmax
 from jaxops.fusion.search import Pattern, Search
+from jaxops.fusion.totals import numbered, total_bias, total_mask, total_scale
 from jaxops.fusion.views import CAST
 from jaxops.ops.softmax import filled_softmax
 
@@ -39,7 +33,7 @@ class _Softmax:
     def __call__(self, x: jax.Array, **others: jax.Array) -> jax.Array:
         scale = self.scale * total_scale(numbered("scale", others), self.divides, x.dtype)
         bias = total_bias(numbered("bias", others), self.bias_factors, x.dtype)
-        keep = masks.combined(numbered("mask", others), self.negated)
+        keep = total_mask(numbered("mask", others), self.negated)
         y = filled_softmax(x, self.axes, keep, self.fill, scale, bias, self.is_causal)
         return jnp.where(keep, y, 0) if self.zeroes_the_masked and keep is not None else y
 

@@ -1,11 +1,8 @@
 """Taking a mask apart, and telling which parts are causal or a window."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -63,14 +60,6 @@ def conjuncts(condition: Condition, depth: int = 0) -> list[Condition]:
     if not parts:
         return [Condition(view, negated)]
     return [leaf for part in parts for leaf in conjuncts(part, depth + 1)]
-
-
-def combined(arrays: Sequence[jax.Array], negated: Sequence[bool]) -> jax.Array | None:
-    """The mask that the arrays of some conditions make."""
-    masks = [
-        ~x.astype(bool) if flip else x.astype(bool) for x, flip in zip(arrays, negated, strict=True)
-    ]
-    return functools.reduce(operator.and_, masks) if masks else None
 
 
 def split_band(
