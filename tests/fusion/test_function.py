@@ -216,6 +216,25 @@ def test_refs_are_updated_in_place():
     assert_close(total[...], np.tanh(X @ W).sum(0))
 
 
+@pytest.mark.parametrize("name", ["scan", "while_loop", "cond", "checkpoint"])
+def test_a_body_that_uses_a_ref_from_outside_is_left_alone(name):
+    run = {
+        "scan": lambda body, x: lax.scan(lambda x, _: (body(x), None), x, length=2)[0],
+        "while_loop": lambda body, x: lax.while_loop(lambda x: x.sum() > 99, body, x),
+        "cond": lambda body, x: lax.cond(x.sum() > 0, body, jnp.negative, x),
+        "checkpoint": lambda body, x: jax.checkpoint(body)(x),
+    }[name]
+
+    def layer(total, x):
+        total[...] += jnp.tanh(x @ W)
+        return total[...]
+
+    outside = explain(lambda x: run(functools.partial(layer, jax.new_ref(x)), x), X)
+    assert not outside.groups
+    assert not outside.near_misses
+    assert ops(explain(lambda x: run(lambda x: layer(jax.new_ref(x), x), x), X)) == ["linear"]
+
+
 @dataclasses.dataclass
 class Options:
     rate: float
