@@ -1,6 +1,7 @@
 """A model's configuration and weights, from the Hugging Face Hub or from a folder."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ def load(
     source: str, model_type: str, assumed: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A model of another type or with other settings is refused before its weights come."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
+    try:
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
+    except ModuleNotFoundError:
+        sys.exit(f"The weights need safetensors: {sys.executable} -m pip install safetensors")
 
     path = _fetch(source, CONFIG)
     config = json.loads(path.read_bytes())

@@ -5,14 +5,19 @@ python examples/fuse_flax.py --tokens 2048
 
 import argparse
 import statistics
+import sys
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
 
 import jaxops
+
+try:
+    from flax import linen as nn
+except ModuleNotFoundError:
+    sys.exit(f"This example needs Flax: {sys.executable} -m pip install flax")
 
 HEAD_SIZE = 64
 ROUNDS = 5

@@ -1,6 +1,6 @@
 """Text from GPT-2. Tokenizer, key-value cache, sampling loop and decoder are one `jax.jit`.
 
-python examples/generate.py "Once upon a time" "The three primary colours are" --temperature 0.8
+python examples/generate.py "Once upon a time" "The old lighthouse keeper" --temperature 0.8
 """
 
 import argparse

@@ -42,7 +42,10 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"{parser.prog}: cannot load {args.artifact}: {error}")
 
     texts = list(map(os.fsencode, args.sentences))
-    results = run(exported, texts)
+    try:
+        results = run(exported, texts)
+    except ValueError as error:  # Such as an artifact for another platform.
+        sys.exit(f"{parser.prog}: cannot run {args.artifact}: {str(error).splitlines()[0]}")
     if args.json:
         print(json.dumps({name: values.tolist() for name, values in results.items()}))
         return

@@ -1,6 +1,6 @@
 """An embedding model under many concurrent callers, with and without a `DynamicBatcher`.
 
-python examples/serve.py --callers 32 --requests 1000
+python examples/serve.py --callers 64 --requests 1000
 """
 
 import argparse
@@ -75,7 +75,8 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description="Time an embedding model with and without batching."
     )
-    parser.add_argument("--callers", type=int, default=32, help="threads (default: 32)")
+    # Two batches' worth, so that one fills while the other runs.
+    parser.add_argument("--callers", type=int, default=64, help="threads (default: 64)")
     parser.add_argument("--requests", type=int, default=1000, help="in all (default: 1000)")
     parser.add_argument("--timeout-ms", type=float, default=5, help="to fill a batch (default: 5)")
     args = parser.parse_args(argv)

@@ -1,6 +1,7 @@
 """How the examples get their weights."""
 
 import json
+import sys
 
 import checkpoint
 import gpt2
@@ -46,3 +47,9 @@ def test_a_checkpoint_that_would_give_wrong_outputs_is_refused(tmp_path, config,
         (tmp_path / name).write_text(content[:-1] if name == "model.safetensors" else content)
     with pytest.raises(ValueError, match=message):
         gpt2.load(str(tmp_path))
+
+
+def test_without_safetensors_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(SystemExit, match=r"\A.* -m pip install safetensors\Z"):
+        gpt2.load("some/model")

@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import export
+import jax
 import numpy as np
 import pytest
+import run_exported
 
 from tests.examples.test_embed import COSINE, SENTENCES
 
@@ -41,6 +43,14 @@ def test_a_process_with_only_jax_runs_it_on_raw_bytes(tmp_path, capsys):
     np.testing.assert_allclose(vectors[4], vectors[0], rtol=0, atol=1e-6)
     assert results["truncated"] == [False] * 4 + [True, False]
     assert results["valid"] == [True] * 5 + [False]
+
+
+def test_an_artifact_for_another_platform_is_refused_in_one_line(tmp_path):
+    lengths_alone = jax.export.export(jax.jit(lambda data, lengths: lengths), platforms=["tpu"])
+    exported = lengths_alone(np.zeros((1, 4), np.uint8), np.zeros(1, np.int32))
+    (artifact := tmp_path / "tpu.jax").write_bytes(exported.serialize())
+    with pytest.raises(SystemExit, match=r"\A.*cannot run .*platforms.*tpu.*\Z"):
+        run_exported.main([str(artifact), "a"])
 
 
 def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):

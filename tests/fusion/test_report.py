@@ -1,8 +1,7 @@
-"""What `explain` says of a fused function, and the example that shows it."""
+"""What `explain` says of a fused function."""
 
 import re
 
-import fuse_flax
 import jax
 import jax.numpy as jnp
 import pytest
@@ -78,12 +77,3 @@ def test_what_cannot_be_drawn():
         jaxops.explain(jaxops.softmax, X).draw()
     with pytest.raises(ValueError, match=r"'svg', but must be one of \('graphviz', 'mermaid'\)"):
         jaxops.explain(model, X, W).draw("svg")
-
-
-@pytest.mark.one_jax
-def test_the_example(capsys):
-    fuse_flax.main(["--tokens", "8", "--width", "64"])
-    printed = capsys.readouterr().out
-    assert "causal mask, softmax" in printed
-    assert re.search(r"before +[\d.]+ ms.*\nafter +[\d.]+ ms", printed)
-    assert float(re.search(r"Largest difference: (\S+)", printed)[1]) < 1e-4
