@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import checkpoint
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 import jaxops
@@ -142,11 +143,11 @@ def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
 def initialize(
     key: jax.Array, *, vocab_size: int, context: int, width: int, heads: int, layers: int
 ) -> Model:
-    """An untrained model in float32."""
-    keys = iter(jax.random.split(key, 2 + 4 * layers))
+    """An untrained model in float32. NumPy draws it, since JAX would compile for each shape."""
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
     def matrix(rows: int, columns: int) -> jax.Array:
-        return 0.02 * jax.random.normal(next(keys), (rows, columns))
+        return jax.device_put(0.02 * generator.standard_normal((rows, columns), np.float32))
 
     def linear(inputs: int, outputs: int) -> Affine:
         return Affine(matrix(inputs, outputs), jnp.zeros(outputs))

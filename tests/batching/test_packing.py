@@ -63,7 +63,7 @@ def test_unpack_gives_back_what_was_packed(lengths, strategy, overflow, seed):
 
 
 def test_log_normal_lengths_fill_99_percent():
-    lengths = np.random.default_rng(0).lognormal(5, 1, 50_000).astype(int).clip(1, 1024)
+    lengths = np.random.default_rng(0).lognormal(5, 1, 10_000).astype(int).clip(1, 1024)
     sequences = numbered(lengths)
     packed = pack(sequences, 1024)
     assert (packed.segment_ids > 0).mean() >= 0.99

@@ -16,9 +16,11 @@ from tests.corpus.samples import DESCRIPTION, IDS, TEXTS, contents, documents, j
 # The command, in a process that kills itself with tokens written that no manifest lists yet.
 KILLED_MIDWAY = """
 import itertools, os, signal, sys
+import jax
 from jaxops import cli
 from jaxops.corpus import encoding, manifest, writer
 
+jax.config.update("jax_disable_most_optimizations", True)
 encoding.batch_bytes, writer.SAVE_SECONDS = lambda device: 300, 0
 save, saves = manifest.Manifest.save, itertools.count()
 def save_or_die(*args):

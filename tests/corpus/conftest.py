@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 
 from jaxops.corpus import encoding, streams, writer
@@ -12,3 +13,9 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 100)
     monkeypatch.setattr(writer, "SAVE_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.
+
+
+@pytest.fixture(autouse=True)
+def _unoptimised(_quick_compiles):
+    """Each tokenizer here runs on a few bytes."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops import text
+from tests.examples.models import small_model
 
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The capital of France is", "Café", "One, two, three, four,"]
@@ -45,10 +46,8 @@ def test_greedy_output_equals_that_of_the_uncached_model(monkeypatch, capsys):
 
 
 def test_sampling_follows_the_key_and_a_row_stays_ended():
-    build = functools.partial(gpt2.initialize, vocab_size=6, context=32, width=8, heads=2, layers=1)
-    model = jax.tree.map(  # All tokens are then equally likely.
-        lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(build, jax.random.key(0))
-    )
+    # With no spread, all tokens are equally likely.
+    model = small_model(spread=0, vocab_size=6, context=32, width=8, heads=2, layers=1)
     run = jax.jit(
         functools.partial(generate.continue_tokens, new_tokens=20, temperature=1.0, end_id=5)
     )

@@ -15,19 +15,13 @@ import jaxops
 from jaxops import text
 from tests import absent_gpu
 from tests.attention.reference import needs_attention_interpreter
+from tests.corpus.samples import tiny
+from tests.examples.models import small_model
 from tests.ops.reference import assert_close
 
 MODEL = "distilbert/distilgpt2"
 PYTORCH = json.loads(Path(__file__).with_name("distilgpt2_outputs.json").read_text())["results"]
 PROMPTS = [result["prompt"] for result in PYTORCH]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _load_once():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpt2, "load", functools.cache(gpt2.load))
-        patch.setattr(text, "load_tokenizer", functools.cache(text.load_tokenizer))
-        yield
 
 
 def test_float32_matches_pytorch(capsys):
@@ -55,11 +49,14 @@ def test_the_bar_chart(capsys):
 
 
 def test_a_prompt_past_the_context_keeps_its_end_and_says_so(capsys):
-    model = gpt2.load(MODEL, "float32")
-    short = dataclasses.replace(model, position_embedding=model.position_embedding[:5])
-    (result,) = next_word.next_words(text.load_tokenizer(MODEL), short, ["Hi.\n" + PROMPTS[0]])
-    assert [entry["id"] for entry in result["top5"]] == [e["id"] for e in PYTORCH[0]["top5"]]
-    assert "cut to its last 5 tokens" in capsys.readouterr().err
+    model = small_model(vocab_size=6, context=3, width=8, heads=1, layers=1)
+    long, end, start = (
+        [entry["probability"] for entry in result["top5"]]
+        for result in next_word.next_words(tiny(), model, ["a a b é", "a b é", "a a b"])
+    )
+    assert long == pytest.approx(end, rel=1e-5)
+    assert long != pytest.approx(start, rel=1e-2)
+    assert capsys.readouterr().err == "Prompt 1 is cut to its last 3 tokens.\n"
 
 
 @pytest.mark.parametrize(
@@ -74,12 +71,14 @@ def test_bad_prompts(arguments, message, capsys):
 
 @absent_gpu.needs_cross_compiler
 def test_the_whole_function_compiles_for_an_h100_with_the_kernels_in_it():
+    """The blocks are alike, so one will do. tests/text compiles GPT-2's tokenizer for the card."""
     model = gpt2.load(MODEL, "bfloat16")
-    arguments = text.load_tokenizer(MODEL), model, text.from_strings(PROMPTS)
+    model = dataclasses.replace(model, blocks=model.blocks[:1])
+    arguments = tiny(), model, text.from_strings(PROMPTS)
     with jaxops.use_implementation("pallas"):
         hlo = absent_gpu.compile_for("h100", next_word.predict, *arguments).as_text()
     # A block has two of norm + linear, attention and two linears; then the logits and a softmax.
-    assert hlo.count('custom_call_target="mosaic_gpu') == 5 * len(model.blocks) + 2
+    assert hlo.count('custom_call_target="mosaic_gpu') == 5 + 2
     assert "callback" not in hlo
 
 

@@ -1,8 +1,8 @@
 """The training example, on a mesh of every device."""
 
+import json
 import re
 
-import gpt2
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +11,10 @@ import train
 
 from jaxops import batching, corpus
 from tests.corpus import samples
+from tests.examples.models import small_model
 
 TEXT = "The café opens at nine.\nIt closes at five, and then the cat sleeps on the counter.\n" * 20
+SMALL = "--length=8", "--width=32", "--layers=1"
 
 
 def plain_loss(model, windows):
@@ -39,9 +41,7 @@ def plain_loss(model, windows):
 
 def test_the_first_steps_agree_with_plain_jax_on_one_device():
     ids = np.frombuffer(TEXT.encode(), np.uint8).astype(np.int32)
-    model = gpt2.initialize(
-        jax.random.key(0), vocab_size=197, context=16, width=32, heads=2, layers=2
-    )
+    model = small_model(spread=0.02, vocab_size=197, context=16, width=32, heads=2, layers=1)
     batches = list(train.random_windows(ids, 2 * jax.device_count(), 16, steps=5))
 
     @jax.jit
@@ -61,19 +61,16 @@ def test_the_first_steps_agree_with_plain_jax_on_one_device():
 
 
 def test_the_loss_falls(tmp_path, capsys):
-    path = tmp_path / "story.txt"
-    path.write_text(TEXT, "utf-8")
-    train.main([str(path), "--steps=40", "--length=8", "--width=32", "--learning-rate=0.01"])
+    path = samples.write(tmp_path / "story.txt", "a b é\nc\n" * 20)
+    tokenizer = samples.write(tmp_path / "tokenizer.json", json.dumps(samples.DESCRIPTION))
+    train.main([str(path), f"--tokenizer={tokenizer}", "--steps=40", *SMALL])
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert len(losses) == 5
     assert losses[-1] < losses[0] / 5
 
 
 def test_packing_gives_the_loss_of_each_document_alone():
-    model = gpt2.initialize(
-        jax.random.key(0), vocab_size=50, context=8, width=32, heads=2, layers=1
-    )
-    model = jax.tree.map(lambda weight: np.asarray(weight) * (10 if weight.ndim == 2 else 1), model)
+    model = small_model(vocab_size=50, context=8, width=32, heads=2, layers=1)
     documents = np.random.default_rng(0).integers(50, size=(5, 4), dtype=np.int32)
     packed = batching.pack(documents, 9, rows_multiple_of=jax.device_count())
     with jax.default_matmul_precision("highest"):
@@ -84,7 +81,7 @@ def test_packing_gives_the_loss_of_each_document_alone():
 def test_the_loss_falls_on_a_folder_of_shards(tmp_path, capsys):
     path = samples.write(tmp_path / "a.txt", "a b é\nb é\né\n" * 5)
     corpus.tokenize_files(samples.tiny(), [path], tmp_path)
-    train.main([str(tmp_path), "--steps=30", "--length=8", "--width=32", "--layers=1"])
+    train.main([str(tmp_path), "--steps=30", *SMALL])
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert losses[-1] < losses[0] / 2
 

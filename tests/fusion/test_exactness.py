@@ -108,7 +108,7 @@ def test_the_softmax_kernel_gives_way_on_rows_where_it_would_differ():
         for odd_row in (0, 2, 3):
             chosen = [odd_row, 4, 4, 4, 4]
             arguments = x[chosen], keep[chosen]
-            np.testing.assert_allclose(fused(*arguments), plain(*arguments), atol=1e-6)
+            np.testing.assert_allclose(fused(*arguments), plain(*arguments), rtol=1e-5)
 
 
 @pytest.mark.one_jax

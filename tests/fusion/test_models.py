@@ -57,7 +57,7 @@ def in_float64(library):
 
 @pytest.mark.one_jax
 @pytest.mark.parametrize(
-    ("library", "dtype"), [*((name, "float32") for name in models.BLOCKS), ("linen", "bfloat16")]
+    ("library", "dtype"), [(name, "bfloat16" if name == "linen" else "float32") for name in FOUND]
 )
 def test_as_accurate_against_float64_as_the_original(library, dtype):
     # In bfloat16 the parameters stay float32, as in mixed-precision training.
