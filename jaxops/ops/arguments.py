@@ -176,6 +176,11 @@ def cast(x: jax.Array, dtype: Any) -> jax.Array:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 if it is a narrower float, and otherwise as it is."""
+    return cast(x, accumulator_dtype(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def accumulator_dtype(dtype: Any) -> np.dtype:
     """What sums of `dtype` are taken in: 32 bits of its kind, or `dtype` if that is as wide."""
     if np.dtype(dtype).itemsize >= 4:

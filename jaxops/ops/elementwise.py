@@ -10,8 +10,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxops import dispatch
-from jaxops.ops import arguments
-from jaxops.ops.linear.activation import apply
+from jaxops.ops import arguments, user_functions
 
 
 def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
@@ -38,9 +37,9 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     labels = [arguments.axis_labels(each) for each in operands.values()]
     values = list(dispatch.align_labelled(operands, labels).values())
 
-    on_scalars = functools.partial(apply, fn)
+    on_scalars = functools.partial(user_functions.call, fn)
     types = _result_types(on_scalars, values)
-    wide = [arguments.with_rank(_widened(each), len(shape)) for each in values]
+    wide = [arguments.with_rank(arguments.widened(each), len(shape)) for each in values]
     if any(jax.typeof(each).sharding.mesh.explicit_axes for each in wide):
         wide = dispatch.broadcast_alike(*wide)  # A mapped `cond` needs them split alike.
     results = _mapped(lambda *scalars: jax.tree.map(jnp.asarray, on_scalars(*scalars)), shape, wide)
@@ -50,11 +49,6 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
             "with a bitcast to 16 bits. Cast its argument back first, with astype."
         )
     return jax.tree.map(lambda result, each: arguments.cast(result, each.dtype), results, types)
-
-
-def _widened(x: jax.Array) -> jax.Array:
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    return arguments.cast(x, arguments.accumulator_dtype(x.dtype)) if is_float else x
 
 
 def _mapped(fn: Callable[..., Any], shape: Sequence[Any], values: Sequence[jax.Array]) -> Any:

@@ -9,9 +9,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import dispatch
 from jaxops.ops import arguments
-from jaxops.ops.linear.forward import MATMUL, LinearOptions
+from jaxops.ops.linear.forms import LinearOptions
+from jaxops.ops.linear.forward import MATMUL
 
-_KINDS = (jnp.integer, jnp.floating, jnp.complexfloating)  # Each holds those before it.
+_BOOLEAN, _INTEGER, _FLOAT, _COMPLEX = range(4)  # Each kind of dtype holds those before it.
+_KINDS = {jnp.integer: _INTEGER, jnp.floating: _FLOAT, jnp.complexfloating: _COMPLEX}
 
 
 def matmul(
@@ -47,7 +49,7 @@ def matmul(
     compute_dtype = _dtype("compute_dtype", compute_dtype, common)
     if _kind(compute_dtype) > _kind(common):
         common = compute_dtype
-    result = arguments.accumulator_dtype(common) if _kind(common) == 0 else common
+    result = arguments.accumulator_dtype(common) if _kind(common) == _INTEGER else common
     out_dtype = _dtype("out_dtype", out_dtype, result)
     options = LinearOptions(None, None, False, arguments.precision("matmul", precision), out_dtype)
 
@@ -112,17 +114,17 @@ def _check_shapes(a: jax.Array, b: jax.Array) -> None:
 
 
 def _kind(dtype: Any) -> int:
-    return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), -1)
+    return next((kind for base, kind in _KINDS.items() if jnp.issubdtype(dtype, base)), _BOOLEAN)
 
 
 def _common_dtype(a: jax.Array, b: jax.Array) -> np.dtype:
-    if _kind(a.dtype) == 1 >= _kind(b.dtype):
+    if _kind(a.dtype) == _FLOAT and _kind(b.dtype) != _COMPLEX:
         return a.dtype
-    if _kind(b.dtype) == 1 > _kind(a.dtype):
+    if _kind(b.dtype) == _FLOAT and _kind(a.dtype) != _COMPLEX:
         return b.dtype
     with jax.numpy_dtype_promotion("standard"):
         common = jnp.result_type(a.dtype, b.dtype)
-    return np.dtype(np.int32) if _kind(common) < 0 else common
+    return np.dtype(np.int32) if _kind(common) == _BOOLEAN else common
 
 
 def _dtype(name: str, value: Any, default: np.dtype) -> np.dtype:
@@ -134,7 +136,7 @@ def _dtype(name: str, value: Any, default: np.dtype) -> np.dtype:
             return jax.dtypes.canonicalize_dtype(jnp.dtype(value))
     except TypeError:
         pass
-    kind = ("numeric", "floating-point", "complex")[_kind(default)]
+    kind = {_FLOAT: "floating-point", _COMPLEX: "complex"}.get(_kind(default), "numeric")
     raise TypeError(
         f"matmul: `{name}` is {value!r}, but must be a {kind} dtype, such as {default}."
     )

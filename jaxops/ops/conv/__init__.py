@@ -7,10 +7,9 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import dispatch
-from jaxops.ops import arguments
+from jaxops.ops import arguments, user_functions
 from jaxops.ops.conv.forward import affine
 from jaxops.ops.conv.geometry import Geometry
-from jaxops.ops.linear import activation as activations
 
 
 def conv2d(
@@ -58,13 +57,13 @@ def conv2d(
     per = f"output of `kernel`, which is {kernel_layout} with shape {kernel.shape}"
     bias = arguments.vector("conv2d", "bias", bias, kernel.shape[kernel_layout.index("O")], per)
     if activation is not None:
-        activations.check_callable("conv2d", activation)
+        user_functions.check_activation("conv2d", activation)
     compute_dtype = arguments.float_dtype("conv2d", "compute_dtype", compute_dtype, x.dtype)
 
     operands = _aligned(geometry, x, kernel, bias)
     y = affine(geometry, _precision(precision), compute_dtype, **operands)
     if activation is not None:
-        y = activations.checked_result("conv2d", activations.apply(activation, y), y)
+        y = user_functions.activated("conv2d", activation, y)
     return arguments.cast(y, x.dtype)
 
 

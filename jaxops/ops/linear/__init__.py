@@ -8,15 +8,11 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import dispatch
-from jaxops.ops import arguments
+from jaxops.ops import arguments, user_functions
 from jaxops.ops.linear import activation as activations
-from jaxops.ops.linear.forward import (
-    LAYER_NORM_LINEAR,
-    LINEAR,
-    RMS_NORM_LINEAR,
-    LinearOptions,
-    finish,
-)
+from jaxops.ops.linear.epilogue import NotElementwise
+from jaxops.ops.linear.forms import LinearOptions, finish
+from jaxops.ops.linear.forward import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
 from jaxops.ops.norm.forms import Norm
 
 
@@ -175,20 +171,20 @@ def _with_activation(
     function: Any,
     operands: dispatch.Operands,
 ) -> jax.Array:
-    activations.check_callable(op.name, function)
+    user_functions.check_activation(op.name, function)
     affine = replace(options, out_dtype=arguments.accumulator_dtype(operands["weight"].dtype))
     before = operands | {"residual": None}
     (y_type,) = dispatch.result_types(op, affine, **before)
     try:
         activation, captured = activations.trace(op.name, function, y_type)
-    except activations.NotElementwise as obstacle:
+    except NotElementwise as obstacle:
         if op.kernel_for(implementation):
             raise NotImplementedError(
                 f'{op.name}: implementation "{implementation}" needs an `activation` made of '
                 f'elementwise primitives, but this one uses {obstacle}. "xla" takes every call.'
             ) from None
         (y,) = dispatch.bind(op, affine, implementation, **before)
-        y = arguments.cast(activations.apply(function, y), y.dtype)
+        y = user_functions.activated(op.name, function, y)
         return finish(y, operands.get("residual"), options.out_dtype)
 
     operands = operands | {f"captured{index}": value for index, value in enumerate(captured)}

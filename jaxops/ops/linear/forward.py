@@ -1,44 +1,17 @@
-"""The ops `linear`, `layer_norm_linear` and `rms_norm_linear`: XLA form, derivative and kernels.
+"""The linear ops as the dispatcher sees them: their axes, their kernels and their trials."""
 
-All three are one computation, in which every stage but the product is optional:
-
-    activation(normalize(x) @ weight + bias, *captured) + residual
-"""
-
-import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
-from jaxops.ops.arguments import accumulator_dtype, cast
-from jaxops.ops.linear.activation import Activation
+from jaxops.dispatch import Op, Operands, Results, Signature
+from jaxops.ops.linear import derivative, forms
+from jaxops.ops.linear.forms import LinearOptions, captured_in
 from jaxops.ops.mosaic import mosaic_kernel
-from jaxops.ops.norm import derivative as norm_derivative
-from jaxops.ops.norm.forms import Norm, normalize, per_feature
 from pallas_kernels import linear as linear_kernel
 from pallas_kernels import norm_linear as norm_linear_kernel
-
-_BEFORE_THE_ACTIVATION = ("x", "weight", "scale", "offset", "bias")
-
-
-@dataclass(frozen=True)
-class LinearOptions:
-    """The static arguments. The product is taken in the dtype of `weight`."""
-
-    norm: Norm | None
-    activation: Activation | None
-    transpose_weight: bool
-    precision: Any
-    out_dtype: np.dtype
-    statistics: bool = False  # Whether the norm's are results too, as the derivative needs.
 
 
 def _signature(options: LinearOptions) -> Signature:
@@ -55,125 +28,11 @@ def _signature(options: LinearOptions) -> Signature:
     return Signature(operands, ("... n", *("...",) * count), ("k",))
 
 
-def _captured(operands: Operands) -> list[jax.Array]:
-    count = sum(name.startswith("captured") for name in operands)
-    return [operands[f"captured{index}"] for index in range(count)]
-
-
-def _xla(options: LinearOptions, x: jax.Array, weight: jax.Array, **others: jax.Array) -> Results:
-    statistics: Results = ()
-    if options.norm is not None:
-        statistics = options.norm.statistics(x)
-        x = normalize(x, statistics, others.get("scale"), others.get("offset"))
-    y = _product(options, x, weight, accumulator_dtype(weight.dtype))
-    if "bias" in others:
-        y += per_feature(others["bias"], y)
-    if options.activation is not None:
-        y = options.activation(y, *_captured(others)).astype(y.dtype)
-    y = finish(y, others.get("residual"), options.out_dtype)
-    return (y, *statistics) if options.statistics else (y,)
-
-
-def finish(y: jax.Array, residual: jax.Array | None, out_dtype: np.dtype) -> jax.Array:
-    """Add the residual, before the one rounding to `out_dtype`."""
-    if residual is not None:
-        dtype = max(y.dtype, accumulator_dtype(residual.dtype), key=lambda each: each.itemsize)
-        y = cast(y, dtype) + cast(residual, dtype)
-    return cast(y, out_dtype)
-
-
-def _product(options: LinearOptions, x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
-    """`x @ weight`, with `x` rounded to `weight`'s dtype and a result of `dtype`."""
-    k_axis, n_axis = (1, 0) if options.transpose_weight else (0, 1)
-    x_sharding, weight_sharding = jax.typeof(x).sharding, jax.typeof(weight).sharding
-    out_sharding = None
-    if x_sharding.spec[-1] is not None:  # JAX does not assume that a split sum wants an all-reduce.
-        rows = (x_sharding.spec[axis] for axis in range(x.ndim - 1))
-        spec = PartitionSpec(*rows, weight_sharding.spec[n_axis])
-        out_sharding = NamedSharding(x_sharding.mesh, spec)
-    return jax.lax.dot_general(
-        cast(x, weight.dtype),
-        weight,
-        (((x.ndim - 1,), (k_axis,)), ((), ())),
-        precision=options.precision,
-        preferred_element_type=dtype,
-        out_sharding=out_sharding,
-    )
-
-
-def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
-    options = call.options
-    if options.activation is not None:
-        return _jvp_with_activation(call, operands, tangents)
-
-    with_statistics = replace(options, statistics=options.norm is not None)
-    y, *statistics = bind(call.op, with_statistics, call.implementation, **operands)
-
-    dtype = accumulator_dtype(operands["weight"].dtype)
-    terms = []
-    if tangents.keys() - {"bias", "residual"}:
-        tangent_of: Callable[..., jax.Array] = functools.partial(_tangent_of_product, call)
-        if options.norm is not None:  # Normalise again in the backward pass, and save no copy.
-            tangent_of = jax.checkpoint(tangent_of)
-        factors = {name: operands[name] for name in operands.keys() - {"bias", "residual"}}
-        of_factors = {name: tangents[name] for name in tangents.keys() & factors.keys()}
-        terms.append(tangent_of(factors, statistics, of_factors))
-    else:
-        terms.append(jnp.zeros_like(y, dtype))  # What is left must broadcast to the result.
-    if "bias" in tangents:
-        terms.append(per_feature(tangents["bias"], terms[0]))
-    y_tangent = finish(functools.reduce(operator.add, terms), tangents.get("residual"), y.dtype)
-
-    if not options.statistics:
-        return (y,), (y_tangent,)
-    of_statistics = norm_derivative.tangents_of_statistics(operands["x"], statistics, tangents)
-    return (y, *statistics), (y_tangent, *of_statistics)
-
-
-def _tangent_of_product(
-    call: Call, operands: Operands, statistics: Sequence[jax.Array], tangents: Operands
-) -> jax.Array:
-    options, x, weight = call.options, operands["x"], operands["weight"]
-    x_tangent = tangents.get("x")
-    if options.norm is not None:
-        if tangents.keys() - {"weight"}:
-            x_tangent = norm_derivative.tangent_of(
-                call.implementation, operands, statistics, tangents
-            )
-        x = normalize(x, statistics, operands.get("scale"), operands.get("offset"))
-
-    # Products of `weight`'s dtype transpose into products of that dtype, which tensor cores take.
-    terms = []
-    if x_tangent is not None:
-        terms.append(_product(options, x_tangent, weight, weight.dtype))
-    if "weight" in tangents:
-        terms.append(_product(options, x, tangents["weight"], weight.dtype))
-    return cast(functools.reduce(operator.add, terms), accumulator_dtype(weight.dtype))
-
-
-def _jvp_with_activation(
-    call: Call, operands: Operands, tangents: Operands
-) -> tuple[Results, Results]:
-    """The derivative needs the activation's input, so here the op stops short of it."""
-    options = call.options
-    dtype = accumulator_dtype(operands["weight"].dtype)
-    affine = replace(options, activation=None, out_dtype=dtype)
-
-    def in_two_stages(varied: Operands) -> Results:
-        every = operands | varied
-        before = {name: every.get(name) for name in _BEFORE_THE_ACTIVATION}
-        (y,) = bind(call.op, affine, call.implementation, **before)
-        y = cast(options.activation.as_traced(y, *_captured(every)), dtype)
-        return (finish(y, every.get("residual"), options.out_dtype),)
-
-    return jax.jvp(in_two_stages, ({name: operands[name] for name in tangents},), (tangents,))
-
-
 def _epilogue_arguments(options: LinearOptions, operands: Operands) -> dict[str, Any]:
     return {
         "bias": operands.get("bias"),
         "residual": operands.get("residual"),
-        "captured": tuple(_captured(operands)),
+        "captured": tuple(captured_in(operands)),
         "activation": options.activation,
         "transpose_weight": options.transpose_weight,
         "precision": options.precision,
@@ -216,7 +75,15 @@ def _tolerance(options: LinearOptions) -> float:
 
 def _op(name: str, module: Any, adapt: Callable[..., Results]) -> Op:
     kernels = (mosaic_kernel(module, adapt),)
-    return Op(name, _signature, _xla, _jvp, kernels=kernels, sample=_sample, tolerance=_tolerance)
+    return Op(
+        name,
+        _signature,
+        forms.xla,
+        derivative.jvp,
+        kernels=kernels,
+        sample=_sample,
+        tolerance=_tolerance,
+    )
 
 
 LINEAR = _op("linear", linear_kernel, _adapt_linear)

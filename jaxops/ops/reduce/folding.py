@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch import broadcast_alike
-from jaxops.ops.arguments import accumulator_dtype, cast
-from jaxops.ops.linear.activation import apply
+from jaxops.ops.arguments import cast, widened
+from jaxops.ops.user_functions import call
 
 Flagged = tuple[jax.Array, jax.Array | None]  # None means that all are present.
 
@@ -27,9 +27,7 @@ def fold(
     initial: jax.Array | None,
 ) -> jax.Array:
     """`function` over the kept entries of `axes`, in row-major order."""
-    dtype = x.dtype
-    if jnp.issubdtype(dtype, jnp.floating):
-        x = cast(x, accumulator_dtype(dtype))
+    dtype, x = x.dtype, widened(x)
     if keep is not None:
         keep = _as_one_leading_axis(broadcast_alike(x, keep)[1], axes)
     x = _as_one_leading_axis(x, axes)
@@ -59,10 +57,10 @@ def _as_one_leading_axis(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 def _combine(function: Callable[..., Any], left: Flagged, right: Flagged) -> Flagged:
     (a, has_a), (b, has_b) = left, right
     if has_a is None or has_b is None:
-        return _checked(apply(function, a, b), a), None
+        return _checked(call(function, a, b), a), None
     # Where one is absent `function` gets ones, and its result is dropped, so no NaN comes of it.
     both, one = has_a & has_b, jnp.ones((), a.dtype)
-    y = _checked(apply(function, jnp.where(both, a, one), jnp.where(both, b, one)), a)
+    y = _checked(call(function, jnp.where(both, a, one), jnp.where(both, b, one)), a)
     return jnp.where(both, y, jnp.where(has_a, a, b)), has_a | has_b
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.ops.arguments import accumulator_dtype, cast
+from jaxops.ops.arguments import accumulator_dtype, cast, widened
 from jaxops.ops.moments import average, count_of, masked, moments
 
 NAMES = ("sum", "mean", "max", "min", "var", "std")
@@ -54,9 +54,7 @@ def _spread(
 def _extreme(
     x: jax.Array, keep: jax.Array | None, initial: Any, name: str, axes: tuple[int, ...]
 ) -> jax.Array:
-    dtype = x.dtype
-    if jnp.issubdtype(dtype, jnp.floating):  # The derivative counts ties, in this dtype.
-        x = cast(x, accumulator_dtype(dtype))
+    dtype, x = x.dtype, widened(x)  # The derivative counts ties, in the dtype of `x`.
     of_nothing = jnp.zeros((), x.dtype) if initial is None else cast(initial, x.dtype)
     if any(x.shape[axis] == 0 for axis in axes):
         return cast(jnp.zeros_like(x.sum(axes, keepdims=True), x.dtype) + of_nothing, dtype)
