@@ -65,22 +65,8 @@ def test_random_expressions_find_what_the_reference_finds():
     def term(depth):
         if depth and rng.random() < 0.1:
             return rng.choice(["(?!a)", "(?=[bc])", "$"])
-        counts = [
-            "",
-            "",
-            "",
-            "?",
-            "*",
-            "+",
-            "??",
-            "*?",
-            "+?",
-            "{2}",
-            "{1,2}",
-            "{1,2}?",
-            "{2,}",
-            "{1,2}+",
-        ]
+        counts = ["", "", "", "?", "*", "+", "??", "*?", "+?"]
+        counts += ["{2}", "{1,2}", "{1,2}?", "{2,}", "{1,2}+"]
         if depth and rng.random() < 0.3:
             return f"(?:{expression(depth - 1)}){rng.choice(counts)}"
         return rng.choice(["a", "b", "[ab]", "[^a]", "."]) + rng.choice([*counts, "?+", "*+", "++"])
@@ -95,6 +81,12 @@ def test_random_expressions_find_what_the_reference_finds():
             continue
         check(pattern, automata, strings)
         checked += 1
+
+
+def test_a_pattern_may_have_as_many_instructions_as_the_limit():
+    assert matches(compiled("|".join("a" * 1023)), "ba") == [(1, 2)]  # And one for the choice.
+    with pytest.raises(ValueError, match="more than 1024 instructions"):
+        compiled("|".join("a" * 1024))
 
 
 @pytest.mark.parametrize(

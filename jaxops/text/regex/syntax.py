@@ -6,73 +6,13 @@ import re
 from typing import NoReturn
 
 from jaxops.text import unicode
+from jaxops.text.regex.nodes import Chain, Characters, Choice, Node, Peek, Repeat
 from jaxops.text.tables.character_table import CODE_POINTS
 
 MAX_PATTERN = 4096
 MAX_DEPTH = 32
 MAX_REPEAT = 256
 
-
-@dataclasses.dataclass(frozen=True)
-class Characters:
-    """Any one character of a set, given by the code points at which membership changes."""
-
-    edges: tuple[int, ...]
-
-    @classmethod
-    def between(cls, first: int, last: int) -> "Characters":
-        return cls((first, last + 1))
-
-    @classmethod
-    def of(cls, text: str) -> "Characters":
-        return cls.union([cls.between(ord(c), ord(c)) for c in text])
-
-    @classmethod
-    def union(cls, sets: list["Characters"]) -> "Characters":
-        edges: list[int] = []
-        for start, stop in sorted({run for each in sets for run in each.runs()}):
-            if edges and start <= edges[-1]:
-                edges[-1] = max(edges[-1], stop)
-            else:
-                edges += [start, stop]
-        return cls(tuple(edges))
-
-    def runs(self) -> list[tuple[int, int]]:
-        return list(zip(self.edges[::2], self.edges[1::2], strict=True))
-
-    def __invert__(self) -> "Characters":
-        return Characters(tuple(sorted(set(self.edges) ^ {0, CODE_POINTS})))
-
-
-@dataclasses.dataclass(frozen=True)
-class Peek:
-    """Matches nothing, if the next character is (or is not) one of a set."""
-
-    characters: Characters
-    wanted: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Chain:
-    parts: tuple["Node", ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """The first of `options` that leads to a match."""
-
-    options: tuple["Node", ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Repeat:
-    part: "Node"
-    least: int
-    most: int | None
-    lazy: bool = False
-
-
-Node = Characters | Peek | Chain | Choice | Repeat
 
 _ANY = ~Characters(())
 _NOT_NEWLINE = ~Characters.of("\n")
@@ -109,10 +49,13 @@ def _check_length(pattern: str) -> None:
 
 @dataclasses.dataclass
 class _Parser:
+    """Recursive descent: a choice of chains of quantified atoms, with `at` as the cursor."""
+
     pattern: str
     tiktoken: bool
     at: int = 0
-    letter: str = ""  # The character before, if Oniguruma makes one string of it and the next.
+    # The letter before, if Oniguruma makes one string of it and the next: see `_LIGATURES`.
+    last_letter: str = ""
 
     @property
     def braces(self) -> str:
@@ -123,11 +66,11 @@ class _Parser:
         near = self.pattern[max(self.at - 12, 0) : self.at + 4]
         raise ValueError(f"{construct} is not supported (character {self.at}, near {near!r})")
 
-    def peek(self, expression: str) -> re.Match[str] | None:
+    def sees(self, expression: str) -> re.Match[str] | None:
         return re.compile(expression, re.DOTALL | re.ASCII).match(self.pattern, self.at)
 
     def eat(self, expression: str) -> re.Match[str] | None:
-        if match := self.peek(expression):
+        if match := self.sees(expression):
             self.at = match.end()
         return match
 
@@ -136,13 +79,13 @@ class _Parser:
             self.refuse(f"nesting more than {MAX_DEPTH} groups")
         options = [self.chain(ignore_case, depth)]
         while self.eat(r"\|"):
-            self.letter = ""
+            self.last_letter = ""
             options.append(self.chain(ignore_case, depth))
         return options[0] if len(options) == 1 else Choice(tuple(options))
 
     def chain(self, ignore_case: bool, depth: int) -> Node:
         parts = []
-        while not self.peek(r"[|)]|\Z"):
+        while not self.sees(r"[|)]|\Z"):
             parts.append(self.quantified(self.atom(ignore_case, depth)))
         return parts[0] if len(parts) == 1 else Chain(tuple(parts))
 
@@ -161,7 +104,7 @@ class _Parser:
         else:
             return node
         if (least, most) != (1, 1):
-            self.letter = ""
+            self.last_letter = ""
         if not self.eat(r"\+"):
             return Repeat(node, least, most, lazy=bool(self.eat(r"\?")))
         if not isinstance(node, Characters):
@@ -171,9 +114,9 @@ class _Parser:
         return exhausted if most is None else Choice((Repeat(node, most, most), exhausted))
 
     def atom(self, ignore_case: bool, depth: int) -> Node:
-        before, self.letter = self.letter, ""
+        before, self.last_letter = self.last_letter, ""
         if self.eat(r"\("):
-            self.letter = before if self.peek(r"\?:") else ""
+            self.last_letter = before if self.sees(r"\?:") else ""
             return self.group(ignore_case, depth + 1)
         if self.eat(r"\["):
             return self.brackets(ignore_case)
@@ -181,28 +124,28 @@ class _Parser:
             return _NOT_NEWLINE
         if end := self.eat(r"\$|\\z"):
             return Peek(_NOT_NEWLINE if end[0] == "$" and not self.tiktoken else _ANY, wanted=False)
-        if self.peek(r"\^"):
+        if self.sees(r"\^"):
             self.refuse("the anchor ^")
-        if self.peek(rf"[*+?]|{self.braces}"):
+        if self.sees(rf"[*+?]|{self.braces}"):
             self.refuse("a quantifier with nothing to repeat")
         if named := self.named_class(in_brackets=False):
             return self.folded(named, ignore_case)
-        character = self.span(False)
+        character = self.span(in_brackets=False)
         if ignore_case and not self.tiktoken:
-            self.letter = chr(character.edges[0]).lower()
-            if before + self.letter in _LIGATURES:
+            self.last_letter = chr(character.edges[0]).lower()
+            if before + self.last_letter in _LIGATURES:
                 self.refuse("ignoring case in letters that a ligature folds to")
         return self.folded(character, ignore_case)
 
     def group(self, ignore_case: bool, depth: int) -> Node:
         kind = match[1] if (match := self.eat(r"\?(:|i:|!|=)")) else None
-        if kind is None and self.peek(r"\?"):
+        if kind is None and self.sees(r"\?"):
             self.refuse("a lookbehind, atomic, named or flag group")
         node = self.choice(ignore_case or kind == "i:", depth)
         if not self.eat(r"\)"):
             self.refuse("an unclosed group")
         if kind != ":" or isinstance(node, Choice):
-            self.letter = ""
+            self.last_letter = ""
         if kind not in ("!", "="):
             return node
         if not isinstance(node, Characters):
@@ -213,9 +156,9 @@ class _Parser:
         negated = self.eat(r"\^")
         items: list[Characters] = []
         while not (items and self.eat(r"\]")):
-            if self.peek(r"\[|&&|--|~~" if self.tiktoken else r"\[|&&"):
+            if self.sees(r"\[|&&|--|~~" if self.tiktoken else r"\[|&&"):
                 self.refuse("a nested, POSIX or intersected class")
-            items.append(self.named_class(in_brackets=True) or self.span(True))
+            items.append(self.named_class(in_brackets=True) or self.span(in_brackets=True))
         characters = self.folded(Characters.union(items), ignore_case)
         return ~characters if negated else characters
 
@@ -248,7 +191,7 @@ class _Parser:
             return int(code[1] or code[2] or code[3], 16)
         if control := self.eat(r"\\([tnvfrae])"):
             return ord(_CONTROLS[control[1]])
-        if escape := self.peek(r"\\[A-Za-z\d<>]" if self.tiktoken else r"\\[A-Za-z\d]"):
+        if escape := self.sees(r"\\[A-Za-z\d<>]" if self.tiktoken else r"\\[A-Za-z\d]"):
             self.refuse(f"the escape {escape[0]}")
         if plain := self.eat(r"\\(.)|([^\\])"):
             return ord(plain[1] or plain[2])
