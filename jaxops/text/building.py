@@ -1,7 +1,5 @@
 """From the description of a tokenizer to its tables."""
 
-import dataclasses
-
 import jax
 import numpy as np
 
@@ -113,15 +111,12 @@ def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedTo
         _claim(owners, token_id, content, entry)
         special = entry.get("special", bool, False)
         flags = {name: entry.get(name, bool, False) for name in ("lstrip", "rstrip", "single_word")}
-        token = AddedToken(
+        added[content] = AddedToken(
             content,
             token_id,
             normalized=entry.get("normalized", bool, not special),
-            special=special,
+            special=special or bool(earlier and earlier.special),
             **flags,
-        )
-        added[content] = dataclasses.replace(
-            token, special=special or bool(earlier and earlier.special)
         )
     return list(added.values())
 
@@ -150,6 +145,7 @@ def _by_normalized_text(
 
 
 def _outer_spaces(tokens: list[str | None]) -> np.ndarray:
+    """int32[ids, 3]: leading spaces, trailing ones, and 1 if the token is nothing else."""
     spaces = "".join(unicode.characters("whitespace")) + ALPHABET[ord(" ")]
     texts = [token or "" for token in tokens]
     lengths = np.fromiter(map(len, texts), np.int32)

@@ -12,8 +12,9 @@ from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, neighbours, put, take
 from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import last_marked, running_max, running_sum
+from jaxops.text.core.struct import Array
 from jaxops.text.decoders.plan import Strip
-from jaxops.text.decoders.tables import ABSENT, ORDINARY, REPLACEMENT, DecoderTables
+from jaxops.text.decoders.tables import REPLACEMENT, DecoderTables, are_shown
 from jaxops.text.layout import check_integer
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
@@ -74,44 +75,49 @@ class _Decode:
 
     def __call__(self, tables: DecoderTables, ids: jax.Array) -> TextBatch:
         ids = jnp.pad(ids, ((0, 0), (0, 1)), constant_values=-1)  # So that no row is empty.
-        rows = len(ids)
-        kinds = jnp.where(ids < 0, ABSENT, take(tables.kinds, ids))
-        kept = kinds == ORDINARY if self.skip_special_tokens else kinds != ABSENT
-        entries, counts = ids, _row_sums(kept.astype(jnp.int32))
-        if max(tables.variants):
-            place = (counts == 1).astype(jnp.int32) + 2 * (counts == counts[:, -1:]).astype(
-                jnp.int32
-            )
-            entries += take(np.array(tables.variants, np.int32), place) * len(tables.kinds)
-        addresses, sizes = jnp.moveaxis(take(tables.spans, entries), -1, 0)
-        if tables.is_byte is not None:
-            is_byte = kept & take(tables.is_byte, entries)
-            broken = _in_broken_runs(take(tables.pool, addresses), is_byte, kept, counts)
-            addresses, sizes = (
-                jnp.where(broken, 0, addresses),
-                jnp.where(broken, len(REPLACEMENT), sizes),
-            )
-        sizes = jnp.where(kept, sizes, 0)
+        kept = are_shown(take(tables.kinds, ids), self.skip_special_tokens) & (ids >= 0)
+        addresses, sizes = _spans(tables, ids, kept)
         starts = _row_sums(sizes) - sizes
         lengths = starts[:, -1]
         if tables.strip is not None:
             leading, trailing = _stripped(tables, tables.strip, addresses, starts)
-            starts, lengths = (
-                starts - leading[:, None],
-                jnp.maximum(lengths - leading - trailing, 0),
-            )
-
-        # Each token marks where it begins, and the bytes up to the next mark are its own.
-        visible = (sizes > 0) & (starts + sizes > 0) & (starts < self.width)
-        targets = indices(rows)[:, None] * self.width + jnp.maximum(starts, 0)
-        marks = jnp.full(rows * self.width, -1, jnp.int32)
-        owners = running_max(put(marks, targets.ravel(), indices(ids.size), where=visible.ravel()))
-        columns = indices(self.width)[None]
-        data = take(
-            tables.pool, take((addresses - starts).ravel(), owners).reshape(rows, -1) + columns
-        )
-        data = jnp.where(columns < lengths[:, None], data, 0)
+            starts -= leading[:, None]
+            lengths = jnp.maximum(lengths - leading - trailing, 0)
+        data = _joined(tables.pool, addresses, starts, sizes, self.width)
+        data = jnp.where(indices(self.width)[None] < lengths[:, None], data, 0)
         return TextBatch(data, jnp.minimum(lengths, self.width), lengths > self.width)
+
+
+def _spans(tables: DecoderTables, ids: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's address in the pool and its size, which is 0 unless it is kept."""
+    entries, counts = ids, _row_sums(kept.astype(jnp.int32))
+    if max(tables.variants):
+        is_first, is_last = counts == 1, counts == counts[:, -1:]
+        places = is_first.astype(jnp.int32) + 2 * is_last.astype(jnp.int32)
+        entries += take(np.array(tables.variants, np.int32), places) * len(tables.kinds)
+    addresses, sizes = jnp.moveaxis(take(tables.spans, entries), -1, 0)
+    if tables.is_byte is not None:
+        is_byte = kept & take(tables.is_byte, entries)
+        broken = _in_broken_runs(take(tables.pool, addresses), is_byte, counts)
+        addresses = jnp.where(broken, 0, addresses)
+        sizes = jnp.where(broken, len(REPLACEMENT), sizes)
+    return addresses, jnp.where(kept, sizes, 0)
+
+
+def _joined(
+    pool: Array, addresses: jax.Array, starts: jax.Array, sizes: jax.Array, width: int
+) -> jax.Array:
+    """uint8[rows, width] with each token's bytes from its start on, and anything after the last.
+
+    Each token marks where it begins, and the bytes up to the next mark are its own.
+    """
+    rows = len(starts)
+    visible = (sizes > 0) & (starts + sizes > 0) & (starts < width)
+    targets = indices(rows)[:, None] * width + jnp.maximum(starts, 0)
+    marks = jnp.full(rows * width, -1, jnp.int32)
+    owners = running_max(put(marks, targets.ravel(), indices(starts.size), where=visible.ravel()))
+    shifts = take((addresses - starts).ravel(), owners).reshape(rows, width)
+    return take(pool, shifts + indices(width)[None])
 
 
 def _row_sums(values: jax.Array) -> jax.Array:
@@ -119,9 +125,7 @@ def _row_sums(values: jax.Array) -> jax.Array:
     return sums - sums[:, :1] + values[:, :1]
 
 
-def _in_broken_runs(
-    data: jax.Array, is_byte: jax.Array, kept: jax.Array, counts: jax.Array
-) -> jax.Array:
+def _in_broken_runs(data: jax.Array, is_byte: jax.Array, counts: jax.Array) -> jax.Array:
     """The byte tokens whose run is not UTF-8 as a whole. Skipped tokens do not end a run."""
     rows, length = data.shape
     ranks = (indices(rows)[:, None] * length + counts - 1).ravel()

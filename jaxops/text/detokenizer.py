@@ -9,7 +9,7 @@ import numpy as np
 from jaxops.batching.ragged import run_indices
 from jaxops.text.batch import as_list
 from jaxops.text.decoder import known_ids
-from jaxops.text.decoders.tables import ABSENT, ORDINARY, DecoderTables
+from jaxops.text.decoders.tables import DecoderTables, are_shown
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
 
@@ -45,8 +45,7 @@ def _rows(values: Any, name: str) -> list[np.ndarray]:
 
 def _text(tables: DecoderTables, ids: np.ndarray, skip_special_tokens: bool) -> str:
     ids = ids[ids >= 0]
-    kinds = tables.kinds[ids]
-    ids = ids[kinds == ORDINARY if skip_special_tokens else kinds != ABSENT]
+    ids = ids[are_shown(tables.kinds[ids], skip_special_tokens)]
     places = np.zeros_like(ids)
     places[:1] += 1
     places[-1:] += 2

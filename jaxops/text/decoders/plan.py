@@ -14,6 +14,7 @@ class Place(NamedTuple):
     last: bool
 
 
+# In the order of `first + 2 * last`.
 PLACES = Place(False, False), Place(True, False), Place(False, True), Place(True, True)
 
 

@@ -20,13 +20,18 @@ _BYTE_OF_LETTER = np.full(ord(max(ALPHABET)) + 2, -1, np.int16)
 _BYTE_OF_LETTER[list(map(ord, ALPHABET))] = range(256)
 
 
+def are_shown(kinds: Array, skip_special_tokens: bool) -> Array:
+    """Whether tokens of these kinds give any text."""
+    return kinds == ORDINARY if skip_special_tokens else kinds != ABSENT
+
+
 @struct
 class DecoderTables:
     kinds: Array  # uint8[ids]
     pool: Array
     spans: Array  # int32[variants * ids, 2]: an address in the pool, and a size
     is_byte: Array | None  # bool[variants * ids], with byte fallback
-    variants: tuple[int, ...] = static()  # By place.
+    variants: tuple[int, ...] = static()  # For each of `PLACES`, which variant it takes.
     strip: Strip | None = static()
 
     @classmethod

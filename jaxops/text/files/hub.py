@@ -78,9 +78,7 @@ class Repository:
                     raise self._not_given(file, cause) from error
                 if cached is None:
                     self._unknown.append(file)
-            except (
-                Exception
-            ) as error:  # Those of its HTTP client have no base in common with its own.
+            except Exception as error:  # Its HTTP client's errors share no base with its own.
                 if isinstance(error, OSError) and error.errno:  # Such as a full disk.
                     raise
                 raise self._not_given(file, error) from error
