@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import dispatch
-from jaxops.ops import arguments
+from jaxops.ops import arguments, eager
 from jaxops.ops.linear.forms import LinearOptions
 from jaxops.ops.linear.forward import MATMUL
 
@@ -52,7 +52,17 @@ def matmul(
     result = arguments.accumulator_dtype(common) if _kind(common) == _INTEGER else common
     out_dtype = _dtype("out_dtype", out_dtype, result)
     options = LinearOptions(None, None, False, arguments.precision("matmul", precision), out_dtype)
+    return _compute(options, implementation, compute_dtype, (a, b))
 
+
+@eager.as_one_program
+def _compute(
+    options: LinearOptions,
+    implementation: str | None,
+    compute_dtype: np.dtype,
+    operands: tuple[jax.Array, jax.Array],
+) -> jax.Array:
+    a, b = operands
     vector_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
     a = arguments.cast(a[None] if a.ndim == 1 else a, compute_dtype)
     b = arguments.cast(b[:, None] if b.ndim == 1 else b, compute_dtype)

@@ -13,6 +13,15 @@ def call(function: Callable[..., Any], *values: jax.Array) -> Any:
         return function(*values)
 
 
+def is_part_of_jax(function: Callable[..., Any]) -> bool:
+    """Whether it is one such as `jax.nn.gelu`, which captures nothing, so a trace stays true.
+
+    Nothing shows that of any other function: it may read a global, or an attribute of one.
+    """
+    name = getattr(function, "__name__", "")
+    return any(vars(module).get(name) is function for module in (jax.nn, jnp, jax.lax))
+
+
 def check_activation(op: str, function: Any) -> None:
     if not callable(function):
         raise TypeError(

@@ -95,6 +95,16 @@ def test_the_residual_broadcasts_and_follows_the_activation(shape):
     assert_close(jax.grad(loss_of(ours))(residual), in_x64(jax.grad(loss_of(theirs)), residual))
 
 
+def test_parameters_are_cast_in_one_order_in_every_process():
+    """An order that followed Python's string hashes would miss the compilation cache."""
+    operands = BY_NAME["layer_norm_linear"].operands()
+    layer = functools.partial(jaxops.layer_norm_linear, compute_dtype=jnp.bfloat16)
+    jaxpr = jax.make_jaxpr(lambda o: layer(**o))(operands).jaxpr
+    names = dict(zip(jaxpr.invars, sorted(operands), strict=True))
+    casts = [names[each.invars[0]] for each in jaxpr.eqns[:-1]]
+    assert casts == ["weight", "scale", "offset", "bias"]
+
+
 def test_precision_reaches_both_passes():
     def lowered(**keywords):
         loss = lambda weight: jaxops.linear(X, weight, **keywords).sum() ** 2  # noqa: E731
@@ -208,26 +218,6 @@ def test_a_named_kernel_refuses_an_activation_that_it_cannot_fuse(name):
         NotImplementedError, match=r"elementwise.* uses (reduce_max|broadcast|gather)"
     ):
         jaxops.linear(X, WEIGHT, activation=activation, implementation="interpret")
-
-
-def test_eager_calls_compile_once_for_equal_activations_and_again_for_others():
-    def layer(factor):
-        return jaxops.linear(X, WEIGHT, activation=lambda y: y * factor)
-
-    compilations = []
-
-    def listener(event, *args, **kwargs):
-        compilations.extend([event] if "backend_compile" in event else [])
-
-    doubled = layer(2.0)
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        np.testing.assert_array_equal(layer(2.0), doubled)
-        assert not compilations
-        np.testing.assert_array_equal(layer(4.0), 2 * np.asarray(doubled))
-        assert len(compilations) == 1
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "layer_norm_linear", "rms_norm_linear"])

@@ -1,19 +1,25 @@
 """`linear`, `layer_norm_linear` and `rms_norm_linear`: the public functions and their checks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import dispatch
-from jaxops.ops import arguments, user_functions
+from jaxops.ops import arguments, eager, user_functions
 from jaxops.ops.linear import activation as activations
 from jaxops.ops.linear.epilogue import NotElementwise
 from jaxops.ops.linear.forms import LinearOptions, finish
 from jaxops.ops.linear.forward import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
 from jaxops.ops.norm.forms import Norm
+
+# Up to this many results, an eager call runs a user's activation after the op: its passes over
+# memory then cost less than tracing it into the op would.
+_MOST_RESULTS_UNFUSED = 1 << 18
 
 
 def linear(
@@ -152,43 +158,78 @@ def _apply(
     x_dtype = operands["x"].dtype
     compute_dtype = arguments.float_dtype(op.name, "compute_dtype", compute_dtype, x_dtype)
     out_dtype = arguments.float_dtype(op.name, "out_dtype", out_dtype, x_dtype)
-    for name in operands.keys() - ({"residual"} if norm is None else {"residual", "x"}):
-        operands[name] = arguments.cast(operands[name], compute_dtype)
-
     options = LinearOptions(
         norm, None, transpose_weight, arguments.precision(op.name, precision), out_dtype
     )
+    if activation is not None:
+        user_functions.check_activation(op.name, activation)
+    may_be_cached = activation is None or user_functions.is_part_of_jax(activation)
+    compute = _compute_cached if may_be_cached else _compute
+    return compute(op, options, implementation, compute_dtype, activation, operands)
+
+
+def _compute(
+    op: dispatch.Op,
+    options: LinearOptions,
+    implementation: str | None,
+    compute_dtype: np.dtype,
+    function: Callable[[jax.Array], jax.Array] | None,
+    operands: dispatch.Operands,
+) -> jax.Array:
+    uncast = ("residual",) if options.norm is None else ("residual", "x")
+    operands = {
+        name: operand if name in uncast else arguments.cast(operand, compute_dtype)
+        for name, operand in operands.items()
+    }
     operands = dispatch.align(op, options, **operands)
-    if activation is None:
+    if function is None:
         return dispatch.bind(op, options, implementation, **operands)[0]
-    return _with_activation(op, options, implementation, activation, operands)
+    return _with_activation(op, options, implementation, function, operands)
+
+
+_compute_cached = eager.as_one_program(_compute)
 
 
 def _with_activation(
     op: dispatch.Op,
     options: LinearOptions,
     implementation: str | None,
-    function: Any,
+    function: Callable[[jax.Array], jax.Array],
     operands: dispatch.Operands,
 ) -> jax.Array:
-    user_functions.check_activation(op.name, function)
-    affine = replace(options, out_dtype=arguments.accumulator_dtype(operands["weight"].dtype))
-    before = operands | {"residual": None}
+    dtype = operands["weight"].dtype
+    affine = replace(options, out_dtype=arguments.accumulator_dtype(dtype))
+    before = {name: operand for name, operand in operands.items() if name != "residual"}
+
+    def unfused() -> jax.Array:
+        y = _compute_cached(op, affine, implementation, dtype, None, before)
+        y = user_functions.activated(op.name, function, y)
+        return finish(y, operands.get("residual"), options.out_dtype)
+
+    names_a_kernel = op.kernel_for(implementation) is not None
+    if not names_a_kernel and _is_quicker_unfused(options, operands):
+        return unfused()
     (y_type,) = dispatch.result_types(op, affine, **before)
     try:
         activation, captured = activations.trace(op.name, function, y_type)
     except NotElementwise as obstacle:
-        if op.kernel_for(implementation):
+        if names_a_kernel:
             raise NotImplementedError(
                 f'{op.name}: implementation "{implementation}" needs an `activation` made of '
                 f'elementwise primitives, but this one uses {obstacle}. "xla" takes every call.'
             ) from None
-        (y,) = dispatch.bind(op, affine, implementation, **before)
-        y = user_functions.activated(op.name, function, y)
-        return finish(y, operands.get("residual"), options.out_dtype)
+        return unfused()
 
     operands = operands | {f"captured{index}": value for index, value in enumerate(captured)}
     return dispatch.bind(op, replace(options, activation=activation), implementation, **operands)[0]
+
+
+def _is_quicker_unfused(options: LinearOptions, operands: dispatch.Operands) -> bool:
+    # Run step by step, an activation would be stopped at a NaN that it goes on to discard.
+    if not eager.is_eager() or jax.debug_nans.value or jax.debug_infs.value:
+        return False
+    outputs = operands["weight"].shape[0 if options.transpose_weight else 1]
+    return math.prod(operands["x"].shape[:-1]) * outputs <= _MOST_RESULTS_UNFUSED
 
 
 def _checked(op: str, given: dict[str, Any], transpose_weight: bool) -> dispatch.Operands:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import dispatch
 from jaxops.dispatch import Call, Op, Operands, Results, Signature
-from jaxops.ops import arguments
+from jaxops.ops import arguments, eager
 from jaxops.ops.norm import derivative
 from jaxops.ops.norm.forms import Norm, normalize
 
@@ -73,9 +73,16 @@ def _apply(op: Op, x: Any, scale: Any, offset: Any, epsilon: Any) -> jax.Array:
     scale = arguments.vector(op.name, "scale", scale, x.shape[-1], per)
     offset = arguments.vector(op.name, "offset", offset, x.shape[-1], per)
     options = NormOptions(Norm(op is _LAYER_NORM, arguments.epsilon(op.name, epsilon)))
-    operands = dispatch.align(op, options, x=x, scale=scale, offset=offset)
     # There is no forward kernel, since XLA makes one pass of a norm; the backward op has one.
-    return dispatch.bind(op, options, dispatch.requested(op, None), **operands)[0]
+    implementation = dispatch.requested(op, None)
+    return _compute(op, options, implementation, {"x": x, "scale": scale, "offset": offset})
+
+
+@eager.as_one_program
+def _compute(
+    op: Op, options: NormOptions, implementation: str | None, operands: dict[str, Any]
+) -> jax.Array:
+    return dispatch.bind(op, options, implementation, **dispatch.align(op, options, **operands))[0]
 
 
 def _signature(options: NormOptions) -> Signature:

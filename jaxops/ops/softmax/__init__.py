@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import dispatch
-from jaxops.ops import arguments
+from jaxops.ops import arguments, eager
 from jaxops.ops.softmax.forward import LOG_SOFTMAX, SOFTMAX, FilledOptions, SoftmaxOptions
 
 
@@ -119,10 +119,24 @@ def _apply(
                 f"{x.shape}. For one query, pass `where` instead."
             )
         queries = shape[-2]
-        others["positions"] = jax.lax.broadcasted_iota(jnp.int32, (queries, 1), 0)
 
     static = (axes, op is LOG_SOFTMAX, float(scale), queries)
     options = SoftmaxOptions(*static) if fill is None else FilledOptions(*static, fill)
+    return _compute(op, options, implementation, shape, others | {"x": x})
+
+
+@eager.as_one_program
+def _compute(
+    op: dispatch.Op,
+    options: SoftmaxOptions,
+    implementation: str | None,
+    shape: tuple[Any, ...],
+    given: dispatch.Operands,
+) -> jax.Array:
+    """Of checked operands, which broadcast to `shape`."""
+    x, others = given["x"], {name: each for name, each in given.items() if name != "x"}
+    if options.queries is not None:
+        others["positions"] = jax.lax.broadcasted_iota(jnp.int32, (options.queries, 1), 0)
     operands = {name: arguments.with_rank(other, len(shape)) for name, other in others.items()}
     operands["x"] = x if x.shape == shape else jnp.broadcast_to(x, shape)
     (y,) = dispatch.bind(op, options, implementation, **dispatch.align(op, options, **operands))
