@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxops.text.building import build_tokenizer
 from jaxops.text.files import formats
 from jaxops.text.files.config import Config
@@ -41,6 +43,8 @@ def load_tokenizer(
         ValueError: a file is malformed, or has something that is not supported.
     """
     special_tokens = _check_tiktoken_options(pattern, special_tokens)
+    if isinstance(add_prefix_space, np.generic):  # The fingerprint takes it as JSON.
+        add_prefix_space = add_prefix_space.item()
     path, sibling = locate(source, revision)
     files = [TextFile.read(path)]
 

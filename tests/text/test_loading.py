@@ -71,6 +71,7 @@ def test_bare_vocabularies_are_their_tokenizer_json(name, tmp_path):
     assert found._post_processor == expected._post_processor
 
 
+@pytest.mark.usefixtures("smallest_chunks")
 def test_tiktoken_ranks_give_tiktoken_s_ids(tmp_path):
     gpt2 = hub(GPT2)[0]
     ranks = {byte_alphabet.to_bytes(gpt2.id_to_token(rank)): rank for rank in range(9000)}
@@ -118,11 +119,8 @@ def test_how_a_file_was_saved_changes_nothing(kind, tmp_path):
 
     expected = load(str.encode)
     assert expected.vocab_size == {"vocab.json": 3, "tiktoken": 257}.get(kind, 5)
-    assert kind != "tokenizer.json" or (expected.bos_id, expected.eos_id, expected.pad_id) == (
-        None,
-        4,
-        1,
-    )
+    if kind == "tokenizer.json":
+        assert (expected.bos_id, expected.eos_id, expected.pad_id) == (None, 4, 1)
     for save in SAVED_AS.values():
         found = load(save)
         assert_same_tables(found, expected)
@@ -148,6 +146,15 @@ def test_the_fingerprint_follows_the_files_and_stays_across_releases():
         == "89e023aaaa738751fda43a095689aad068e060c21194c70b5d7f0d5c527f2ebc"
     )
     assert from_json(changed("model.merges", ["a b"])).fingerprint != from_json(SMALL).fingerprint
+
+
+def test_a_numpy_flag_loads_as_python_s_does(tmp_path):
+    for name, content in FOLDERS["vocab.json"].items():
+        (tmp_path / name).write_bytes(content.encode())
+    plain, from_numpy = (
+        text.load_tokenizer(tmp_path, add_prefix_space=flag) for flag in (True, np.True_)
+    )
+    assert from_numpy.fingerprint == plain.fingerprint != text.load_tokenizer(tmp_path).fingerprint
 
 
 def test_scores_are_read_as_the_reference_reads_them():
