@@ -43,9 +43,8 @@ def measure(name: str, path: Path, rows: int = BATCH_DOCUMENTS) -> dict[str, obj
 
     seconds = time_interleaved(rivals, rounds=5)
     seconds["strings to NumPy"] /= BATCHES
-    speeds = {
-        f"{label} GB/s": on_host.lengths.sum() / each / 1e9 for label, each in seconds.items()
-    }
+    gigabytes = int(on_host.lengths.sum()) / 1e9
+    speeds = {f"{label} GB/s": gigabytes / each for label, each in seconds.items()}
     return {"tokenizer": name, "text": path.stem, **speeds}
 
 
