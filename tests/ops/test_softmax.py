@@ -51,13 +51,11 @@ def test_dropped_entries_reach_neither_result_nor_gradient(op, implementation):
         return reference_of(op)(x, where=~dropped, scale=scale, bias=bias)
 
     run = jax.jit(functools.partial(result_and_gradients, call))
+    run_clean = functools.partial(result_and_gradients, clean)
+    zeroed = [np.where(dropped, 0, each) for each in (cotangent, x, bias)]
     for scale in np.float32([0.5, 0, -2]):
         actual = run(cotangent, x, scale, bias)
-        zeroed = [np.where(dropped, 0, each) for each in (cotangent, x, bias)]
-        expected = reference.in_x64(
-            functools.partial(result_and_gradients, clean), *zeroed[:2], scale, zeroed[2]
-        )
-        assert_close(actual, expected)
+        assert_close(actual, reference.in_x64(run_clean, *zeroed[:2], scale, zeroed[2]))
         np.testing.assert_array_equal(np.asarray(actual[0])[dropped], dropped_value(op))
         np.testing.assert_array_equal(np.asarray(actual[1])[dropped], 0)
 
@@ -66,7 +64,8 @@ def test_dropped_entries_reach_neither_result_nor_gradient(op, implementation):
 @pytest.mark.parametrize("rows", [2, 4096])  # The XLA form depends on the number of rows.
 @pytest.mark.parametrize("scale", [1.0, 0.0, -1.0])
 def test_minus_infinity_needs_no_mask(op, rows, scale):
-    x = normal(0, (rows, 5)).at[0].set(-INF).at[1, 2].set(-INF)
+    x = np.array(normal(0, (rows, 5)))
+    x[0] = x[1, 2] = -INF
     with jax.debug_nans(True):
         y, gradient = result_and_gradients(lambda x: op(x, scale=scale), normal(1, x.shape), x)
     assert_close(y, reference_of(op)(float64(x), scale=scale))
@@ -77,7 +76,9 @@ def test_minus_infinity_needs_no_mask(op, rows, scale):
 @pytest.mark.parametrize("rows", [2, 4096])
 @pytest.mark.parametrize("where", [None, np.array([True, True, False])], ids=["bare", "masked"])
 def test_a_nan_that_is_kept_spoils_its_own_row(op, rows, where):
-    y = np.asarray(op(normal(0, (rows, 3)).at[0, 1].set(np.nan), where=where))
+    x = np.array(normal(0, (rows, 3)))
+    x[0, 1] = np.nan
+    y = np.asarray(op(x, where=where))
     np.testing.assert_array_equal(
         y[0], [np.nan, np.nan, np.nan if where is None else dropped_value(op)]
     )
@@ -175,7 +176,7 @@ def test_a_mask_mapped_alone():
 @both_ops
 def test_takes_the_calls_that_jax_nn_takes(op, args):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        expected = getattr(jax.nn, op.__name__)(jnp.asarray(args[0]) * 1.0, *args[1:])
+        expected = jax.jit(lambda x: getattr(jax.nn, op.__name__)(x * 1.0, *args[1:]))(args[0])
     np.testing.assert_allclose(op(*args), expected, rtol=1e-6, strict=True)
 
 

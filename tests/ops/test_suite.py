@@ -36,6 +36,12 @@ def across_implementations(pairs, interpreted):
     ]
 
 
+@functools.cache
+def gradient_of_reference(case):
+    """One function, so one program, for every dtype and implementation."""
+    return jax.grad(loss_of(case.reference))
+
+
 @pytest.mark.parametrize(
     ("case", "dtype", "implementation"),
     across_implementations(
@@ -52,7 +58,7 @@ def test_values_and_gradients_on_odd_shapes(case, dtype, implementation):
     assert y.dtype == dtype
     assert_close(y, case.reference(float64(operands)))
     chex.assert_trees_all_equal_dtypes(gradients, operands)
-    assert_close(gradients, in_x64(jax.grad(loss_of(case.reference)), operands))
+    assert_close(gradients, in_x64(gradient_of_reference(case), operands))
 
 
 class TestVariants(chex.TestCase):
@@ -61,6 +67,10 @@ class TestVariants(chex.TestCase):
         for case in CASES:
             operands = case.operands()
             assert_close(self.variant(case.op)(operands), case.reference(float64(operands)))
+
+
+def plainly(op, operands):
+    return value_and_gradients(op)(operands)
 
 
 def shifted(operands, amount):
@@ -90,15 +100,16 @@ def gradient_of_nested_vmaps(op, operands):
     by_row = {name: 0 if name in BY_ROW else None for name in operands}
     parameters = {name: None if name in BY_ROW else 0 for name in operands}
     nested = jax.vmap(jax.vmap(op, in_axes=(parameters,)), in_axes=(by_row,))
-    return value_and_gradients(nested)(stacked(operands, operands))
+    y, pull_back = jax.vjp(nested, stacked(operands, operands))  # One forward launch to compile.
+    return y, pull_back(jax.grad(loss_of(lambda y: y))(y))
 
 
 def forward_mode(op, operands):
     return jax.jvp(op, (operands,), (jax.tree.map(jnp.cos, operands),))
 
 
-def hessian_times_vector(op, operands):
-    return forward_mode(jax.grad(loss_of(op)), operands)[1]
+def gradient_and_its_tangent(op, operands):
+    return forward_mode(jax.grad(loss_of(op)), operands)
 
 
 def reverse_over_reverse(op, operands):
@@ -113,10 +124,6 @@ def second_derivative_in_scan(op, operands):
         return jax.lax.scan(step, jnp.zeros_like(amount), jnp.array([0.5, 1.0]))[0]
 
     return jax.hessian(total)(jnp.asarray(0.25))
-
-
-def checkpointed(op, operands):
-    return jax.grad(loss_of(jax.checkpoint(op)))(operands)
 
 
 def pmapped(op, operands):
@@ -153,14 +160,16 @@ TRANSFORMS = {
     "vmap over all but x": vmap_over(lambda operands: operands.keys() - {"x"}),
     "grad of nested vmaps": gradient_of_nested_vmaps,
     "jvp": forward_mode,
-    "jvp of grad": hessian_times_vector,
     "grad of grad": reverse_over_reverse,
     "hessian in scan": second_derivative_in_scan,
-    "checkpoint": checkpointed,
     "pmap": pmapped,
     "shard_map": shard_mapped,
     "all at once": all_at_once,
 }
+# These change only how the result is computed, so the reference does without them.
+PLAIN_FORMS = {shard_mapped: plainly, all_at_once: gradient_and_its_tangent}
+# Those that shape the launch of a row kernel; the others launch it as these do.
+INTERPRETED = ("vmap over x", "vmap over all but x", "grad of nested vmaps", "pmap", "all at once")
 
 
 # The rules are shared, so one row op and one matmul op take each alone, and every op all at once.
@@ -175,7 +184,9 @@ TRANSFORMS = {
                 if case.name not in ("softmax", "rms_norm_linear")
             ),
         ],
-        interpreted=lambda case, name: case.name == "softmax" or name == "grad of nested vmaps",
+        interpreted=lambda case, name: (
+            name in INTERPRETED if case.name == "softmax" else name == "grad of nested vmaps"
+        ),
     ),
 )
 def test_transformations(case, name, implementation):
@@ -183,12 +194,16 @@ def test_transformations(case, name, implementation):
         pytest.skip("needs four devices")
     transformed = functools.partial(TRANSFORMS[name], case.using(implementation))
     actual = (transformed if name == "pmap" else jax.jit(transformed))(case.operands())
-    assert_close(actual, expected(case, TRANSFORMS[name]))
+    assert_close(actual, reference_under(case, PLAIN_FORMS.get(TRANSFORMS[name], TRANSFORMS[name])))
 
 
 @functools.cache
-def expected(case, transform=lambda op, operands: value_and_gradients(op)(operands)):
+def reference_under(case, transform):
     return in_x64(functools.partial(transform, case.reference), case.operands())
+
+
+def expected(case):
+    return reference_under(case, plainly)
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "linear", "layer_norm_linear"])

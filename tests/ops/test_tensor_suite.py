@@ -17,6 +17,7 @@ from tests.dispatch.test_sharding import mesh_of, placed
 from tests.ops import test_suite
 from tests.ops.cases import loss_of, value_and_gradients
 from tests.ops.reference import assert_close, float64, in_x64, normal
+from tests.ops.test_suite import plainly
 
 KEEP = np.arange(6) % 3 != 1
 
@@ -91,10 +92,6 @@ def of_a_dict(function):
     return lambda operands: function(**operands)
 
 
-def plainly(op, operands):
-    return value_and_gradients(op)(operands)
-
-
 @functools.cache
 def expected(case, transform=plainly, dtype="float32"):
     return in_x64(functools.partial(transform, of_a_dict(case.reference)), case.operands(dtype))
@@ -130,7 +127,9 @@ def test_x64(case):
 @pytest.mark.one_jax
 def test_transformations(case):
     transform = test_suite.all_at_once
-    assert_close(run(case, case.operands(), transform), expected(case, transform))
+    # Mapped over rows, a batch norm takes each row for a batch, so its reference is mapped too.
+    plain = transform if case.name == "batch_norm" else test_suite.PLAIN_FORMS[transform]
+    assert_close(run(case, case.operands(), transform), expected(case, plain))
 
 
 @every_case

@@ -47,6 +47,18 @@ def from_json(description):
         return text.load_tokenizer(path)
 
 
+@functools.cache
+def tiny(normalizer=None):
+    """Compiles in a second, for the tests that are not about a model."""
+    return from_json(
+        {
+            "normalizer": normalizer and {"type": normalizer},
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "model": {"type": "WordLevel", "vocab": {"?": 0, "a": 1, "b": 2}, "unk_token": "?"},
+        }
+    )
+
+
 def paired(reference):
     """Both tokenizers, read from the file that `reference` saves."""
     saved = reference.to_str()
@@ -70,8 +82,10 @@ def hypothesis_strings(count=300):
 def sample_texts(extra=(), count=1500):
     """About 100 KB: enough for several chunks, all of one size."""
     documents = [whole[at : at + 1500] for whole in (PROSE, CODE) for at in range(0, 9000, 1500)]
-    random = compare_tokenizers.random_strings(count, extra)
-    return [*CASES, *documents, *hypothesis_strings(), *random]
+    return [*CASES, *documents, *hypothesis_strings(), *_random_strings(count, tuple(extra))]
+
+
+_random_strings = functools.cache(compare_tokenizers.random_strings)
 
 
 def assert_same(ours, reference, strings=None, **options):

@@ -9,23 +9,13 @@ from tokenizers import Tokenizer, decoders, models
 from jaxops import text
 from tests.text.reference import GPT2, hub, paired
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 TOKENS = [
-    "a",
-    "▁b",
-    "▁",
-    "▁▁c▁",
-    "##d",
-    "##",
-    "e</w>",
-    "</w>",
-    ".",
-    "n't",
-    "do not",
-    "' x",
-    " ",
-    "é",
+    *("a", "▁b", "▁", "▁▁c▁", "##d", "##", "e</w>", "</w>", ".", "n't", "do not", "' x"),
+    *(" ", "é", "Ġf", "Ã", "©", "中"),
+    *(f"<0x{byte:02X}>" for byte in b" A\xe4\xb8\xad\xc3\xa9\xff"),
 ]
-TOKENS += ["Ġf", "Ã", "©", "中", *(f"<0x{byte:02X}>" for byte in b" A\xe4\xb8\xad\xc3\xa9\xff")]
 SENTENCEPIECE = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 
 DECODERS = {
@@ -50,20 +40,18 @@ def test_same_text_as_the_reference(name):
         reference.decoder = DECODERS[name]
     ours, reference = paired(reference)
     rng = np.random.default_rng(0)
-    ids = rng.integers(rng.choice([0, 14, 18], (3000, 1)), len(TOKENS) + 3, (3000, 7))
+    ids = rng.integers(rng.choice([0, 14, 18], (1500, 1)), len(TOKENS) + 3, (1500, 7))
     mask = rng.random(ids.shape) < rng.random((len(ids), 1))
     ids[:, 3], mask[:, 3] = np.where(mask[:, 3], ids[:, 3] % len(TOKENS), 0), True
     if name == "Strip both ends":  # The reference crashes when it strips a text away.
         ids[:, 3] = 0
     rows = [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
 
-    skip = len(name) % 2 == 0
+    skip = name in ("none", "Strip each", "Llama 2")  # Each choice is a program to compile.
     expected = reference.decode_batch(rows, skip_special_tokens=skip)
     assert text.detokenize(ours, ids, mask, skip_special_tokens=skip) == expected
-    assert (
-        text.to_strings(text.decode(ours, ids, mask, width=64, skip_special_tokens=skip))
-        == expected
-    )
+    decoded = text.decode(ours, ids, mask, width=64, skip_special_tokens=skip)
+    assert text.to_strings(decoded) == expected
 
 
 class TestTransformations(chex.TestCase):

@@ -15,22 +15,12 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxops import text
 from jaxops.text.core import rowwise
 from tests import absent_gpu
-from tests.text.reference import BERT, CASES, GPT2, from_json, hub, one_jax
+from tests.text.reference import BERT, CASES, GPT2, hub, one_jax, tiny
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 STRINGS = ["b a", "", "a c b b", "c", "a a a a a a a", "b", "é a", "a b"]
 IDS = [[2, 1], [], [1, 0, 2, 2], [0], [1, 1, 1, 1, 1], [2], [0, 1], [1, 2]]
-
-
-@functools.cache
-def tiny(normalizer=None):
-    """Compiles in a second, for the tests that are not about a model."""
-    return from_json(
-        {
-            "normalizer": normalizer and {"type": normalizer},
-            "pre_tokenizer": {"type": "WhitespaceSplit"},
-            "model": {"type": "WordLevel", "vocab": {"?": 0, "a": 1, "b": 2}, "unk_token": "?"},
-        }
-    )
 
 
 def encode(tokenizer, batch):
@@ -71,9 +61,8 @@ def test_vmap_over_lengths_alone():
 
 
 def test_pmap():
-    assert (
-        rows_of(jax.pmap(encode, in_axes=(None, 0), backend="cpu")(tiny(), batch_of(4, 2))) == IDS
-    )
+    mapped = jax.pmap(encode, in_axes=(None, 0), backend="cpu")
+    assert rows_of(mapped(tiny(), batch_of(4, 2))) == IDS
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
@@ -151,19 +140,18 @@ def test_a_bad_row_is_flagged_and_changes_no_other():
         b"\xed\xa0\x80",
         b"\xf4\x90\x80\x80",
         b"\xfb",
-        b"a" * 29 + b"\xf0",
+        b"a" * 15 + b"\xf0",
     ]
     for first in (0, 4):
         rows = [row for pair in zip(bad[first : first + 4], STRINGS, strict=False) for row in pair]
-        found = encode(tiny(), text.from_strings(rows, width=30))
+        found = encode(tiny(), text.from_strings(rows))
         assert found.valid.tolist() == [False, True] * 4
         assert rows_of(found) == [row for ids in IDS[:4] for row in ([], ids)]
 
 
 def test_lengths_out_of_range_are_flagged_and_padding_is_ignored():
-    data = np.frombuffer(b"a b \xff\xfe\x80 junk...." * 6 + b"a b a" + b" " * 27, np.uint8).reshape(
-        8, 16
-    )
+    rows = b"a b \xff\xfe\x80 junk...." * 6 + b"a b a" + b" " * 27
+    data = np.frombuffer(rows, np.uint8).reshape(8, 16)
     found = encode(tiny(), text.TextBatch(data, np.array([3, -1, 0, 0, 0, 0, 17, 16], np.int32)))
     assert (rows_of(found)[0], rows_of(found)[6]) == ([1, 2], [1, 2, 1])
     assert np.flatnonzero(~found.valid).tolist() == [1]

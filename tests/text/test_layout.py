@@ -11,7 +11,7 @@ from tokenizers import models, pre_tokenizers, processors
 
 from jaxops import text
 from scripts.compare_tokenizers import fields_of
-from tests.text.reference import ROBERTA, hub, paired
+from tests.text.reference import ROBERTA, hub, paired, tiny
 
 pytestmark = pytest.mark.one_jax
 
@@ -64,9 +64,8 @@ def expected_for(processor, firsts, seconds, options, stride=0):
 
 def inputs_for(truncation):
     """The text that may not be cut is short enough to leave room."""
-    return texts(0, 2 if truncation == "only_second" else 14), texts(
-        1, 2 if truncation == "only_first" else 14
-    )
+    firsts = texts(0, 2 if truncation == "only_second" else 14)
+    return firsts, texts(1, 2 if truncation == "only_first" else 14)
 
 
 OPTIONS = [
@@ -130,10 +129,8 @@ def test_words_that_are_already_split():
     expected = [
         fields_of(each, True) for each in reference.encode_batch(rows, is_pretokenized=True)
     ]
-    assert (
-        rows_of(text.tokenize(ours, rows, is_split_into_words=True, return_offsets=True))
-        == expected
-    )
+    found = text.tokenize(ours, rows, is_split_into_words=True, return_offsets=True)
+    assert rows_of(found) == expected
 
 
 def test_encode_takes_words_on_an_axis():
@@ -149,7 +146,7 @@ def test_encode_takes_words_on_an_axis():
 
 def test_encode_cuts_both_texts_if_it_must_and_says_so():
     batch = text.from_strings([" a" * 9])
-    found = text.encode(both("none")[0], batch, batch, max_length=4, truncation="only_second")
+    found = text.encode(tiny(), batch, batch, max_length=4, truncation="only_second")
     assert (found.type_ids.tolist(), found.truncated.tolist()) == ([[0] * 4], [True])
 
 

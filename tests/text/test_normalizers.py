@@ -1,16 +1,17 @@
+import functools
 import itertools
 
 import pytest
 from tokenizers import Regex, normalizers
 
 from jaxops.text import unicode
-from jaxops.text.normalizers import LOADERS
-from jaxops.text.normalizers.on_host import normalize_strings
+from jaxops.text.normalizers import LOADERS, on_host
 from tests.text.reference import hub, sample_texts, stages_of
 
 pytestmark = pytest.mark.one_jax
 
 
+@functools.cache
 def every_changed_character():
     """Alone and before a mark, with every pair that composes."""
     changed = unicode.decompositions(compatible=True).keys() | unicode.lowercase().keys()
@@ -45,11 +46,10 @@ NORMALIZERS = {
 
 
 @pytest.mark.parametrize("name", NORMALIZERS)
-def test_same_as_the_reference(name):
+def test_same_as_the_reference(name, monkeypatch):
+    monkeypatch.setattr(on_host, "_GROWTH", 4)  # Time follows this, and a row with no room raises.
     reference = NORMALIZERS[name]()
     strings = sample_texts(count=4000) + every_changed_character()
-    found = normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)
-    expected = map(reference.normalize_str, strings)
-    assert [each for each in zip(strings, found, expected, strict=True) if each[1] != each[2]][
-        :3
-    ] == []
+    found = on_host.normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)
+    rows = zip(strings, found, map(reference.normalize_str, strings), strict=True)
+    assert [(string, ours, theirs) for string, ours, theirs in rows if ours != theirs][:3] == []

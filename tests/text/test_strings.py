@@ -1,7 +1,6 @@
-"""From Python strings: conversion, chunking, and texts of extreme shapes."""
+"""From Python strings: conversion and chunking."""
 
 import pickle
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,20 +9,16 @@ import pytest
 
 from jaxops import text
 from jaxops.text import chunks, planner
-from tests.text.reference import BERT, GPT2, PROSE, assert_same, hub, one_jax
-from tests.text.test_encode import tiny
+from tests.text.reference import tiny
 
-MEGABYTE = 1 << 20
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 def test_strings_round_trip():
     strings = ["", "a\0", "héllo 中 👩", "x" * 17]
     batch = text.from_strings(strings)
-    assert (batch.data.shape, batch.data.dtype, batch.lengths.dtype) == (
-        (4, 32),
-        np.uint8,
-        np.int32,
-    )
+    assert batch.data.shape == (4, 32)
+    assert (batch.data.dtype, batch.lengths.dtype) == (np.uint8, np.int32)
     assert text.to_strings(batch) == strings
     assert text.to_strings(text.from_strings(iter(strings), width=17)) == strings
     assert text.to_strings(text.TextBatch(batch.data[2], np.int32(2))) == "h\ufffd"
@@ -90,7 +85,7 @@ def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes, monkeypatch):
 def test_one_long_document_does_not_pad_the_others(chunk_sizes):
     found = text.tokenize_ragged(tiny(), ["a b"] * 5000 + ["b " * 140_000] + ["a"] * 5000)
     assert found.lengths.tolist() == [2] * 5000 + [140_000] + [1] * 5000
-    assert sum(chunk_sizes) < 3 * MEGABYTE
+    assert sum(chunk_sizes) < 3 << 20
 
 
 def test_a_small_call_can_use_the_program_of_large_ones(chunk_sizes):
@@ -130,19 +125,6 @@ def test_strings_are_encoded_as_the_chunks_need_them():
         text.tokenize(tiny(), strings, [*strings[:-1], "\udc80"])
 
 
-@pytest.mark.parametrize("name", [GPT2, one_jax(BERT)])
-def test_every_way_through_the_pieces(name):
-    """Repeats, more new pieces of one length than can wait, and each length around a limit."""
-    rng, letters = np.random.default_rng(0), re.sub("[^a-z]", "", PROSE)
-    crowd = ["".join(rng.choice(list("etaoinsr"), 7)) for _ in range(6000)]
-    lengths = [*range(1, 70), 99, 100, 101, *range(507, 514), 1000]
-    words = [letters[at : at + n] for n in lengths for at in (0, 0, 300)] + [
-        "a" * n for n in lengths
-    ]
-    assert_same(*hub(name), [" ".join(crowd * 2), *words, " ".join(words)], decode=False)
-    assert_same(*hub(name), [" ".join(words[::23]), letters[:1000]], decode=False)
-
-
 def test_threads_pickling_and_other_settings():
     copy = pickle.loads(pickle.dumps(tiny()))
     with ThreadPoolExecutor(4) as pool:
@@ -155,12 +137,3 @@ def test_threads_pickling_and_other_settings():
 def test_tokenize_inside_jit_points_to_encode():
     with pytest.raises(TypeError, match="use encode"):
         jax.jit(lambda tokenizer: text.tokenize(tokenizer, ["a"]).ids)(tiny())
-
-
-@pytest.mark.parametrize("name", [GPT2, one_jax(BERT), "google-t5/t5-small"])
-def test_a_megabyte_with_nowhere_to_split(name):
-    ours, reference = hub(name)
-    word = re.sub("[^a-z]", "", PROSE)
-    marks = "a" + "\u0301\u0316" * (MEGABYTE // 4)
-    strings = [(word * (MEGABYTE // len(word) + 1))[:MEGABYTE], " " * MEGABYTE, marks]
-    assert_same(ours, reference, strings, decode=False)

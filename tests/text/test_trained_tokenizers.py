@@ -168,14 +168,20 @@ def word_piece_over_bytes():
     )
 
 
+def check(make):
+    ours, reference = paired(make())
+    added = [token.content for token in reference.get_added_tokens_decoder().values()]
+    strings = sample_texts([*added, "<unk>"])
+    if make is bpe_with_affixes:  # The reference's decoder crashes on a row with no tokens.
+        strings = [f"a {string}" for string in strings]
+    assert_same(ours, reference, strings)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         one_jax(llama2),
-        one_jax(llama2_with_metaspace),
-        one_jax(gemma),
         llama3,
-        one_jax(qwen),
         one_jax(bpe_with_affixes),
         one_jax(bpe_that_fuses_unknown_characters),
         one_jax(unigram_with_byte_fallback),
@@ -184,9 +190,11 @@ def word_piece_over_bytes():
     ],
 )
 def test_same_as_the_reference(make):
-    ours, reference = paired(make())
-    added = [token.content for token in reference.get_added_tokens_decoder().values()]
-    strings = sample_texts([*added, "<unk>"])
-    if make is bpe_with_affixes:  # The reference's decoder crashes on a row with no tokens.
-        strings = [f"a {string}" for string in strings]
-    assert_same(ours, reference, strings)
+    check(make)
+
+
+@pytest.mark.one_jax
+@pytest.mark.usefixtures("smallest_chunks")
+@pytest.mark.parametrize("make", [llama2_with_metaspace, gemma, qwen])
+def test_other_stages_around_the_same_models(make):
+    check(make)

@@ -1,0 +1,28 @@
+"""Ways to spend less on compiling, which is most of what these tests cost."""
+
+import jax
+import pytest
+
+from jaxops.text import chunks, planner
+
+
+@pytest.fixture
+def unoptimised(_quick_compiles):
+    """Skip LLVM's optimiser. Each kind of model still goes through it in test_hub_tokenizers."""
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def smallest_chunks(monkeypatch):
+    """Their program leaves out the search for repeated pieces, and so compiles sooner."""
+    for platform in chunks._USUAL_SIZE:
+        monkeypatch.setitem(chunks._USUAL_SIZE, platform, planner.CHUNK_SIZES[0])
+
+
+@pytest.fixture
+def usual_chunks(monkeypatch):
+    """Those of large calls on the CPU, so that short and long texts share one program."""
+    size, size_for = chunks._USUAL_SIZE["cpu"], planner._size_for
+    monkeypatch.setattr(planner, "_size_for", lambda length: max(size_for(length), size))
+    monkeypatch.setattr(planner, "_SMALL", size)
