@@ -38,8 +38,8 @@ def attention_fn(
     other `keywords` of `jaxops.attention`, such as `is_causal`, with `functools.partial`.
 
     Raises:
-      NotImplementedError: for what needs the attention weights, which are never formed: dropout,
-        `sow_weights` and custom einsums.
+        NotImplementedError: for what needs the attention weights, which are never formed: dropout,
+            `sow_weights` and custom einsums.
     """
     if dropout_rate > 0 and not deterministic:
         raise NotImplementedError(

@@ -16,9 +16,9 @@ class Case:
     """`function` and `reference` take the arrays that `operands` names, as keywords.
 
     Attributes:
-      operands: the axes of each, in letters that `sizes` gives values to.
-      sizes: for a GPU. None is a multiple of a tile, so that ragged edges are checked too.
-      small_sizes: for the interpreter.
+        operands: the axes of each, in letters that `sizes` gives values to.
+        sizes: for a GPU. None is a multiple of a tile, so that ragged edges are checked too.
+        small_sizes: for the interpreter.
     """
 
     function: Callable[..., jax.Array]

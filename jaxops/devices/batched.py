@@ -40,22 +40,23 @@ def run_batched(
     warning, and the CPU takes over from the last accelerator. Any other error propagates.
 
     Args:
-      fn: maps a batch to a batch, each row by itself. It is compiled, and the arrays that it closes
-        over are copied once to each device.
-      *arrays: arrays or pytrees of them, with the rows along the first axis. Anything with a shape,
-        a dtype and slicing will do, such as a `np.memmap`.
-      strategy: "cpu"; "accelerator", which is every accelerator, or the CPU if there is none;
-        "hybrid", where both draw from one queue; or "auto", which times the first chunks to choose.
-      batch_size: the rows in a chunk. By default as many as are worth sending and fit the memory.
-      memory_budget: the bytes that chunks and temporaries may take on each accelerator, and on the
-        CPU. By default half of what is free. With a budget, the pages of memory-mapped files are
-        released as their rows are done.
-      devices: the devices to choose from; by default all of this process's.
-      out: arrays to write the results into, in the structure that `fn` returns.
-      progress: show a progress bar.
+        fn: maps a batch to a batch, each row by itself. It is compiled, and the arrays that it
+            closes over are copied once to each device.
+        *arrays: arrays or pytrees of them, with the rows along the first axis. Anything with a
+            shape, a dtype and slicing will do, such as a `np.memmap`.
+        strategy: "cpu"; "accelerator", which is every accelerator, or the CPU if there is none;
+            "hybrid", where both draw from one queue; or "auto", which times the first chunks to
+            choose.
+        batch_size: the rows in a chunk. By default as many as are worth sending and fit the memory.
+        memory_budget: the bytes that chunks and temporaries may take on each accelerator, and on
+            the CPU. By default half of what is free. With a budget, the pages of memory-mapped
+            files are released as their rows are done.
+        devices: the devices to choose from; by default all of this process's.
+        out: arrays to write the results into, in the structure that `fn` returns.
+        progress: show a progress bar.
 
     Returns:
-      What `fn` returns, as NumPy arrays with every row in order; or `out`.
+        What `fn` returns, as NumPy arrays with every row in order; or `out`.
     """
     arguments.check_callable("run_batched", fn)
     if strategy not in _STRATEGIES:

@@ -30,16 +30,17 @@ def configure(
     The first four are read when JAX starts its backends, which the first array does.
 
     Args:
-      memory_fraction: the share of each GPU's memory that JAX may take, above 0 and up to 1.
-      preallocate: True takes that share at the start; False grows into it as needed.
-      visible_devices: the GPUs to use, numbered within what `CUDA_VISIBLE_DEVICES` leaves.
-      cpu_devices: how many devices the CPU appears as.
-      matmul_precision: for float32 products and convolutions. "highest" keeps all their bits, and
-        "tensorfloat32" allows tensor cores. Any value of `jax.default_matmul_precision` will do.
-      compilation_cache_dir: a folder in which compiled programs are kept between runs.
+        memory_fraction: the share of each GPU's memory that JAX may take, above 0 and up to 1.
+        preallocate: True takes that share at the start; False grows into it as needed.
+        visible_devices: the GPUs to use, numbered within what `CUDA_VISIBLE_DEVICES` leaves.
+        cpu_devices: how many devices the CPU appears as.
+        matmul_precision: for float32 products and convolutions. "highest" keeps all their bits, and
+            "tensorfloat32" allows tensor cores. Any value of `jax.default_matmul_precision` will
+            do.
+        compilation_cache_dir: a folder in which compiled programs are kept between runs.
 
     Raises:
-      RuntimeError: if the backends have started, and the call would change what they read.
+        RuntimeError: if the backends have started, and the call would change what they read.
     """
     at_start: dict[str, Any] = {}
     if memory_fraction is not None:

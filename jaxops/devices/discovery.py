@@ -23,15 +23,15 @@ class DeviceInfo:
     """One device at one moment. A figure that its platform does not give is None.
 
     Attributes:
-      platform: its backend, in lower case: "cpu", "cuda", "rocm", "tpu", or a plugin's name.
-      id: unique within the platform, across all processes.
-      name: such as "NVIDIA H100 80GB HBM3".
-      compute_capability: such as "9.0", or "gfx942" on ROCm.
-      process_index: the process that it belongs to.
-      total_bytes: the size of the card, or of the host's memory. Not the allocator's limit.
-      free_bytes: how much more this process can allocate there.
-      utilization: the share of recent time in which any process ran a kernel on it, from 0 to 1.
-      device: the device itself.
+        platform: its backend, in lower case: "cpu", "cuda", "rocm", "tpu", or a plugin's name.
+        id: unique within the platform, across all processes.
+        name: such as "NVIDIA H100 80GB HBM3".
+        compute_capability: such as "9.0", or "gfx942" on ROCm.
+        process_index: the process that it belongs to.
+        total_bytes: the size of the card, or of the host's memory. Not the allocator's limit.
+        free_bytes: how much more this process can allocate there.
+        utilization: the share of recent time in which any process ran a kernel on it, from 0 to 1.
+        device: the device itself.
     """
 
     platform: str
@@ -51,7 +51,7 @@ def list_devices(platform: str | None = None) -> list[DeviceInfo]:
     A plugin that fails to start is left out with a warning.
 
     Args:
-      platform: list only this one, such as "cuda", or "gpu" for any vendor's.
+        platform: list only this one, such as "cuda", or "gpu" for any vendor's.
     """
     return _on_platform("list_devices", _every_device(), platform)
 
@@ -62,12 +62,12 @@ def select_device(
     """This process's accelerator with the most free memory, or else its CPU.
 
     Args:
-      platform: take only this one, such as "cuda", or "gpu" for any vendor's.
-      device_id: take only a device with this id.
-      min_free_bytes: take only a device that is known to have this much free.
+        platform: take only this one, such as "cuda", or "gpu" for any vendor's.
+        device_id: take only a device with this id.
+        min_free_bytes: take only a device that is known to have this much free.
 
     Raises:
-      RuntimeError: if no device qualifies. The message lists those that were found.
+        RuntimeError: if no device qualifies. The message lists those that were found.
     """
     least = arguments.byte_count("select_device", "min_free_bytes", min_free_bytes, 0)
     if device_id is not None:

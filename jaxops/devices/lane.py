@@ -29,9 +29,9 @@ class Limits:
     """What decides the size of a device's chunks.
 
     Attributes:
-      batch_size, memory_budget: the caller's, if any; the budget is this device's part.
-      free_bytes: this device's part of what is free, if known.
-      parts: the device is expected to do about one of this many parts of the rows.
+        batch_size, memory_budget: the caller's, if any; the budget is this device's part.
+        free_bytes: this device's part of what is free, if known.
+        parts: the device is expected to do about one of this many parts of the rows.
     """
 
     batch_size: int | None

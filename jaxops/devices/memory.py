@@ -11,11 +11,11 @@ class MemoryStats:
     """This process's allocator on one device. A figure that it does not keep is None.
 
     Attributes:
-      bytes_in_use: held by live arrays and running programs.
-      peak_bytes_in_use: the most that was ever in use.
-      bytes_limit: the most that the allocator may take, which on a GPU is a fraction of the card.
-      num_allocs: allocations made so far, including those since freed.
-      pool_bytes: taken from the driver, whether in use or not.
+        bytes_in_use: held by live arrays and running programs.
+        peak_bytes_in_use: the most that was ever in use.
+        bytes_limit: the most that the allocator may take, which on a GPU is a fraction of the card.
+        num_allocs: allocations made so far, including those since freed.
+        pool_bytes: taken from the driver, whether in use or not.
     """
 
     bytes_in_use: int | None

@@ -31,11 +31,11 @@ def data_parallel(
     each passes the same whole batch, or its handle on a global array.
 
     Args:
-      fn: maps a batch to a batch. It may use collectives over `axis_name`.
-      mesh: by default the mesh in context, or else one of all the devices of `jax.devices()`.
-      axis_name: the axis of the mesh that splits the batch.
-      mask_argument: the keyword by which `fn` gets a boolean `[rows]` that is false for padding.
-        Whatever mixes rows, such as a batch norm, needs it.
+        fn: maps a batch to a batch. It may use collectives over `axis_name`.
+        mesh: by default the mesh in context, or else one of all the devices of `jax.devices()`.
+        axis_name: the axis of the mesh that splits the batch.
+        mask_argument: the keyword by which `fn` gets a boolean `[rows]` that is false for padding.
+            Whatever mixes rows, such as a batch norm, needs it.
     """
     arguments.check_callable("data_parallel", fn)
     if not isinstance(mesh, Mesh | None):

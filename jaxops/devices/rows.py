@@ -47,10 +47,10 @@ class Rows:
     """The inputs and results of one run.
 
     Attributes:
-      length: how many rows there are.
-      queue: those still to do.
-      surplus_bytes: how much more a row takes in mapped files than on a device, as float64 does.
-      on_stored: called with the count of each lot of rows that is done, by one thread at a time.
+        length: how many rows there are.
+        queue: those still to do.
+        surplus_bytes: how much more a row takes in mapped files than on a device, as float64 does.
+        on_stored: called with the count of each lot of rows that is done, by one thread at a time.
     """
 
     def __init__(self, arrays: Sequence[Any], out: Any, release_pages: bool) -> None:

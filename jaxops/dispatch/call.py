@@ -18,12 +18,13 @@ class Call:
     """Everything static about one use of an op: the only parameter of its primitive.
 
     Attributes:
-      op: the op.
-      options: its static arguments.
-      implementation: what the caller asked for, or None for the fastest.
-      names: the operands that are present, in the primitive's order.
-      mapped: for each enclosing `vmap`, outermost first, the operands that it maps. An operand
-        leads with one axis for each `vmap` that maps it, and a result with one for every `vmap`.
+        op: the op.
+        options: its static arguments.
+        implementation: what the caller asked for, or None for the fastest.
+        names: the operands that are present, in the primitive's order.
+        mapped: for each enclosing `vmap`, outermost first, the operands that it maps. An operand
+            leads with one axis for each `vmap` that maps it, and a result with one for every
+            `vmap`.
     """
 
     op: Op

@@ -22,10 +22,10 @@ class Target:
     """What a call is being lowered for.
 
     Attributes:
-      platforms: usually one; an export may have several.
-      device: a device of that platform, real or compile-only, or None if there is none here.
-      for_export: whether the result must run elsewhere, without jaxops.
-      placement: what is known about each device's shard.
+        platforms: usually one; an export may have several.
+        device: a device of that platform, real or compile-only, or None if there is none here.
+        for_export: whether the result must run elsewhere, without jaxops.
+        placement: what is known about each device's shard.
     """
 
     platforms: tuple[str, ...]

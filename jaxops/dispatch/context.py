@@ -19,7 +19,7 @@ def use_implementation(name: str | None) -> AbstractContextManager[None]:
     default.
 
     Args:
-      name: "xla", "pallas", "interpret", "cudnn", or None for the fastest.
+        name: "xla", "pallas", "interpret", "cudnn", or None for the fastest.
     """
     if name is not None and name not in _NAMES:
         raise ValueError(

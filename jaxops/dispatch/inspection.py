@@ -22,13 +22,13 @@ class Group:
     """One op in a function.
 
     Attributes:
-      op: its name, such as "softmax", or "softmax_backward" in a gradient.
-      operands: the shape and dtype of each operand, by name, with the axes that `vmap` added.
-      implementation: what runs it.
-      reason: why.
-      parts: if `fuse` made this op, what it stands for, such as `("matmul", "bias", "relu")`.
-      source: if `fuse` made it, the file and line that it came from.
-      saved_bytes: the size of the arrays between those parts, which the program no longer has.
+        op: its name, such as "softmax", or "softmax_backward" in a gradient.
+        operands: the shape and dtype of each operand, by name, with the axes that `vmap` added.
+        implementation: what runs it.
+        reason: why.
+        parts: if `fuse` made this op, what it stands for, such as `("matmul", "bias", "relu")`.
+        source: if `fuse` made it, the file and line that it came from.
+        saved_bytes: the size of the arrays between those parts, which the program no longer has.
     """
 
     op: str

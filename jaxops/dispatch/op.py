@@ -23,10 +23,10 @@ class Signature:
     `captured0`, share the entry of their stem.
 
     Attributes:
-      operands: the labels of each operand, such as `{"x": "... k", "weight": "k n"}`. The first
-        is the op's input, which every call has.
-      results: the labels of each result, such as `("... n",)`.
-      reduced: the labels of the axes that a kernel must see whole.
+        operands: the labels of each operand, such as `{"x": "... k", "weight": "k n"}`. The first
+            is the op's input, which every call has.
+        results: the labels of each result, such as `("... n",)`.
+        reduced: the labels of the axes that a kernel must see whole.
     """
 
     operands: Mapping[str, str]
@@ -46,16 +46,16 @@ class Kernel:
     """A rival to an op's XLA form.
 
     Attributes:
-      name: the `implementation` that asks for it.
-      platform: where it runs, as JAX names platforms when lowering: "cuda", "cpu".
-      version: part of the key of a cached trial.
-      adapt: `(launch, options, **operands) -> results`. Calls `launch` once, with the operands in
-        the kernel's own terms. The three functions below receive the arguments of that call.
-      why_unsupported: `(device, *arguments) -> reason or None`, from shapes and dtypes alone.
-        `device` is None for the interpreter, and when lowering for a platform that is absent.
-      candidates: `(device, *arguments) -> configurations`, best guess first, each with a stable
-        `repr`.
-      run: `(*arguments, config, interpret) -> what adapt expects of launch`.
+        name: the `implementation` that asks for it.
+        platform: where it runs, as JAX names platforms when lowering: "cuda", "cpu".
+        version: part of the key of a cached trial.
+        adapt: `(launch, options, **operands) -> results`. Calls `launch` once, with the operands in
+            the kernel's own terms. The three functions below receive the arguments of that call.
+        why_unsupported: `(device, *arguments) -> reason or None`, from shapes and dtypes alone.
+            `device` is None for the interpreter, and when lowering for a platform that is absent.
+        candidates: `(device, *arguments) -> configurations`, best guess first, each with a stable
+            `repr`.
+        run: `(*arguments, config, interpret) -> what adapt expects of launch`.
     """
 
     name: str
@@ -72,20 +72,20 @@ class Op:
     """One computation, its derivative, and the ways to run it.
 
     Attributes:
-      name: names the primitive, and the op in `explain` and in errors.
-      signature: `(options) -> Signature`.
-      xla: `(options, **operands) -> results`, in plain JAX. It defines the results' types, and it
-        is what a kernel must agree with.
-      jvp: `(call, operands, tangents) -> (results, their tangents)`, where `tangents` holds only
-        those that are not zero. It may bind other ops. None differentiates the XLA form.
-      transpose: for an op that is linear in its operand `tangent`, returns the op that is its
-        transpose. That one takes the same options and operands.
-      transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
-        `(cotangents, *operands, call) -> a cotangent or None for each operand`.
-      kernels: the rivals to the XLA form.
-      sample: `(options, random operands) -> operands`, for an op that cannot be tried on noise.
-      tolerance: `(options) -> relative error` that a trial allows, where that is more than the
-        operands' dtypes suggest.
+        name: names the primitive, and the op in `explain` and in errors.
+        signature: `(options) -> Signature`.
+        xla: `(options, **operands) -> results`, in plain JAX. It defines the results' types, and it
+            is what a kernel must agree with.
+        jvp: `(call, operands, tangents) -> (results, their tangents)`, where `tangents` holds only
+            those that are not zero. It may bind other ops. None differentiates the XLA form.
+        transpose: for an op that is linear in its operand `tangent`, returns the op that is its
+            transpose. That one takes the same options and operands.
+        transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
+            `(cotangents, *operands, call) -> a cotangent or None for each operand`.
+        kernels: the rivals to the XLA form.
+        sample: `(options, random operands) -> operands`, for an op that cannot be tried on noise.
+        tolerance: `(options) -> relative error` that a trial allows, where that is more than the
+            operands' dtypes suggest.
     """
 
     name: str

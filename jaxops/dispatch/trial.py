@@ -33,10 +33,10 @@ class Trial:
     """What a trial found, by contender: "xla", or `str` of a `Candidate`.
 
     Attributes:
-      seconds: the time of one call, for XLA and for each candidate that agreed with it.
-      rejections: why each of the others was dropped.
-      complete: false if time ran out, so that `tune` has more to do.
-      repeatable: false if the outcome was the moment's, such as a lack of memory.
+        seconds: the time of one call, for XLA and for each candidate that agreed with it.
+        rejections: why each of the others was dropped.
+        complete: false if time ran out, so that `tune` has more to do.
+        repeatable: false if the outcome was the moment's, such as a lack of memory.
     """
 
     seconds: dict[str, float] = field(default_factory=dict)

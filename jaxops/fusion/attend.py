@@ -31,8 +31,8 @@ class Attend:
     """See `Logits`. Its operands have the layouts of `jaxops.attention`, and are of rank 4.
 
     Attributes:
-      fill_hides: whether `fill` is far below any score.
-      zeroes_the_masked: whether the masks are the `where` of `jax.nn.softmax`.
+        fill_hides: whether `fill` is far below any score.
+        zeroes_the_masked: whether the masks are the `where` of `jax.nn.softmax`.
     """
 
     dtype: np.dtype

@@ -13,15 +13,15 @@ class FusionConfig:
     would is left as it is.
 
     Attributes:
-      attention: scores, scale, bias, mask, softmax and the product with the values.
-      norm_linear: LayerNorm or RMSNorm, and the matmuls that it feeds.
-      linear: a matmul, with its bias, elementwise chain and residual.
-      softmax: a softmax, with its scale, bias and mask.
-      elementwise: chains of elementwise ops. If off, they neither join a matmul nor are reported.
-      min_ops: the fewest ops in a group. The default leaves a bare matmul alone.
-      max_ops: the most ops in a group.
-      max_extra_operands: the most arrays that a group reads beside its main ones, which are `x`
-        and `weight`, or `query`, `key` and `value`.
+        attention: scores, scale, bias, mask, softmax and the product with the values.
+        norm_linear: LayerNorm or RMSNorm, and the matmuls that it feeds.
+        linear: a matmul, with its bias, elementwise chain and residual.
+        softmax: a softmax, with its scale, bias and mask.
+        elementwise: chains of elementwise ops. If off, they neither join a matmul nor are reported.
+        min_ops: the fewest ops in a group. The default leaves a bare matmul alone.
+        max_ops: the most ops in a group.
+        max_extra_operands: the most arrays that a group reads beside its main ones, which are `x`
+            and `weight`, or `query`, `key` and `value`.
     """
 
     attention: bool = True

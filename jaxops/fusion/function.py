@@ -42,9 +42,9 @@ def fuse(fn: Any = _NO_FUNCTION, config: FusionConfig | None = None) -> Any:
     Array([[3., 0.]], dtype=float32)
 
     Args:
-      fn: a pure function, or a callable pytree such as an Equinox or NNX module. Leave it out to
-        get a decorator: `@fuse(config=...)`.
-      config: what may be rewritten; by default everything.
+        fn: a pure function, or a callable pytree such as an Equinox or NNX module. Leave it out to
+            get a decorator: `@fuse(config=...)`.
+        config: what may be rewritten; by default everything.
     """
     if config is None:
         config = FusionConfig()

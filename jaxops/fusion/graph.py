@@ -48,13 +48,13 @@ class Node:
     """One equation.
 
     Attributes:
-      name: of its primitive; or, for one of JAX's own custom derivatives, of that function.
-      traceback: where the user's code asked for it.
-      scope: its name stack, with those of the dissolved calls around it.
-      within: the function of `jax.nn` that it is part of, if that was a dissolved call.
-      index: its place in program order.
-      body: for one of JAX's own custom derivatives, its result as computed from `inputs` by nodes
-        that are not part of the graph.
+        name: of its primitive; or, for one of JAX's own custom derivatives, of that function.
+        traceback: where the user's code asked for it.
+        scope: its name stack, with those of the dissolved calls around it.
+        within: the function of `jax.nn` that it is part of, if that was a dissolved call.
+        index: its place in program order.
+        body: for one of JAX's own custom derivatives, its result as computed from `inputs` by nodes
+            that are not part of the graph.
     """
 
     name: str

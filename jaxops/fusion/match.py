@@ -48,11 +48,11 @@ class Match:
     """A group of nodes.
 
     Attributes:
-      op: the name of the op that replaces them.
-      parts: what they do, in words.
-      anchor: the node whose source line stands for the group.
-      nodes: in program order. The last one makes the group's only result.
-      replacement: None if they are left to XLA.
+        op: the name of the op that replaces them.
+        parts: what they do, in words.
+        anchor: the node whose source line stands for the group.
+        nodes: in program order. The last one makes the group's only result.
+        replacement: None if they are left to XLA.
     """
 
     op: str

@@ -36,9 +36,9 @@ class Search:
     """The state of the search in one graph.
 
     Attributes:
-      claimed: the nodes that are in a group.
-      pinned: values that a group reads, which no other may swallow.
-      seen: nodes that a pattern has dealt with, by the pattern's name.
+        claimed: the nodes that are in a group.
+        pinned: values that a group reads, which no other may swallow.
+        seen: nodes that a pattern has dealt with, by the pattern's name.
     """
 
     config: FusionConfig
@@ -124,10 +124,10 @@ class Pattern:
     """A kind of group.
 
     Attributes:
-      name: of its switch in `FusionConfig`, and of its near misses.
-      anchors: the names of the nodes at which to look for it.
-      propose: yields ways to rewrite at a node, best first; or raises `Mismatch`. Each way is a
-        list of matches that stand or fall together.
+        name: of its switch in `FusionConfig`, and of its near misses.
+        anchors: the names of the nodes at which to look for it.
+        propose: yields ways to rewrite at a node, best first; or raises `Mismatch`. Each way is a
+            list of matches that stand or fall together.
     """
 
     name: str

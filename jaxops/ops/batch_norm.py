@@ -35,19 +35,21 @@ def batch_norm(
     (Array([1.5], dtype=float32), Array([2.5], dtype=float32))
 
     Args:
-      x: an array with the features along `axis`. The statistics are over all its other axes.
-      scale: `[features]`, or None for ones.
-      offset: `[features]`, or None for zeros.
-      statistics: the running `(mean, variance)`. In training, None starts them at zeros and ones.
-      training: true normalises by the batch's own statistics, and false by `statistics`.
-      momentum: the weight of the old statistics in the new, as in Flax. PyTorch's is one less this.
-      epsilon: added to the variance.
-      axis: the axis of the features, or a tuple of them.
-      axis_name: axes of `shard_map`, `pmap` or `vmap` over which the batch goes on.
-      where: a mask that broadcasts to `x`; only what is true counts towards the statistics.
+        x: an array with the features along `axis`. The statistics are over all its other axes.
+        scale: `[features]`, or None for ones.
+        offset: `[features]`, or None for zeros.
+        statistics: the running `(mean, variance)`. In training, None starts them at zeros and ones.
+        training: true normalises by the batch's own statistics, and false by `statistics`.
+        momentum: the weight of the old statistics in the new, as in Flax. PyTorch's is one less
+            this.
+        epsilon: added to the variance.
+        axis: the axis of the features, or a tuple of them.
+        axis_name: axes of `shard_map`, `pmap` or `vmap` over which the batch goes on.
+        where: a mask that broadcasts to `x`; only what is true counts towards the statistics.
 
     Returns:
-      An array of `x`'s shape and dtype, and the statistics: updated if training, else as they came.
+        An array of `x`'s shape and dtype, and the statistics: updated if training, else as they
+        came.
     """
     x = arguments.rows("batch_norm", x)
     training = arguments.flag("batch_norm", "training", training)

@@ -20,12 +20,12 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     Array([ 3., 12.], dtype=float32)
 
     Args:
-      fn: takes a scalar from each array, and returns a scalar or a pytree of them. It may use
-        `jax.lax.cond`, `while_loop` and `jax.grad`.
-      *arrays: they broadcast against one another.
+        fn: takes a scalar from each array, and returns a scalar or a pytree of them. It may use
+            `jax.lax.cond`, `while_loop` and `jax.grad`.
+        *arrays: they broadcast against one another.
 
     Returns:
-      Arrays of the broadcast shape, each in the dtype that `fn` gives for the dtypes of `arrays`.
+        Arrays of the broadcast shape, each in the dtype that `fn` gives for the dtypes of `arrays`.
     """
     if not callable(fn):
         raise TypeError(f"elementwise: `fn` is {fn!r}, but must be a function, such as jnp.add.")

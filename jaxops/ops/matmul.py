@@ -31,16 +31,16 @@ def matmul(
     (5, 4, 2, 6)
 
     Args:
-      a: `[..., m, k]`, or `[k]`.
-      b: `[..., k, n]`, or `[k]`. The leading axes broadcast against those of `a`.
-      precision: as in `jax.lax.dot_general`.
-      compute_dtype: what both are cast to. By default `a.dtype`, if that is floating point and `b`
-        is not complex, and otherwise what the two promote to.
-      out_dtype: by default that same dtype, with integers widened to 32 bits.
-      implementation: "xla", "pallas", "interpret", or None for the fastest.
+        a: `[..., m, k]`, or `[k]`.
+        b: `[..., k, n]`, or `[k]`. The leading axes broadcast against those of `a`.
+        precision: as in `jax.lax.dot_general`.
+        compute_dtype: what both are cast to. By default `a.dtype`, if that is floating point and
+            `b` is not complex, and otherwise what the two promote to.
+        out_dtype: by default that same dtype, with integers widened to 32 bits.
+        implementation: "xla", "pallas", "interpret", or None for the fastest.
 
     Returns:
-      `[..., m, n]`, less the axis that a vector does not have.
+        `[..., m, n]`, less the axis that a vector does not have.
     """
     implementation = dispatch.requested(MATMUL, implementation)
     a, b = arguments.array("matmul", "a", a), arguments.array("matmul", "b", b)

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from jaxops.batching.arguments import check_choice
 from jaxops.text.post_processors import Part, PostProcessor
 
 Side = Literal["right", "left"]
@@ -26,18 +27,13 @@ def check_integer(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _check_choice(name: str, value: Any, kind: Any) -> None:
-    if value not in get_args(kind):
-        raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
-
-
 @dataclasses.dataclass(frozen=True)
 class Padding:
     side: Side
     id: int
 
     def __post_init__(self) -> None:
-        _check_choice("padding_side", self.side, Side)
+        check_choice("padding_side", self.side, get_args(Side))
         check_integer("pad_id", self.id, -(1 << 31))
 
 
@@ -52,8 +48,8 @@ class Layout:
     words_are_given: bool
 
     def __post_init__(self) -> None:
-        _check_choice("truncation", self.truncation, Truncation)
-        _check_choice("truncation_side", self.truncation_side, Side)
+        check_choice("truncation", self.truncation, get_args(Truncation))
+        check_choice("truncation_side", self.truncation_side, get_args(Side))
         if self.truncation == "only_second" and not self.is_pair:
             raise ValueError("truncation='only_second' needs a second sequence, but none was given")
         if (

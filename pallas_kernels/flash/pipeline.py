@@ -86,7 +86,7 @@ class Consumer:
         """Run `body` on accumulators that hold `sums`, and on fresh ones of `more_types`.
 
         Returns:
-          The new sums, once every product has finished, and what `body` returned.
+            The new sums, once every product has finished, and what `body` returned.
         """
         panels, structure = jax.tree.flatten(sums)
 

@@ -20,15 +20,15 @@ class Problem:
     Every operand after the first three may have size 1 along its batch axis.
 
     Attributes:
-      query: `[batch, queries, heads, size]`.
-      key: `[batch, keys, key heads, size]`.
-      value: like `key`. It must be finite even where hidden, as must `key` and `query` for the
-        backward kernel: a weight of zero does not keep a NaN out of a product.
-      bias: of rank 4; broadcasts to `[batch, heads, queries, keys]`, as does the boolean `mask`.
-      query_offset: `int32[batch]`, as are `query_lengths` and `key_lengths`.
-      query_segments: `int32[batch, queries]`, given together with `key_segments`.
-      before: how many keys a query sees before its own position; None for all.
-      after: the same after it. Causal attention has 0.
+        query: `[batch, queries, heads, size]`.
+        key: `[batch, keys, key heads, size]`.
+        value: like `key`. It must be finite even where hidden, as must `key` and `query` for the
+            backward kernel: a weight of zero does not keep a NaN out of a product.
+        bias: of rank 4; broadcasts to `[batch, heads, queries, keys]`, as does the boolean `mask`.
+        query_offset: `int32[batch]`, as are `query_lengths` and `key_lengths`.
+        query_segments: `int32[batch, queries]`, given together with `key_segments`.
+        before: how many keys a query sees before its own position; None for all.
+        after: the same after it. Causal attention has 0.
     """
 
     query: Any
@@ -66,11 +66,11 @@ class FlashConfig:
     """One schedule.
 
     Attributes:
-      consumers: the warpgroups that multiply, each on 64 rows of the block's own sequence.
-      columns: the rows of the other sequence in one step.
-      stages: the steps that shared memory holds.
-      take_turns: whether two consumers alternate on the tensor cores, so that the products of one
-        run during the softmax of the other.
+        consumers: the warpgroups that multiply, each on 64 rows of the block's own sequence.
+        columns: the rows of the other sequence in one step.
+        stages: the steps that shared memory holds.
+        take_turns: whether two consumers alternate on the tensor cores, so that the products of one
+            run during the softmax of the other.
     """
 
     consumers: int

@@ -95,10 +95,10 @@ class Place:
     """One block's share of a sweep. Row `r` sees the columns from `r + low` to `r + high`.
 
     Attributes:
-      head: of the own sequence.
-      row: the block's first.
-      first: the first step that may hold anything visible.
-      count: how many steps follow from there, for each head of the other sequence. At least 1.
+        head: of the own sequence.
+        row: the block's first.
+        first: the first step that may hold anything visible.
+        count: how many steps follow from there, for each head of the other sequence. At least 1.
     """
 
     sweep: Sweep

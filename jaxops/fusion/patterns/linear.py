@@ -76,8 +76,8 @@ def matches_of(
     """`product` with each epilogue that it could have, longest first.
 
     Args:
-      normed: a norm that is to be part of the op.
-      taken: nodes that are about to be claimed.
+        normed: a norm that is to be part of the op.
+        taken: nodes that are about to be claimed.
     """
     dtype, out_dtype = product.dtype, product.result.dtype
     wide = accumulator_dtype(dtype)

@@ -36,7 +36,7 @@ class Chain(NamedTuple):
     """What follows `start`. Nothing outside needs any of its values but `result`.
 
     Attributes:
-      views: of the result of each node, in program order.
+        views: of the result of each node, in program order.
     """
 
     start: View

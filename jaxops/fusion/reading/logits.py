@@ -47,11 +47,11 @@ class Logits:
     """`where(conditions, scale * capped(scores * scales) + biases, fill)`.
 
     Attributes:
-      scales: arrays, each with whether it divides.
-      inner_scale: if there is a cap, `capped(x)` is `tanh(inner_scale * x)`.
-      biases: arrays, each with a factor.
-      bias_sum_dtype: the half-precision dtype in which a bias is added, if one is.
-      fill: None if nothing is masked.
+        scales: arrays, each with whether it divides.
+        inner_scale: if there is a cap, `capped(x)` is `tanh(inner_scale * x)`.
+        biases: arrays, each with a factor.
+        bias_sum_dtype: the half-precision dtype in which a bias is added, if one is.
+        fill: None if nothing is masked.
     """
 
     scales: list[tuple[View, bool]] = field(default_factory=list)

@@ -70,29 +70,30 @@ def attention(  # type: ignore[misc]  # The overloads leave the keywords to be l
     Array([2., 3., 9.], dtype=float32)
 
     Args:
-      query: `[batch, queries, heads, head size]`. All arguments may leave out the batch axis.
-      key: `[batch, keys, key heads, head size]`. Consecutive query heads share a key head.
-      value: shaped like `key`.
-      bias: added to the logits; broadcasts to `[batch, heads, queries, keys]`. `-inf` hides.
-      mask: boolean or integer, and broadcasts like `bias`. True means keep.
-      scale: a scalar; by default `head size ** -0.5`.
-      is_causal: a query sees no key past its own position.
-      query_seq_lengths: `[batch]`. Queries from there on are padding, and see nothing.
-      key_value_seq_lengths: `[batch]`. Keys from there on are padding.
-      local_window_size: `(left, right)`, or one integer for both: how many keys a query sees on
-        each side of its own position.
-      segment_ids: `[batch, length]`, or a `(query, key)` pair. Positions attend within equal ids.
-        A negative id sees nothing and is seen by none.
-      query_offset: the position of the first query among the keys, for `is_causal` and
-        `local_window_size`. A scalar or `[batch]`, which may be traced.
-      soft_cap: turns each scaled product `x` into `soft_cap * tanh(x / soft_cap)`, before the bias.
-      precision: of the matrix products, as in `jax.lax.dot`.
-      return_residual: also return the log-sum-exp of each query's logits.
-      implementation: "xla", "pallas", "interpret", "cudnn", or None for the fastest.
+        query: `[batch, queries, heads, head size]`. All arguments may leave out the batch axis.
+        key: `[batch, keys, key heads, head size]`. Consecutive query heads share a key head.
+        value: shaped like `key`.
+        bias: added to the logits; broadcasts to `[batch, heads, queries, keys]`. `-inf` hides.
+        mask: boolean or integer, and broadcasts like `bias`. True means keep.
+        scale: a scalar; by default `head size ** -0.5`.
+        is_causal: a query sees no key past its own position.
+        query_seq_lengths: `[batch]`. Queries from there on are padding, and see nothing.
+        key_value_seq_lengths: `[batch]`. Keys from there on are padding.
+        local_window_size: `(left, right)`, or one integer for both: how many keys a query sees on
+            each side of its own position.
+        segment_ids: `[batch, length]`, or a `(query, key)` pair. Positions attend within equal ids.
+            A negative id sees nothing and is seen by none.
+        query_offset: the position of the first query among the keys, for `is_causal` and
+            `local_window_size`. A scalar or `[batch]`, which may be traced.
+        soft_cap: turns each scaled product `x` into `soft_cap * tanh(x / soft_cap)`, before the
+            bias.
+        precision: of the matrix products, as in `jax.lax.dot`.
+        return_residual: also return the log-sum-exp of each query's logits.
+        implementation: "xla", "pallas", "interpret", "cudnn", or None for the fastest.
 
     Returns:
-      An array like `query`. With `return_residual`, that and `[batch, queries, heads]` in at least
-      float32, which is `-inf` for a query that sees nothing and has no gradient.
+        An array like `query`. With `return_residual`, that and `[batch, queries, heads]` in at
+        least float32, which is `-inf` for a query that sees nothing and has no gradient.
     """
     implementation = dispatch.requested(ATTENTION, implementation)
     given_query = arguments.float_array("attention", "query", query)

@@ -25,7 +25,7 @@ class Block:
     """`size` positions from `start`. A `start` of None means the whole sequence.
 
     Attributes:
-      first_new: where the block before this one ended, if blocks can overlap.
+        first_new: where the block before this one ended, if blocks can overlap.
     """
 
     size: Any

@@ -133,8 +133,8 @@ def _replay(
     """What a derivative recovers from the log-sum-exp.
 
     Returns:
-      The strip's queries; a function from a tile to its attention weights; and one that zeroes the
-      rows of queries that see nothing.
+        The strip's queries; a function from a tile to its attention weights; and one that zeroes
+        the rows of queries that see nothing.
     """
     residual = strip.take_column("residual")
     may_be_blind = Visibility(strip.options, strip.operands).may_blind_queries

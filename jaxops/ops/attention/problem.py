@@ -33,13 +33,13 @@ class AttentionOptions:
     """The static arguments.
 
     Attributes:
-      scale: of the products of queries and keys.
-      soft_cap: the bound on the scaled products, if any.
-      before: how many keys before its own position a query sees; None for all.
-      after: the same after it. Causal attention has 0.
-      precision: of every matrix product.
-      residual: whether the forward op returns the log-sum-exp too.
-      bias_gradient: whether the backward op returns the gradient of the bias too.
+        scale: of the products of queries and keys.
+        soft_cap: the bound on the scaled products, if any.
+        before: how many keys before its own position a query sees; None for all.
+        after: the same after it. Causal attention has 0.
+        precision: of every matrix product.
+        residual: whether the forward op returns the log-sum-exp too.
+        bias_gradient: whether the backward op returns the gradient of the bias too.
     """
 
     scale: float
@@ -62,7 +62,7 @@ class FilledOptions(AttentionOptions):
     A hidden key keeps whatever weight `fill` earns it, and a bias of `-inf` is only added.
 
     Attributes:
-      bias_sum_dtype: the half-precision dtype in which the bias is added, if it is.
+        bias_sum_dtype: the half-precision dtype in which the bias is added, if it is.
     """
 
     hidden_logit: float = -math.inf

@@ -43,7 +43,7 @@ class Strip:
     """A block of queries against every key.
 
     Attributes:
-      needed: for each block of keys, whether these queries may see any of it. None for all.
+        needed: for each block of keys, whether these queries may see any of it. None for all.
     """
 
     options: AttentionOptions

@@ -33,22 +33,22 @@ def conv2d(
     (8, 16, 16, 16)
 
     Args:
-      x: `[..., height, width, channels]`, or `[..., channels, height, width]` for "NCHW".
-      kernel: `[height, width, channels / groups, out]`, whatever `layout` is.
-      bias: `[out]`.
-      stride: one for both axes, or `(height, width)`.
-      padding: "SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", one size for all sides,
-        `(height, width)`, or `((top, bottom), (left, right))`.
-      dilation: the spacing of the kernel's taps: one for both axes, or `(height, width)`.
-      groups: splits the channels and the outputs alike. As many as the channels is depthwise.
-      layout: "NHWC" or "NCHW", of `x` and of the result.
-      kernel_layout: "HWIO", or "OIHW" for PyTorch's `[out, channels / groups, height, width]`.
-      activation: any elementwise function. It receives float32 (float64 for a float64 product).
-      precision: a `jax.lax.Precision` or its name.
-      compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
+        x: `[..., height, width, channels]`, or `[..., channels, height, width]` for "NCHW".
+        kernel: `[height, width, channels / groups, out]`, whatever `layout` is.
+        bias: `[out]`.
+        stride: one for both axes, or `(height, width)`.
+        padding: "SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", one size for all sides,
+            `(height, width)`, or `((top, bottom), (left, right))`.
+        dilation: the spacing of the kernel's taps: one for both axes, or `(height, width)`.
+        groups: splits the channels and the outputs alike. As many as the channels is depthwise.
+        layout: "NHWC" or "NCHW", of `x` and of the result.
+        kernel_layout: "HWIO", or "OIHW" for PyTorch's `[out, channels / groups, height, width]`.
+        activation: any elementwise function. It receives float32 (float64 for a float64 product).
+        precision: a `jax.lax.Precision` or its name.
+        compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
 
     Returns:
-      An array of `x`'s dtype and layout, with `out` channels.
+        An array of `x`'s dtype and layout, with `out` channels.
     """
     geometry = Geometry.of(stride, padding, dilation, groups, layout, kernel_layout)
     x = arguments.float_array("conv2d", "x", x)

@@ -41,20 +41,20 @@ def linear(
     Array([3., 0.], dtype=float32)
 
     Args:
-      x: `[..., in]`.
-      weight: `[in, out]`.
-      bias: `[out]`.
-      activation: any elementwise function, such as `jax.nn.gelu`. It receives float32 (float64 for
-        a float64 product). Arrays that it closes over get gradients.
-      residual: broadcasts to `[..., out]`.
-      transpose_weight: take `weight` as `[out, in]`, which is PyTorch's layout.
-      precision: as in `jax.lax.dot_general`.
-      compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
-      out_dtype: by default `x.dtype`.
-      implementation: "xla", "pallas", "interpret", or None for the fastest.
+        x: `[..., in]`.
+        weight: `[in, out]`.
+        bias: `[out]`.
+        activation: any elementwise function, such as `jax.nn.gelu`. It receives float32 (float64
+            for a float64 product). Arrays that it closes over get gradients.
+        residual: broadcasts to `[..., out]`.
+        transpose_weight: take `weight` as `[out, in]`, which is PyTorch's layout.
+        precision: as in `jax.lax.dot_general`.
+        compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
+        out_dtype: by default `x.dtype`.
+        implementation: "xla", "pallas", "interpret", or None for the fastest.
 
     Returns:
-      `[..., out]`.
+        `[..., out]`.
     """
     return _apply(
         LINEAR,

@@ -20,7 +20,7 @@ def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activatio
     """Split `function` into an `Activation` and its captured operands, each of `y`'s rank.
 
     Raises:
-      NotElementwise: if it has the right result but cannot be an epilogue.
+        NotElementwise: if it has the right result but cannot be an epilogue.
     """
 
     def inlined(y: jax.Array) -> Any:

@@ -47,10 +47,10 @@ class Activation:
     """An elementwise function `(y, *captured)`. Two are equal if they compute the same values.
 
     Attributes:
-      steps: its primitives, with no shapes in them.
-      result: which value it returns.
-      as_traced: the same function with its custom derivatives intact, which works only on the
-        types that it was traced with.
+        steps: its primitives, with no shapes in them.
+        result: which value it returns.
+        as_traced: the same function with its custom derivatives intact, which works only on the
+            types that it was traced with.
     """
 
     steps: tuple[_Step, ...]
@@ -68,7 +68,7 @@ class Activation:
         """From the equations that make `result` of `inputs`: `y`, then the captured variables.
 
         Raises:
-          NotElementwise: if one of them is not.
+            NotElementwise: if one of them is not.
         """
         sources: dict[Any, Any] = {variable: index for index, variable in enumerate(inputs)}
         steps: list[_Step] = []

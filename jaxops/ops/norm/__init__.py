@@ -30,13 +30,13 @@ def layer_norm(
     Array([-1.,  1.], dtype=float32)
 
     Args:
-      x: `[..., features]`.
-      scale: `[features]`, or None for ones.
-      offset: `[features]`, or None for zeros.
-      epsilon: added to the variance.
+        x: `[..., features]`.
+        scale: `[features]`, or None for ones.
+        offset: `[features]`, or None for zeros.
+        epsilon: added to the variance.
 
     Returns:
-      An array of `x`'s shape and dtype.
+        An array of `x`'s shape and dtype.
     """
     return _apply(_LAYER_NORM, x, scale, offset, epsilon)
 
@@ -50,13 +50,13 @@ def rms_norm(x: ArrayLike, scale: ArrayLike | None = None, *, epsilon: float = 1
     Array([-1.,  1.], dtype=float32)
 
     Args:
-      x: `[..., features]`.
-      scale: `[features]`, or None for ones. Where a checkpoint stores it less one, as Gemma's do,
-        pass `1 + scale`.
-      epsilon: added to the mean square.
+        x: `[..., features]`.
+        scale: `[features]`, or None for ones. Where a checkpoint stores it less one, as Gemma's do,
+            pass `1 + scale`.
+        epsilon: added to the mean square.
 
     Returns:
-      An array of `x`'s shape and dtype.
+        An array of `x`'s shape and dtype.
     """
     return _apply(_RMS_NORM, x, scale, None, epsilon)
 

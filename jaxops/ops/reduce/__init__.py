@@ -31,16 +31,17 @@ def reduce(
     Array(-1., dtype=float32)
 
     Args:
-      x: an array of numbers or booleans.
-      op: "sum", "mean", "max", "min", "var", "std", or an elementwise function of two arrays. That
-        must be associative; it need not commute, nor have an identity.
-      axis: an axis, a tuple of axes, or None for all.
-      where: a mask that broadcasts to `x`; true means keep. The rest, even NaN, reaches neither
-        the result nor its gradient. Where nothing is kept the result is `initial`, or else zero.
-      keepdims: keep the reduced axes, with size 1.
-      initial: a scalar that counts as one more entry, before the first. Not for "mean", "var" and
-        "std".
-      ddof: "var" and "std" divide by the count less this, and are zero if that is not positive.
+        x: an array of numbers or booleans.
+        op: "sum", "mean", "max", "min", "var", "std", or an elementwise function of two arrays.
+            That must be associative; it need not commute, nor have an identity.
+        axis: an axis, a tuple of axes, or None for all.
+        where: a mask that broadcasts to `x`; true means keep. The rest, even NaN, reaches neither
+            the result nor its gradient. Where nothing is kept the result is `initial`, or else
+            zero.
+        keepdims: keep the reduced axes, with size 1.
+        initial: a scalar that counts as one more entry, before the first. Not for "mean", "var" and
+            "std".
+        ddof: "var" and "std" divide by the count less this, and are zero if that is not positive.
     """
     if not callable(op) and not (isinstance(op, str) and op in NAMES):
         error = ValueError if isinstance(op, str) else TypeError

@@ -34,16 +34,16 @@ def softmax(
     Array([0.5, 0. , 0.5], dtype=float32)
 
     Args:
-      x: the logits. Half precision is reduced in float32.
-      axis: the axis or axes that sum to one; None for all of them.
-      where: a boolean or integer mask that broadcasts against `x`. True means keep.
-      scale: a number, or an array that broadcasts against `x`.
-      bias: an array that broadcasts against `x`.
-      is_causal: for `x` of `[..., queries, keys]`, keep only `key <= query`.
-      implementation: "xla", "pallas", "interpret", or None for the fastest.
+        x: the logits. Half precision is reduced in float32.
+        axis: the axis or axes that sum to one; None for all of them.
+        where: a boolean or integer mask that broadcasts against `x`. True means keep.
+        scale: a number, or an array that broadcasts against `x`.
+        bias: an array that broadcasts against `x`.
+        is_causal: for `x` of `[..., queries, keys]`, keep only `key <= query`.
+        implementation: "xla", "pallas", "interpret", or None for the fastest.
 
     Returns:
-      An array of `x`'s dtype.
+        An array of `x`'s dtype.
     """
     return _apply(SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
 

@@ -24,11 +24,11 @@ class SoftmaxOptions:
     """The static arguments.
 
     Attributes:
-      axes: the reduced axes, sorted and negative.
-      log: whether this is log-softmax.
-      scale: the scale, unless that is an operand.
-      queries: for a causal call, the number of queries before any sharding. The operand
-        `positions`, `int32[..., queries, 1]`, then tells a shard which of them it holds.
+        axes: the reduced axes, sorted and negative.
+        log: whether this is log-softmax.
+        scale: the scale, unless that is an operand.
+        queries: for a causal call, the number of queries before any sharding. The operand
+            `positions`, `int32[..., queries, 1]`, then tells a shard which of them it holds.
     """
 
     axes: tuple[int, ...]

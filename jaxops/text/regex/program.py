@@ -46,8 +46,8 @@ class Program:
     """The instructions of one expression.
 
     Attributes:
-      start: the first instruction.
-      sets: the sets of characters that it tests, each with its index.
+        start: the first instruction.
+        sets: the sets of characters that it tests, each with its index.
     """
 
     def __init__(self, node: Node) -> None:
