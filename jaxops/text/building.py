@@ -13,6 +13,7 @@ from jaxops.text.files.spec import Spec
 from jaxops.text.models.vocab import MAX_ID, Model, check_sizes
 from jaxops.text.normalizers import bert
 from jaxops.text.normalizers.on_host import normalize_strings
+from jaxops.text.normalizers.prepend import Prepend
 from jaxops.text.pipeline import Pipeline
 from jaxops.text.pre_tokenizers import words
 from jaxops.text.pre_tokenizers.byte_level import SpellBytes
@@ -51,14 +52,18 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
         tokens[token.id] = text
     special = {token.content for token in added if token.special}
 
+    if model.reads_bytes:
+        splitting = splitting[:-1]
+    inserts = any(isinstance(stage, Prepend | Metaspace | SpellBytes) for stage in splitting)
     pipeline = Pipeline(
         added=extractors[0],
         normalizers=normalizing,
         added_after_normalizing=extractors[1],
-        pre_tokenizers=splitting[:-1] if model.reads_bytes else splitting,
+        pre_tokenizers=splitting,
         model=model.stage,
         spaces=_outer_spaces(tokens) if post_processor.trim_offsets else None,
         needs_origins=any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting),
+        may_grow=bool(normalizing) or inserts,
     )
     bos, eos, pad = (config.token_id(role, ids, special) for role in ("bos", "eos", "pad"))
     tokenizer = Tokenizer(

@@ -128,7 +128,7 @@ def tokenize_texts(
     platform = _platform_of(device)
     # XLA runs each call on about one core.
     workers = core_count() if platform == "cpu" else _FEEDERS
-    planner = Planner(texts, _USUAL_SIZE[platform], batch_size, workers, like)
+    planner = Planner(texts, _USUAL_SIZE[platform], batch_size, workers, like, pipeline.may_grow)
     pipeline, program = _on_device(pipeline, device), _program(platform)
     parts: dict[int, HostFields] = {}
     starts, stops = np.zeros((2, len(texts)), np.int64)

@@ -35,6 +35,7 @@ class Pipeline:
     model: Stage
     spaces: Array | None  # int32[ids, 3]: leading spaces, trailing ones, and 1 if that is all
     needs_origins: bool = static()  # Some stage asks where its text came from.
+    may_grow: bool = static(default=True)  # Some stage can lengthen text.
 
     def run(
         self, rows: jax.Array, max_width: int, *, split_special_tokens: bool, offsets: bool

@@ -28,12 +28,18 @@ class Chunk(NamedTuple):
 class Planner:
     """Hands out chunks. It encodes texts only as they are needed, while other threads compute.
 
-    Normalizing can lengthen text. Chunks leave room for that, and more of it once one has proved
-    too full, whose texts are then handed out again.
+    Normalizing can lengthen text. If it `may_grow`, chunks leave room for that, and more of it once
+    one has proved too full, whose texts are then handed out again.
     """
 
     def __init__(
-        self, texts: list[Any], usual_size: int, batch_size: int | None, workers: int, like: int
+        self,
+        texts: list[Any],
+        usual_size: int,
+        batch_size: int | None,
+        workers: int,
+        like: int,
+        may_grow: bool,
     ) -> None:
         """`texts` are all strings, or all bytes. `workers` threads could take chunks.
 
@@ -45,7 +51,7 @@ class Planner:
         self.characters = _offsets(texts)
         self.offsets = np.zeros_like(self.characters)
         self.pending = collections.deque([(0, len(texts), 1.0)])
-        self.growth = 1.02
+        self.growth = 1.02 if may_grow else 1.0
         self.lock = threading.Lock()
 
         sample = [text[:1024] for text in texts[:: -(-len(texts) // _SAMPLES)]]

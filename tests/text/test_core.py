@@ -9,7 +9,7 @@ import pytest
 
 from jaxops.text.added_tokens import follow_chain
 from jaxops.text.core import scans, utf8
-from jaxops.text.core.arrays import put, schedule_for, take
+from jaxops.text.core.arrays import any_true, put, schedule_for, take
 from jaxops.text.core.native import native_loop
 from jaxops.text.core.rewrite import KEEP, pool_of, rewrite
 from jaxops.text.core.stream import GAP, Stream
@@ -149,6 +149,31 @@ def test_character_table_over_all_of_unicode(run):
     np.testing.assert_array_equal(
         found, np.append(np.repeat(points.clip(0, 0x100000), sizes), [-1] * 32)
     )
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32])
+def test_a_character_table_with_few_steps_in_ascii(dtype, run):
+    values = np.zeros(CODE_POINTS, dtype)
+    for first, stop, value in [
+        (0, 1, 3),
+        (65, 91, 2),
+        (91, 92, 1),
+        (127, 130, 4),
+        (0x4E2D, 0x4E2E, 5),
+    ]:
+        values[first:stop] = value
+    table, characters = CharacterTable.build(values, marker=7), [*map(chr, range(160)), *"中文"]
+    data = "".join(characters).encode() + bytes(range(utf8.FIRST_MARKER, 256))
+    expected = [values[ord(each)] for each in characters for _ in each.encode()]
+    found = run(CharacterTable.of_bytes, table, np.frombuffer(data.ljust(224, b"\xff"), np.uint8))
+    assert table.ascii_steps
+    np.testing.assert_array_equal(found, np.array((expected + [7] * 32)[:224], dtype), strict=True)
+
+
+@pytest.mark.parametrize("size", [1, 24, 96])
+def test_any_true_sees_every_position(size, run):
+    masks = np.eye(size + 1, size, dtype=bool)
+    assert run(jax.vmap(any_true), masks).tolist() == [True] * size + [False]
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000])

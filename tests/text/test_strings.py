@@ -103,6 +103,14 @@ def test_batch_size_and_device(chunk_sizes):
     assert (found.ids[:, 0].tolist(), len(chunk_sizes)) == ([1, 2] * 5, 3)
 
 
+@pytest.mark.parametrize(("normalizer", "count"), [(None, 2), ("NFKD", 3)])
+def test_chunks_leave_room_only_for_text_that_may_grow(normalizer, count, chunk_sizes, monkeypatch):
+    monkeypatch.setattr(chunks, "core_count", lambda: 1)
+    found = text.tokenize(tiny(normalizer), ["a b"] * 2040)
+    assert found.ids.tolist() == [[1, 2]] * 2040
+    assert chunk_sizes == [planner.CHUNK_SIZES[0]] * count
+
+
 def test_text_that_grows_elevenfold_is_whole():
     found = text.tokenize(tiny("NFKD"), ["a", "ﷺ" * 600 + " b", *["ﷺ"] * 400])
     assert found.lengths.tolist() == [1, 1802, *[4] * 400]

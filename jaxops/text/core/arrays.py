@@ -111,7 +111,10 @@ def fold(combine: Callable[[Any, Any], Any], array: jax.Array) -> jax.Array:
 
 def any_true(mask: jax.Array) -> jax.Array:
     """`mask.any()` over a stream, in a form that XLA:CPU compiles ten times as fast."""
-    return mask.astype(jnp.uint8).reshape(-1, math.gcd(mask.size, 1024)).max(axis=0).max() > 0
+    if not on_cpu():
+        return mask.any()
+    folded = once(fold(lax.bitwise_or, mask.reshape(math.gcd(mask.size, 16), -1)))
+    return folded.astype(jnp.uint8).reshape(-1, math.gcd(folded.size, 1024)).max(axis=0).max() > 0
 
 
 def indices(size: int) -> jax.Array:

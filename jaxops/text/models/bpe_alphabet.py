@@ -85,12 +85,13 @@ class ByteAlphabet:
     """The usual case, which needs no array of symbols: a byte alone says what its symbol is."""
 
     ids: Array  # int32[256]
-    cuts: Array  # bool[256 * 256], by two bytes
+    cuts: Array  # int32[256 * 256], by two bytes: 1 or 0. A CPU gathers no booleans in parallel.
 
     @classmethod
     def build(cls, ids: np.ndarray, may_join: np.ndarray) -> "ByteAlphabet":
         left, right = ids[:, None], ids[None]
-        return cls(ids, ((left >= 0) & (right >= 0) & ~may_join[pair_hash(left, right)]).ravel())
+        cuts = (left >= 0) & (right >= 0) & ~may_join[pair_hash(left, right)]
+        return cls(ids, cuts.astype(np.int32).ravel())
 
     def read(self, stream: Stream) -> Symbols:
         def symbol_at(positions: jax.Array) -> jax.Array:
@@ -98,4 +99,4 @@ class ByteAlphabet:
 
         byte = neighbours(stream.data, GAP)
         cuts = take(self.cuts, byte(-1).astype(jnp.int32) << 8 | byte(0).astype(jnp.int32))
-        return Symbols(symbol_at, once(cuts))
+        return Symbols(symbol_at, once(cuts.astype(bool)))
