@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _BYTE_OF_LETTER = np.full(ord(max(ALPHABET)) + 2, -1, np.int16)
 _BYTE_OF_LETTER[list(map(ord, ALPHABET))] = range(256)
 
 
-def are_shown(kinds: Array, skip_special_tokens: bool) -> Array:
+def are_shown(kinds: Any, skip_special_tokens: bool) -> Any:
     """Whether tokens of these kinds give any text."""
     return kinds == ORDINARY if skip_special_tokens else kinds != ABSENT
 
