@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.plan import Buffer, MatmulConfig, run_grid, shared_buffers
-from pallas_kernels.matmul.problem import SWIZZLE_BYTES, Problem
+from pallas_kernels.matmul.problem import SWIZZLE_BYTES, Extent, Problem
 from pallas_kernels.mosaic import Frame, Ref, divide, row_layout, swizzled
 from pallas_kernels.support import ceil_div, itemsize
 
@@ -80,7 +80,6 @@ def banded_order(index: jax.Array, down: int, across: int, band: int) -> tuple[j
 
 def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, Any]:
     buffers = shared_buffers(problem, config)
-    fetched = [name for name in problem.epilogue_operands if name in buffers]
 
     def allocate(name: str, buffer: Buffer) -> Any:
         if name in ("x", "weight"):
@@ -99,10 +98,11 @@ def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> di
         name: plgpu.Barrier(num_arrivals=count, num_barriers=config.stages)
         for name, count in arrivals.items()
     }
-    if fetched:
-        barriers["slab_loaded"] = plgpu.Barrier(
-            num_arrivals=len(fetched), num_barriers=2 * config.consumers
-        )
+    for name, extent, count in (("slab", Extent.BOTH, 2), ("vectors", Extent.COLUMNS, 1)):
+        if fetched := problem.epilogue_names(extent):
+            barriers[f"{name}_loaded"] = plgpu.Barrier(
+                num_arrivals=len(fetched), num_barriers=count * config.consumers
+            )
     return {
         "shared": {n: allocate(n, buffer) for n, buffer in buffers.items()},
         "barriers": barriers,

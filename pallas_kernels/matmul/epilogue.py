@@ -13,7 +13,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.activation import apply_to_tile
 from pallas_kernels.matmul.block import Block
-from pallas_kernels.matmul.plan import VECTOR_BOX
 from pallas_kernels.matmul.problem import Extent
 from pallas_kernels.matmul.producer import fetch
 from pallas_kernels.mosaic import Ref, columns_of, store
@@ -33,13 +32,20 @@ class Epilogue:
         return self.block.config.columns // self.block.config.slab
 
     def prefetch(self) -> None:
-        """Start on the first operands, which then arrive during the product."""
+        """Start on the vectors and the first slabs, which then arrive during the product."""
+        block = self.block
+        for name in block.problem.epilogue_names(Extent.COLUMNS):
+            source = block.arrays[name].at[pl.ds(self.column, block.config.columns)]
+            loaded = block.barriers["vectors_loaded"].at[self.consumer]
+            fetch(source, block.shared[name].at[self.consumer], loaded)
         for slab in range(min(self.slabs, 2)):
             self._fetch_operands(slab)
 
     def write(self, product: jax.Array) -> None:
         """Finish and store the float32 `[rows, columns]` product."""
         block, width = self.block, self.block.config.slab
+        if "vectors_loaded" in block.barriers:
+            plgpu.barrier_wait(block.barriers["vectors_loaded"].at[self.consumer])
         for slab in range(self.slabs):
             if "slab_loaded" in block.barriers:
                 plgpu.barrier_wait(self._loaded(slab))
@@ -61,20 +67,15 @@ class Epilogue:
             y += bias.astype(jnp.float32)
         if problem.activation is not None:
             y = apply_to_tile(problem.activation, y, *operands.values())
-            y = plgpu.layout_cast(
-                y, self.block.frame(self.block.config.slab).layout
-            )  # It may be constant.
+            frame = self.block.frame(self.block.config.slab)
+            y = plgpu.layout_cast(y, frame.layout)  # It may be constant.
         if residual is not None:
             y += residual.astype(jnp.float32)
         return y
 
     def _fetch_operands(self, slab: int) -> None:
-        for name, operand in self.block.problem.epilogue_operands.items():
-            if Extent.of(operand) is Extent.BOTH:
-                fetch(self._window(name, slab), self._buffer(name, slab), self._loaded(slab))
-            elif Extent.of(operand) is Extent.COLUMNS:
-                source = self.block.arrays[name].at[pl.ds(self._first_column(slab), VECTOR_BOX)]
-                fetch(source, self._buffer(name, slab), self._loaded(slab))
+        for name in self.block.problem.epilogue_names(Extent.BOTH):
+            fetch(self._window(name, slab), self._buffer(name, slab), self._loaded(slab))
 
     def _load(self, name: str, slab: int) -> jax.Array:
         """An operand, broadcast over the slab."""
@@ -87,17 +88,15 @@ class Epilogue:
             case Extent.ROWS:
                 value = frame.spread(frame.load_vector(array.at[pl.ds(self.row, rows)], 0), 0)
             case Extent.COLUMNS:
-                value = frame.spread(frame.load_vector(self._buffer(name, slab).at[:columns], 1), 1)
+                own = self.block.shared[name].at[self.consumer, pl.ds(slab * columns, columns)]
+                value = frame.spread(frame.load_vector(own, 1), 1)
             case Extent.BOTH:
                 value = frame.load(self._buffer(name, slab))
         return value != 0 if operand.dtype == jnp.bool_ else value
 
-    def _first_column(self, slab: int) -> jax.Array:
-        return self.column + slab * self.block.config.slab
-
     def _window(self, name: str, slab: int) -> Ref:
         rows = pl.ds(self.row, self.block.config.rows)
-        columns = pl.ds(self._first_column(slab), self.block.config.slab)
+        columns = pl.ds(self.column + slab * self.block.config.slab, self.block.config.slab)
         return self.block.arrays[name].at[rows, columns]
 
     def _buffer(self, name: str, slab: int) -> Ref:

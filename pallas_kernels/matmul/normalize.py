@@ -31,8 +31,8 @@ def row_statistics(
         mean, squares = carry
         slot = block.slot(position + step)
         plgpu.barrier_wait(block.barriers["x_loaded"].at[slot])
-        panels = [_own_rows(block, consumer, slot, panel) for panel in range(config.panels)]
-        x = lax.concatenate([block.frame(problem.panel).load(ref) for ref in panels], dimension=1)
+        panels = [_load_own_rows(block, consumer, slot, panel) for panel in range(config.panels)]
+        x = lax.concatenate(panels, dimension=1)
         plgpu.commit_smem()  # The loads must finish before TMA may write here again.
         plgpu.barrier_arrive(block.barriers["released"].at[slot])
 
@@ -61,8 +61,7 @@ def normalize_stage(
     width = block.problem.panel
     frame = block.frame(width)
     for panel in range(block.config.panels):
-        ref = _own_rows(block, consumer, slot, panel)
-        x = frame.load(ref).astype(jnp.float32)
+        x = _load_own_rows(block, consumer, slot, panel).astype(jnp.float32)
         if "mean" in statistics:
             x -= frame.spread(statistics["mean"], axis=0)
         x *= frame.spread(statistics["rstd"], axis=0)
@@ -71,8 +70,17 @@ def normalize_stage(
                 vector = frame.load_vector(block.shared[name].at[slot, panel, :width], axis=1)
                 x = combine(x, frame.spread(vector.astype(jnp.float32), axis=1))
         # The weight is zero there, but `-mean * rstd` can overflow float16, and inf * 0 is NaN.
-        store(ref, _zero_past_k(block, x, block.k_start(step, panel)))
+        x = _zero_past_k(block, x, block.k_start(step, panel))
+        store(_own_rows(block, consumer, slot, panel), x)
     plgpu.commit_smem()  # Or `wgmma` might read the old values.
+
+
+def _load_own_rows(block: Block, consumer: jax.Array, slot: jax.Array, panel: int) -> jax.Array:
+    if block.config.is_skinny:
+        return block.frame(block.problem.panel).load(_own_rows(block, consumer, slot, panel))
+    # Through the tiled view, a quarter as many instructions load it.
+    rows = pl.ds(consumer * block.config.rows, block.config.rows)
+    return plgpu.load(block.tiled["x"].at[slot, panel, rows], layout=plgpu.Layout.WGMMA)
 
 
 def _own_rows(block: Block, consumer: jax.Array, slot: jax.Array, panel: int) -> Ref:

@@ -82,7 +82,7 @@ def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
         if Extent.of(operand) is Extent.BOTH:
             buffers[name] = Buffer(slab, dtype, is_slab=True)
         elif Extent.of(operand) is Extent.COLUMNS:
-            buffers[name] = Buffer((config.consumers, 2, VECTOR_BOX), dtype)
+            buffers[name] = Buffer((config.consumers, config.columns), dtype)
     if config.is_skinny:
         buffers["transposed"] = Buffer((config.rows, config.columns), jnp.float32)
     return buffers

@@ -103,6 +103,9 @@ class Problem:
         operands = {"bias": self.bias, "residual": self.residual, **captured}
         return {name: operand for name, operand in operands.items() if operand is not None}
 
+    def epilogue_names(self, extent: Extent) -> list[str]:
+        return [name for name, each in self.epilogue_operands.items() if Extent.of(each) is extent]
+
     @property
     def panel(self) -> int:
         """The elements of K in one swizzled row."""
@@ -111,7 +114,7 @@ class Problem:
     @property
     def widest_slab(self) -> int:
         """The most columns that the epilogue can take at once: a swizzled row of each tile."""
-        tiles = [a for a in self.epilogue_operands.values() if Extent.of(a) is Extent.BOTH]
+        tiles = [self.epilogue_operands[name] for name in self.epilogue_names(Extent.BOTH)]
         return SWIZZLE_BYTES // max(
             [self.out_dtype.itemsize, *(stored_dtype(a).itemsize for a in tiles)]
         )
