@@ -8,10 +8,13 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, batching, devices, kernels, ops
+from benchmarks import attention, batching, devices, eager, kernels, ops
 from benchmarks.timing import table
 
-_PARTS = "ops", "kernels", "attention", "tokenizer", "packing", "corpus", "devices", "fusion"
+_PARTS = (
+    *("ops", "eager", "kernels", "attention", "fusion"),
+    *("tokenizer", "packing", "corpus", "devices"),
+)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -65,6 +68,8 @@ def main(argv: list[str] | None = None) -> None:
 
     if args.only in (None, "ops"):
         report("ops", ops.run(dtype=args.dtype))
+    if args.only == "eager":
+        report("eager", eager.run(dtype=args.dtype))
     if args.only == "kernels":
         report("kernels", kernels.run(dtype=args.dtype))
     if args.only == "attention":

@@ -7,7 +7,7 @@ import json
 import jax
 import pytest
 
-from benchmarks import kernels, ops
+from benchmarks import eager, kernels, ops
 from benchmarks.__main__ import main
 
 
@@ -39,10 +39,18 @@ def test_each_case_has_rivals_of_one_type(on_cpu):
         assert jax.eval_shape(case.ours, *arrays) == jax.eval_shape(case.plain, *arrays)
 
 
+def test_an_eager_comparison_gives_the_ratio_of_its_times(monkeypatch):
+    monkeypatch.setattr("benchmarks.timing._BURST_SECONDS", 1e-9)
+    row = eager.compare(tiny_cases()[1], "float32")
+    assert row["speedup"] == pytest.approx(row["plain us"] / row["jaxops us"])
+
+
 def test_rivals_that_disagree_are_not_timed():
     wrong = dataclasses.replace(tiny_cases()[1], ours=lambda x, scale, weight: x @ weight)
     with pytest.raises(AssertionError, match="differ"):
         ops.run([wrong])
+    with pytest.raises(AssertionError, match="differ"):
+        eager.compare(wrong, "float32")
 
 
 @pytest.mark.parametrize(
