@@ -59,7 +59,7 @@ class Report:
     registers: list[int]  # A thread, for each Mosaic kernel that this process had not yet compiled.
     spill_bytes: int  # The most that any of those kernels spills.
     hlo: str
-    mosaic_log: str  # The PTX of those kernels, and what ptxas said of it.
+    mosaic_log: str  # Those kernels' PTX, what ptxas said of it, and their host code.
 
     @property
     def mosaic_launches(self) -> int:
@@ -83,15 +83,19 @@ def why_no_cross_compiler() -> str | None:
     return None
 
 
-def _skip_because(reason: str | None) -> pytest.MarkDecorator:
-    if reason and os.environ.get("JAXOPS_REQUIRE_KERNEL_TESTS") == "1":
-        raise RuntimeError(f"JAXOPS_REQUIRE_KERNEL_TESTS=1 forbids skipping, but {reason}")
+def _skip_because(reason: str | None, *, forbidden_by: tuple[str, ...]) -> pytest.MarkDecorator:
+    """JAXOPS_REQUIRE_KERNEL_TESTS=1 forbids any skip, and =interpreter those of the interpreter."""
+    setting = os.environ.get("JAXOPS_REQUIRE_KERNEL_TESTS", "")
+    if setting not in ("", "0", "1", "interpreter"):
+        raise ValueError(f"JAXOPS_REQUIRE_KERNEL_TESTS is {setting!r}, not 0, 1 or interpreter")
+    if reason and setting in forbidden_by:
+        raise RuntimeError(f"JAXOPS_REQUIRE_KERNEL_TESTS={setting} forbids skipping, but {reason}")
     return pytest.mark.skipif(reason is not None, reason=reason or "")
 
 
 # Marks: use them as decorators, as `pytestmark`, or in `pytest.param(..., marks=...)`.
-needs_interpreter = _skip_because(why_no_interpreter())
-needs_cross_compiler = _skip_because(why_no_cross_compiler())
+needs_interpreter = _skip_because(why_no_interpreter(), forbidden_by=("1", "interpreter"))
+needs_cross_compiler = _skip_because(why_no_cross_compiler(), forbidden_by=("1",))
 
 _architectures: set[str] = set()  # The cards that this process has compiled for.
 
@@ -137,25 +141,34 @@ def devices(gpu: str = "h100", count: int = 1) -> list[Any]:
     return topology.devices
 
 
-def compile_for(
-    gpu: str, function: Callable[..., Any], *args: Any, **compiler_options: Any
-) -> jax.stages.Compiled:
-    """Compile `function` for one such GPU. `args` are pytrees of arrays or `ShapeDtypeStruct`s."""
+def lower_for(
+    gpu: str, function: Callable[..., Any], *args: Any, **jit_options: Any
+) -> jax.stages.Lowered:
+    """Lower `function` for one such GPU. `args` are pytrees of arrays or `ShapeDtypeStruct`s."""
     (device,) = devices(gpu)
     sharding = NamedSharding(Mesh(np.array([device]), ("_",)), PartitionSpec())
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     with jax.default_device(device):  # Mosaic reads the architecture from the default device.
-        return jax.jit(function).lower(*shapes).compile(compiler_options or None)
+        return jax.jit(function, **jit_options).lower(*shapes)
+
+
+def compile_for(
+    gpu: str, function: Callable[..., Any], *args: Any, **compiler_options: Any
+) -> jax.stages.Compiled:
+    """Compile `function` for one such GPU, from arguments as `lower_for` takes them."""
+    lowered = lower_for(gpu, function, *args)
+    with jax.default_device(devices(gpu)[0]):
+        return lowered.compile(compiler_options or None)
 
 
 @contextlib.contextmanager
 def _mosaic_log(file: IO[str]) -> Iterator[None]:
-    """Send the PTX and the ptxas log of each new Mosaic kernel to `file`.
+    """Send the PTX, the ptxas log and the host code of each new Mosaic kernel to `file`.
 
     Mosaic prints them from C++. It can write to a folder instead, but then dumps every pass as
     well, which doubles the time to compile.
     """
-    switches = dict.fromkeys(("MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS"), "1")
+    switches = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(file.fileno(), 1)
