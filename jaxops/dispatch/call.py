@@ -50,6 +50,11 @@ class Call:
     def signature(self) -> Signature:
         return self.op.signature(self.options)
 
+    @property
+    def weights(self) -> list[int]:
+        """The positions of the operands that all rows share, such as a weight or a norm's scale."""
+        return [at for at, name in enumerate(self.names) if self.signature.of(name)[0] != "..."]
+
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
 

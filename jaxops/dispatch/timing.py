@@ -1,22 +1,114 @@
 """Timing compiled functions against one another, as a program that contains them would see it."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 _ROUNDS = 7  # Each contender is timed once a round, so that drift falls on all alike.
 _BURST_SECONDS = 2e-3  # Calls are queued for about this long, so that one wait is spread over many.
 _MOST_CALLS_IN_A_BURST = 50
 # Python takes tens of microseconds to start a call, which hides a shorter time on an accelerator.
 _SHORT_SECONDS, MOST_LINKS = 1e-4, 8
+# A weight is read again only after this many bytes of others: twice the largest L2 cache, a B200's.
+_COLD_BYTES = 256 << 20
+_MOST_COPIES = 2048  # Each costs a dispatch. Weights under 128 KiB may therefore stay in L2.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call's operands, arranged so that its time is what a model would see.
+
+    Short calls go several to a program, so that Python's time does not hide the device's. And a
+    model reads each layer's weights once a step, from memory, where a loop over one weight would
+    find it in the L2 cache. So each call gets the copy of the weights that was used longest ago.
+
+    Attributes:
+        links: the number of calls in a program.
+        types: of the operands of one call.
+        operands: endless, the operands for each call in turn.
+    """
+
+    links: int
+    types: Sequence[Any]
+    operands: Iterator[Sequence[Any]]
+
+    @classmethod
+    def of(
+        cls,
+        compiled: Callable[..., Any],
+        operands: Sequence[Any],
+        device: Any,
+        *,
+        weights: Collection[int] = (),
+        spare_bytes: float = math.inf,
+    ) -> "Workload":
+        """Arrange `operands` for timing functions that take about as long as `compiled`.
+
+        Args:
+            compiled: one of the functions, such as XLA's.
+            operands: arrays on `device`.
+            device: on a CPU, calls are neither chained nor given copies.
+            weights: the positions of the operands that a model would not have in L2.
+            spare_bytes: the most memory that chained results and copies may take.
+        """
+        result_bytes = _bytes_of(compiled(*operands))
+        fits = MOST_LINKS * result_bytes <= spare_bytes / 2
+        links = links_for(compiled, operands, device) if fits else 1
+
+        copies = [list(operands)]
+        weight_bytes = _bytes_of([operands[index] for index in weights])
+        if weight_bytes and device.platform != "cpu":
+            count = min(int(min(_COLD_BYTES, spare_bytes / 2) // weight_bytes), _MOST_COPIES - 1)
+            copies += [
+                [jnp.copy(each) if at in weights else each for at, each in enumerate(operands)]
+                for _ in range(count)
+            ]
+        return cls(
+            links, jax.eval_shape(lambda *each: list(each), *operands), itertools.cycle(copies)
+        )
+
+    def lower(self, function: Callable[..., Any]) -> jax.stages.Lowered:
+        """A program of `links` calls of `function`, for `program` once it is compiled."""
+        traced_once = jax.jit(function)
+
+        def chain(*operands_by_call: Sequence[Any]) -> list[Any]:
+            results: list[Any] = []
+            for operands in operands_by_call:
+                if results:  # The barrier stops XLA from merging or overlapping the calls.
+                    operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
+                results.append(traced_once(*operands))
+            return results
+
+        return jax.jit(chain).lower(*[self.types] * self.links)
+
+    def program(self, compiled: Callable[..., list[Any]]) -> Callable[[], Any]:
+        """A function of no arguments that runs the chain, and returns its last call's results."""
+        return lambda: compiled(*itertools.islice(self.operands, self.links))[-1]
+
+    def compile(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        return self.program(self.lower(function).compile())
+
+    def seconds(
+        self, programs: Mapping[str, Callable[[], Any]], rounds: int = _ROUNDS
+    ) -> dict[str, float]:
+        """The median time of one call in each of these programs."""
+        totals = time_in_turns(programs, (), rounds)
+        return {name: total / self.links for name, total in totals.items()}
+
+
+def _bytes_of(arrays: Any) -> int:
+    return sum(each.nbytes for each in jax.tree.leaves(arrays))
 
 
 def time_in_turns(
-    functions: dict[str, Callable[..., Any]], operands: Sequence[Any], rounds: int = _ROUNDS
+    functions: Mapping[str, Callable[..., Any]], operands: Sequence[Any], rounds: int = _ROUNDS
 ) -> dict[str, float]:
     """The median seconds that a call of each compiled function takes."""
 

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.devices.memory import allocatable_bytes, memory_stats
+from jaxops.dispatch import accuracy
+from jaxops.dispatch.accuracy import relative_error
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.op import Kernel, Results
 from jaxops.dispatch.timing import MOST_LINKS, chained, links_for, time_in_turns
@@ -95,7 +97,7 @@ def _contest(
     xla = jax.jit(call.xla).lower(*types).compile()
     operands = jax.jit(functools.partial(_sample, call, types))()
     expected = xla(*operands)
-    tolerance = _tolerance(call, (*types, *expected))
+    tolerance = accuracy.tolerance(call, (*types, *expected))
 
     links = links_for(xla, operands, device) if MOST_LINKS * needed <= allowed else 1
 
@@ -138,30 +140,6 @@ def _sample(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array
     keys = jax.random.split(jax.random.key(0), len(types))
     operands = call.op.sample(call.options, call.named(list(map(noise, keys, types))))
     return [operands[name] for name in call.names]
-
-
-@jax.jit
-def relative_error(results: Results, expected: Results) -> jax.Array:
-    """The worst error of any element, relative to its size plus the spread of its array."""
-
-    def worst(result: jax.Array, truth: jax.Array) -> jax.Array:
-        # Below the dtype's normal numbers, where float16 puts a long softmax, error is absolute.
-        smallest = float(jnp.finfo(result.dtype).tiny)
-        result, truth = result.astype(jnp.float32), truth.astype(jnp.float32)
-        finite = jnp.isfinite(truth)
-        same = (result == truth) | (jnp.isnan(result) & jnp.isnan(truth))
-        size = jnp.abs(truth) + jnp.std(truth, where=finite) + smallest
-        error = jnp.where(same, 0, jnp.abs(result - truth) / size)
-        return jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error))
-
-    return jnp.stack([worst(*pair) for pair in zip(results, expected, strict=True)]).max()
-
-
-def _tolerance(call: Call, arrays: Sequence[Any]) -> float:
-    """A few roundings in the narrowest dtype, and room for float32 sums in another order."""
-    floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
-    rounding = max(float(jnp.finfo(dtype).eps) for dtype in floats)
-    return max(4 * rounding, 1e-4, call.op.tolerance(call.options))
 
 
 def _bytes_needed(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> int:

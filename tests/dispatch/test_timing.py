@@ -40,3 +40,30 @@ def test_a_trial_of_chains_checks_them_and_records_single_calls(monkeypatch):
     (found,) = measurements.snapshot().values()
     assert found.seconds == {"xla": 1.0, "rival 'quick'": 1.0}
     assert list(found.rejections) == ["rival 'wrong'"]
+
+
+def addresses_of_calls(platform, monkeypatch, **keywords):
+    """Where the input and the 1 KiB weight of each of 40 successive calls lie in memory."""
+    monkeypatch.setattr(timing, "_COLD_BYTES", 16 << 10)
+    operands = jax.device_put([np.ones((2, 16), np.float32), np.eye(16, dtype=np.float32) * 3])
+    device = SimpleNamespace(platform=platform)
+    monkeypatch.setattr(timing, "links_for", lambda *_: 4)
+    workload = timing.Workload.of(jax.numpy.matmul, operands, device, weights=[1], **keywords)
+    np.testing.assert_array_equal(workload.compile(jax.numpy.matmul)(), np.full((2, 16), 3))
+
+    calls = []
+    program = workload.program(lambda *operands: calls.extend(operands) or [None])
+    while len(calls) < 40:
+        program()
+    return ([call[at].unsafe_buffer_pointer() for call in calls] for at in range(2))
+
+
+def test_a_weight_is_read_again_only_after_more_than_a_cache_of_others(monkeypatch):
+    inputs, weights = addresses_of_calls("gpu", monkeypatch)
+    assert len(set(inputs)) == 1
+    assert all(len(set(weights[start : start + 17])) == 17 for start in range(23))
+
+
+def test_copies_of_a_weight_stay_within_the_spare_memory_and_off_the_cpu(monkeypatch):
+    assert len(set(list(addresses_of_calls("gpu", monkeypatch, spare_bytes=6 << 10))[1])) == 4
+    assert len(set(list(addresses_of_calls("cpu", monkeypatch))[1])) == 1
