@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxops.text.copying import empty
 from jaxops.text.core.arrays import schedule_for
+from jaxops.text.core.native import with_whole_loops
 from jaxops.text.core.scans import compact, positions_of
 from jaxops.text.core.stream import NO_TOKEN, SEPARATOR
 from jaxops.text.pipeline import Pipeline
@@ -58,7 +59,8 @@ def _tokenize_chunk(
     pipeline: Pipeline, chunk: jax.Array, platform: str, split_special_tokens: bool, offsets: bool
 ) -> tuple[dict[str, list[jax.Array]], jax.Array]:
     """The fields of each token and separator; their number, and the bytes that did not fit."""
-    with schedule_for(platform):
+
+    def run() -> tuple[dict[str, list[jax.Array]], jax.Array]:
         stream, fields_at = pipeline.run(
             chunk[None], chunk.size, split_special_tokens=split_special_tokens, offsets=offsets
         )
@@ -72,6 +74,9 @@ def _tokenize_chunk(
         parts = 1 if platform == "cpu" else max(chunk.size // _SLICE, 1)
         slices = {name: jnp.split(field, parts) for name, field in fields.items()}
         return slices, jnp.stack([count, stream.overflow[0]])
+
+    with schedule_for(platform):
+        return with_whole_loops(run)
 
 
 def _fetch(slices: list[jax.Array], count: int) -> np.ndarray:

@@ -2,18 +2,24 @@
 
 Such a loop may index, update and branch, but not scatter or sort. It updates an array in place only
 if every read of the old array leads to the write: pass what is read through `once`, and use it.
+Every program is traced through `with_whole_loops`, which keeps XLA from splitting these or others.
 """
 
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from jaxops.text.core.arrays import State, on_cpu, once, take
 
 WORD = 32  # Masks are packed in words of this many bits, so their sizes are multiples of it.
+_SPLITS_CONCURRENT_LOOPS = jax.__version_info__ >= (0, 12, 2)
+_LOOP_BODIES = {"while": "body_jaxpr", "scan": "jaxpr"}  # The parameter of each primitive.
 
 
 def native_loop(count: int, body: Callable[[jax.Array, State], State], state: State) -> State:
@@ -28,15 +34,76 @@ def native_loop(count: int, body: Callable[[jax.Array, State], State], state: St
     )
     loop, shapes = trace(jnp.int32(0))
 
-    @jax.jit
     def kernel(operands: list[jax.Array]) -> list[jax.Array]:
         # Before JAX 0.12, XLA aborts if it finds an operand unused. It cannot see that this is 0.
         mixed = sum(each.ravel()[0].astype(jnp.int32) for each in operands)
         return jax.core.eval_jaxpr(loop.jaxpr, operands, ((mixed | 1) & 1) - 1)
 
-    results = kernel(lax.optimization_barrier(list(loop.consts)))
-    results = set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+    results = _small_call(kernel, lax.optimization_barrier(list(loop.consts)))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _small_call(function: Callable[..., list[jax.Array]], *operands: Any) -> list[jax.Array]:
+    """Call `function` with the mark that asks XLA:CPU to compile it to one kernel."""
+    results = jax.jit(function)(*operands)
+    return set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+
+
+def with_whole_loops(function: Callable[[], State]) -> State:
+    """`function()`, with every loop in it in a form that XLA:CPU compiles to one kernel.
+
+    From JAX 0.12.2 on, XLA runs a loop op by op if a body or a branch anywhere inside it has two
+    independent kernels that each take 256 KiB of buffers, even if they only read one entry of a
+    table. It does not apply that rule to the top level of a marked call, and the call then counts
+    as a single kernel. So each such body and branch becomes a marked call, which LLVM inlines.
+    """
+    if not (on_cpu() and _SPLITS_CONCURRENT_LOOPS):
+        return function()
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    results = jaxpr_as_fun(_mark_bodies(program, in_loop=False))()
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _mark_bodies(program: ClosedJaxpr, in_loop: bool) -> ClosedJaxpr:
+    """`program` with each loop's body, and each branch inside a loop, as one marked call."""
+
+    def rewrite(equation: JaxprEqn) -> JaxprEqn:
+        name, params = equation.primitive.name, equation.params
+        if name in _LOOP_BODIES:
+            key = _LOOP_BODIES[name]
+            changed: dict[str, Any] = {key: _as_small_call(_mark_bodies(params[key], True))}
+        elif name == "cond":
+            branches = (_mark_bodies(each, in_loop) for each in params["branches"])
+            changed = {"branches": tuple(map(_as_small_call, branches) if in_loop else branches)}
+        elif name == "jit":
+            changed = {"jaxpr": _mark_bodies(params["jaxpr"], in_loop)}
+            if changed["jaxpr"] is params["jaxpr"]:  # JAX lowers a shared function only once.
+                return equation
+        else:
+            return equation
+        return equation.replace(params=params | changed)
+
+    equations = [rewrite(equation) for equation in program.eqns]
+    if all(map(operator.is_, equations, program.eqns)):
+        return program
+    return ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
+
+
+def _as_small_call(body: ClosedJaxpr) -> ClosedJaxpr:
+    """`body` as one marked call. What it only passes on goes round the call, uncopied."""
+    inputs, outputs = body.jaxpr.invars, body.jaxpr.outvars
+    variables = (each for each in outputs if not isinstance(each, Literal))
+    computed = [each for each in dict.fromkeys(variables) if each not in inputs]
+    if not computed:
+        return body
+    compute = jaxpr_as_fun(ClosedJaxpr(body.jaxpr.replace(outvars=computed), body.consts))
+
+    def call(*operands: jax.Array) -> list[Any]:
+        results = _small_call(compute, *operands)
+        values = dict(zip([*inputs, *computed], [*operands, *results], strict=True))
+        return [each.val if isinstance(each, Literal) else values[each] for each in outputs]
+
+    return jax.make_jaxpr(call)(*body.in_avals)
 
 
 def run_if(condition: jax.Array, change: Callable[[State], State], state: State) -> State:

@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxops.text.core.arrays import schedule_for
+from jaxops.text.core.native import with_whole_loops
 
 # Bytes of input handled at a time. On the CPU they should stay in its cache; elsewhere they should
 # outweigh the launches. Either way this bounds the temporary memory.
@@ -96,7 +97,8 @@ def _run(call: _Call, step_bytes: int, frame: jax.Array, *operands: jax.Array) -
     tables = call.tables.unflatten(operands[len(rows) :])
 
     def run_step(rows: list[jax.Array]) -> list[jax.Array]:
-        return jax.tree.leaves(call.function(tables, call.rows.unflatten(rows)))
+        step = functools.partial(call.function, tables, call.rows.unflatten(rows))
+        return jax.tree.leaves(with_whole_loops(step))
 
     row_bytes = sum(math.prod(row.shape[1:]) * row.dtype.itemsize for row in rows)
     # Without a number of rows to go by, small steps waste least on padding.
