@@ -8,11 +8,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, batching, devices, eager, kernels, ops
+from benchmarks import attention, batching, devices, eager, ops
 from benchmarks.timing import table
 
 _PARTS = (
-    *("ops", "eager", "kernels", "attention", "fusion"),
+    *("ops", "eager", "attention", "fusion"),
     *("tokenizer", "packing", "corpus", "devices"),
 )
 
@@ -47,8 +47,6 @@ def main(argv: list[str] | None = None) -> None:
             parser.error(f"{path} is not a file")
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, not {args.json}")
-    if args.only == "kernels" and jax.default_backend() != "gpu":
-        parser.error("timing the kernels needs a GPU, and JAX sees none")
 
     machine = {
         "device": jax.devices()[0].device_kind,
@@ -70,8 +68,6 @@ def main(argv: list[str] | None = None) -> None:
         report("ops", ops.run(dtype=args.dtype))
     if args.only == "eager":
         report("eager", eager.run(dtype=args.dtype))
-    if args.only == "kernels":
-        report("kernels", kernels.run(dtype=args.dtype))
     if args.only == "attention":
         report("attention", attention.run(dtype=args.dtype))
     if args.only == "devices":

@@ -1,16 +1,16 @@
 """The `jaxops` command. A subcommand is a module here, with a summary, arguments and `run`."""
 
 import argparse
-import importlib.metadata
 
 from jaxops.cli import benchmark, check, devices, tokenize
+from jaxops.cli.check.machine import jaxops_version
 
 COMMANDS = {"benchmark": benchmark, "check": check, "devices": devices, "tokenize": tokenize}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxops")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxops"))
+    parser.add_argument("--version", action="version", version=jaxops_version())
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         summary = module.SUMMARY

@@ -2,10 +2,8 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import json
 import os
-import re
 import sys
 import warnings
 from typing import Any
@@ -117,27 +115,7 @@ def _advice(found: list[devices.DeviceInfo]) -> list[str]:
     """What to do about an NVIDIA driver whose cards JAX does not see."""
     if cuda := [info for info in found if info.platform == "cuda"]:
         hint = "`pip install nvidia-ml-py` shows how busy a card is, and what others use of it."
-        return [hint] if cuda[0].utilization is None and not _installed("nvidia.ml.py") else []
-    if (version := nvidia.driver_cuda_version()) is None:
-        return []
-    start = "There is an NVIDIA driver, for CUDA {}.{}, but".format(*version)
-    if version[0] < 12:
-        return [f"{start} JAX needs CUDA 12 or later. Update the driver."]
-    wanted = f"jax[cuda{min(version[0], 13)}]=={importlib.metadata.version('jax')}"
-    if not (plugins := _installed(r"jax.cuda\d+.plugin")):
-        return [f'{start} JAX has no CUDA plugin. Install it:\n  pip install "{wanted}"']
-    named = jax.config.jax_platforms
-    if named and not {"cuda", "gpu"} & set(named.split(",")):
-        return [f"{start} JAX_PLATFORMS is {named!r}. Unset it to use the GPU."]
-    return [
-        f"{start} {' and '.join(plugins)} found no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
-        f'and that the only plugin is the one for this driver and JAX:\n  pip install "{wanted}"'
-    ]
-
-
-def _installed(pattern: str) -> list[str]:
-    """The packages whose names match, with their versions."""
-    packages = importlib.metadata.distributions()
-    return sorted(
-        {f"{p.name} {p.version}" for p in packages if re.fullmatch(pattern, p.name or "")}
-    )
+        lacks_it = cuda[0].utilization is None and not nvidia.installed("nvidia.ml.py")
+        return [hint] if lacks_it else []
+    cause = nvidia.why_jax_has_no_gpu()
+    return [] if cause is None else [cause]

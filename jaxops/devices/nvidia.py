@@ -1,12 +1,22 @@
-"""What NVIDIA's driver knows and JAX does not: how much other processes use of a card."""
+"""What JAX does not know of NVIDIA's cards: what others use of one, and why it sees none."""
 
 import contextlib
 import ctypes
 import functools
 import importlib
+import importlib.metadata
+import os
+import re
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import jax
+import jaxlib
+
+_ROOT = Path("/")
+_PCI_VENDOR, _PCI_DISPLAY_CLASS = "0x10de", "0x03"
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,67 @@ def driver_cuda_version() -> tuple[int, int] | None:
     if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
         return None
     return version.value // 1000, version.value % 1000 // 10
+
+
+def has_card() -> bool:
+    """Whether Linux shows an NVIDIA GPU, with or without a driver. This starts no card."""
+    if any(_ROOT.glob("dev/nvidia[0-9]*")):
+        return True
+    if (_ROOT / "dev/dxg").exists() and driver_cuda_version():  # WSL.
+        return True
+    for device in _ROOT.glob("sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == _PCI_VENDOR and kind.startswith(_PCI_DISPLAY_CLASS):
+                return True
+    return False
+
+
+def why_jax_has_no_gpu() -> str | None:
+    """The likeliest cause and its cure, or None where there is neither a card nor a driver."""
+    if (driver := driver_cuda_version()) is None:
+        advice = "Install NVIDIA's driver, or in Docker pass `--gpus all`."
+        return f"There is an NVIDIA card, but no libcuda.so.1. {advice}" if has_card() else None
+    return "There is an NVIDIA driver, for CUDA {}.{}, but {}".format(*driver, _cause(driver[0]))
+
+
+def _cause(driver: int) -> str:
+    if driver < 12:
+        return "JAX needs CUDA 12 or later. Update the driver."
+    # With no pin, pip moves JAX to a release that has a plugin, which the newest may not.
+    install = f'pip install "jaxops[{"cuda12" if driver == 12 else "cuda"}]"'
+    plugins = installed(r"jax.cuda\d+.(plugin|pjrt)")
+    if not plugins:
+        return f"JAX has no CUDA plugin. Install it:\n  {install}"
+    named = jax.config.jax_platforms
+    if named and not {"cuda", "gpu"} & set(named.split(",")):
+        return f"JAX_PLATFORMS is {named!r}. Unset it to use the GPU."
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible):
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides every card. Unset it."
+
+    reinstall = f"Replace it:\n  pip uninstall {' '.join(plugins)}\n  {install}"
+    built_for = {int(re.findall(r"\d+", name)[0]) for name in plugins}
+    if max(built_for) > driver:
+        return f"JAX's plugin is for CUDA {max(built_for)}, which needs a newer one. {reinstall}"
+    if len(built_for) > 1:
+        return f"JAX has plugins for several versions of CUDA, and can load only one. {reinstall}"
+    for name, version in plugins.items():
+        if version != jaxlib.__version__:
+            return f"{name} is {version} and jaxlib is {jaxlib.__version__}. {reinstall}"
+    if visible is not None:
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}. Check that `nvidia-smi -L` lists that card."
+    return (
+        "JAX's plugin found no GPU. Check that nvidia-smi lists one, that LD_LIBRARY_PATH holds no "
+        f"other CUDA, and that CUDA's libraries are installed:\n  {install}"
+    )
+
+
+def installed(pattern: str) -> dict[str, str]:
+    """The versions of the packages whose names match."""
+    packages = importlib.metadata.distributions()
+    found = {each.name: each.version for each in packages if re.fullmatch(pattern, each.name or "")}
+    return dict(sorted(found.items()))
 
 
 def card(ordinal: int | None) -> Card:

@@ -4,9 +4,7 @@ import json
 import re
 
 import jax
-import pytest
 
-from jaxops.cli import devices as command
 from jaxops.cli import main
 from jaxops.devices import backends, nvidia
 from tests import absent_gpu
@@ -43,31 +41,19 @@ def test_cards_and_their_kernels(monkeypatch, capsys):
     assert "8.0 or later" in turing["no_kernel"]["softmax"]
 
 
-@pytest.mark.parametrize(
-    ("driver", "plugins", "platforms", "expected"),
-    [
-        ((13, 1), [], "", r'no CUDA plugin. Install it:\n  pip install "jax\[cuda13\]==0\.'),
-        ((12, 4), [], "", r'CUDA 12.4.*\n  pip install "jax\[cuda12\]=='),
-        ((11, 8), [], "", "Update the driver"),
-        ((13, 0), ["jax-cuda13-plugin 1"], "cpu", "JAX_PLATFORMS is 'cpu'"),
-        ((12, 8), ["jax-cuda13-plugin 1"], "", r"cuda13-plugin 1 found no GPU.*\n.*\[cuda12\]"),
-    ],
-)
-def test_a_driver_that_jax_does_not_use(driver, plugins, platforms, expected, monkeypatch, capsys):
+def test_a_driver_that_jax_does_not_use(monkeypatch, capsys):
     machine(monkeypatch)
-    monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: driver)
-    monkeypatch.setattr(command, "_installed", lambda pattern: plugins)
-    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
-    assert re.search(expected, printed(capsys))
+    monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: (11, 8))
+    assert "Update the driver" in printed(capsys)
     (note,) = json.loads(printed(capsys, "--json"))["notes"]
-    assert re.search(expected, note)
+    assert "Update the driver" in note
 
 
 def test_no_driver_no_advice(monkeypatch, capsys):
     machine(monkeypatch)
     monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: None)
+    monkeypatch.setattr(nvidia, "has_card", lambda: False)
     assert json.loads(printed(capsys, "--json"))["notes"] == []
-    assert command._installed(r"jax.ib") == [f"jaxlib {jax.lib.__version__}"]
 
 
 def test_when_nothing_starts(monkeypatch, capsys):

@@ -7,7 +7,7 @@ import json
 import jax
 import pytest
 
-from benchmarks import eager, kernels, ops
+from benchmarks import eager, ops
 from benchmarks.__main__ import main
 
 
@@ -65,18 +65,3 @@ def test_bad_arguments_fail_before_the_run(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
-
-
-def test_each_bound_writes_as_much_as_its_op():
-    for race in filter(lambda race: race.bound, kernels.races()):
-        arrays = jax.eval_shape(functools.partial(ops.random_arrays, race.case, "bfloat16"))
-        assert jax.eval_shape(race.bound, *arrays) == jax.eval_shape(race.case.ours, *arrays)
-
-
-@pytest.mark.parametrize("gradients", [False, True])
-def test_a_race_times_the_named_implementation_beside_the_default(gradients, monkeypatch):
-    monkeypatch.setattr("benchmarks.timing._BURST_SECONDS", 1e-9)
-    race = kernels.Race(tiny_cases()[1], gradients, operations=10**6)
-    row = kernels.compare(race, "float32", kernel="xla")
-    assert {"plain us", "kernel us", "default us"} <= row.keys()
-    assert row["kernel TFLOP/s"] == pytest.approx(1 / row["kernel us"])

@@ -1,0 +1,1 @@
+"""Everything worth knowing from a few minutes on a GPU: `python -m benchmarks.card`."""

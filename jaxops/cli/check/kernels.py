@@ -1,0 +1,215 @@
+"""Every candidate that autotuning could choose for a case: listed, checked and timed."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.backend import get_default_device
+from jax.extend.core import jaxprs_in_params
+
+import jaxops
+from jaxops.cli.check.cases import Arrays, Case
+from jaxops.cli.check.runner import Outcome
+from jaxops.dispatch import Call, Kernel, Results
+from jaxops.dispatch.accuracy import relative_error
+from jaxops.dispatch.call import shape_of
+from jaxops.dispatch.choice import Declined
+from jaxops.dispatch.interpreter import interpreted
+from jaxops.dispatch.timing import MOST_LINKS, Workload
+
+XLA = "xla"
+
+# A few roundings, and less than 3%. Products of float32 are taken in tf32, which rounds as float16.
+_TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4}
+# A call with less to move and to multiply takes under 0.1 ms on an H100, and is timed in a chain.
+_SHORT_BYTES, _SHORT_OPERATIONS = 300e6, 6e10
+_ROUNDS = 15
+
+Function = Callable[..., Results]
+
+
+@dataclass(frozen=True)
+class KernelTask:
+    """A `Task` for one case. What it times is the case's op alone, without a forward pass.
+
+    Attributes:
+        kernel: names the tasks that share a process.
+        interpret: run the candidates in the interpreter.
+    """
+
+    kernel: str
+    case: Case
+    dtype: str
+    interpret: bool = False
+    is_timed: bool = False
+    _compiled: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.kernel, self.case.label
+
+    @property
+    def call(self) -> Call:
+        return self._path[-1][1].params["call"]
+
+    @property
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        """Of the op's own operands."""
+        return [shape_of(variable.aval) for variable in self._path[-1][1].invars]
+
+    @property
+    def bytes(self) -> int:
+        """The least that the op moves through memory."""
+        variables = (*self._path[-1][1].invars, *self._path[-1][1].outvars)
+        return sum(each.aval.size * each.aval.dtype.itemsize for each in variables)
+
+    @property
+    def links(self) -> int:
+        """The calls in a program. A timing could tell, but programs are compiled before any."""
+        is_short = self.bytes < _SHORT_BYTES and self.case.operations < _SHORT_OPERATIONS
+        return MOST_LINKS if self.is_timed and is_short and not self.interpret else 1
+
+    @property
+    def tolerance(self) -> float:
+        is_tf32 = self.dtype == "float32" and self.case.operations > 0
+        return _TOLERANCE["float16" if is_tf32 else self.dtype]
+
+    @functools.cached_property
+    def functions(self) -> dict[str, Function | str]:
+        """Each candidate as a function of the op's operands, or why its kernel declines."""
+        found: dict[str, Function | str] = {}
+        device = None if self.interpret else get_default_device()
+        for kernel in self.call.op.kernels:
+            if refusal := self._why_declined(kernel, device):
+                found[kernel.name] = refusal
+                continue
+            make = functools.partial(interpreted, self.call) if self.interpret else self.call.kernel
+            for config in self.call.candidates(kernel, device, self.types):
+                found[f"{kernel.name} {config}"] = make(kernel, config)
+        return found
+
+    def baselines(self) -> dict[str, Function]:
+        """What the candidates are timed beside."""
+        return {XLA: self.call.xla}
+
+    def candidates(self) -> dict[str, str | None]:
+        return {name: f if isinstance(f, str) else None for name, f in self.functions.items()}
+
+    def compile(self, name: str) -> None:
+        if name not in self._compiled:
+            function = (self.functions | self.baselines())[name]
+            assert callable(function)
+            self._compiled[name] = self._workload.lower(function).compile()
+        if len(self._compiled) == 1:  # So that `check` has little to do but launch.
+            relative_error(tuple(x.astype(self.dtype) for x in self._expected), self._expected)
+
+    def check(self, name: str) -> Outcome:
+        error = self._error(name, self._error_from_float64)
+        if error <= self.tolerance:
+            return Outcome("ok", figures={"error": error})
+        return Outcome("WRONG", f"the error allowed is {self.tolerance:.0e}", {"error": error})
+
+    def time(self, names: Sequence[str]) -> Outcome:
+        """XLA is compiled only now, since it times kernels of its own to choose among them."""
+        for name in (*self.baselines(), *names):
+            self.compile(name)
+        expected = self._workload.program(self._compiled[XLA])()
+        errors = {XLA: self._error_from_float64(expected)}
+        if self.case.sampled:  # The reference has not seen every element. Here both sides round.
+            from_xla = functools.partial(relative_error, expected=expected)
+            errors |= {name: self._error(name, from_xla) / 2 for name in names}
+        wrong = [name for name, error in errors.items() if not error <= self.tolerance]
+
+        timed = [*self.baselines(), *(name for name in names if name not in wrong)]
+        programs = {name: self._workload.program(self._compiled[name]) for name in timed}
+        seconds = self._workload.seconds(programs, rounds=1 if self.interpret else _ROUNDS)
+        figures = {"seconds": seconds, "errors": errors, "bytes": self.bytes}
+        notes = (
+            f"{name} differs from {'float64' if name == XLA else 'XLA'} by {errors[name]:.1e}"
+            for name in wrong
+        )
+        return Outcome("WRONG" if wrong else "ok", "; ".join(notes), figures)
+
+    def _error_from_float64(self, results: Results) -> float:
+        pairs = zip(results, self.case.results, strict=True)
+        # A copy, since on a CPU a view would keep the array from being overwritten.
+        sampled = tuple(self.case.sample(np.array(result), axes) for result, axes in pairs)
+        return float(relative_error(sampled, self._expected))
+
+    def _error(self, name: str, measure: Callable[[Results], Any]) -> float:
+        chain = self._compiled[name](*[self.operands] * self.links)
+        error = float(measure(chain[-1]))
+        jax.block_until_ready(_overwritten(chain))
+        return error
+
+    def _why_declined(self, kernel: Kernel, device: Any) -> str | None:
+        if self.interpret and kernel is self.call.op.kernel_for("interpret"):
+            try:  # An op may know that this JAX's interpreter cannot run its kernel.
+                self._trace("interpret")
+            except Declined as refusal:
+                return refusal.reason
+        return self.call.why_unsupported(kernel, device, self.types)
+
+    def _trace(self, implementation: str) -> Any:
+        with jaxops.use_implementation(implementation):
+            trace = jax.make_jaxpr(lambda operands: self.case.function(**operands))
+            return trace(self.case.types(self.dtype))
+
+    @functools.cached_property
+    def _path(self) -> list[tuple[Any, Any]]:
+        traced = self._trace(XLA)
+        assert not traced.consts
+        (path,) = _paths_to(self.case.op, traced.jaxpr)
+        return path
+
+    @functools.cached_property
+    def _inputs(self) -> Arrays:
+        return self.case.random_operands(self.dtype)
+
+    @functools.cached_property
+    def operands(self) -> list[jax.Array]:
+        """The op's own. For a backward op, XLA computes what the forward pass saves."""
+        compute = jax.jit(functools.partial(_operands_at, self._path))
+        return compute(jax.tree.leaves(self._inputs))
+
+    @functools.cached_property
+    def _expected(self) -> tuple[np.ndarray, ...]:
+        saved = {name: np.asarray(self.call.named(self.operands)[name]) for name in self.case.saved}
+        return self.case.expected(self._inputs | saved)
+
+    @functools.cached_property
+    def _workload(self) -> Workload:
+        """With cold weights. It gets a function that does nothing, so that it times nothing yet."""
+        weights = self.call.weights if self.is_timed else ()
+        cold = Workload.of(lambda *_: (), self.operands, get_default_device(), weights=weights)
+        return replace(cold, links=self.links)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _overwritten(results: Any) -> Any:
+    """NaN in their place, or a kernel that skips a tile could find the right answer left there."""
+    return jax.tree.map(lambda each: each * jnp.nan, results)
+
+
+def _paths_to(op: str, jaxpr: Any) -> Iterator[list[tuple[Any, Any]]]:
+    """For each call of `op`, the jaxprs and the equations in them that lead to it."""
+    for equation in jaxpr.eqns:
+        call = equation.params.get("call")
+        if isinstance(call, Call) and call.op.name == op:
+            yield [(jaxpr, equation)]
+        for inner in jaxprs_in_params(equation.params):
+            yield from ([(jaxpr, equation), *rest] for rest in _paths_to(op, inner))
+
+
+def _operands_at(path: list[tuple[Any, Any]], values: list[jax.Array]) -> list[jax.Array]:
+    """Evaluate each jaxpr as far as its equation. Those of `jit` and `checkpoint` pass all on."""
+    for jaxpr, equation in path:
+        before = jaxpr.eqns[: [each is equation for each in jaxpr.eqns].index(True)]
+        info = jaxpr.debug_info._replace(result_paths=None)
+        part = jaxpr.replace(eqns=before, outvars=equation.invars, debug_info=info)
+        values = jax.core.eval_jaxpr(part, [], *values)
+    return values
