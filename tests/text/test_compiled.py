@@ -29,7 +29,7 @@ def copies_in_native_loops(hlo):
             for called in re.findall(r"%([^\s,]+)", branches):
                 yield from within(called, in_loop)
 
-    kernels = re.findall(r' call\(.*to_apply=%([^\s,]+).*inlineable="false"', hlo)
+    kernels = re.findall(r' call\(.*to_apply=%([^\s,]+).*op_name="[^"]*jit\(kernel\)"', hlo)
     assert len(kernels) >= 4
     return [size for kernel in kernels for size in within(kernel, False)]
 
