@@ -113,11 +113,14 @@ def devices(gpu: str = "h100", count: int = 1) -> list[Any]:
             f"This process compiles for {_architectures}, and Mosaic keeps its first target. "
             f"Compile for {gpu!r} through `in_fresh_process`."
         )
+    card = CARDS[gpu]
+    major, minor = card.compute_capability
+    present = getattr(jax.devices()[0], "compute_capability", f"{major}.{minor}")
+    if present != f"{major}.{minor}":
+        pytest.skip(f"this process compiles for its own GPU, which is no {gpu}")
     _architectures.add(gpu)
     # Mosaic prefers any toolkit on the machine. With the wheel's ptxas, all report the same.
     os.environ["PATH"] = os.pathsep.join([str(_wheel_binaries()), os.environ.get("PATH", "")])
-    card = CARDS[gpu]
-    major, minor = card.compute_capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     config = f"""
         platform_name: "CUDA"
@@ -214,6 +217,17 @@ def xla_registers(gpu: str, function: Callable[..., Any], *args: Any) -> list[in
     return registers
 
 
+def assemble(ptx: str) -> None:
+    """Raise if ptxas does not accept `ptx` for the target that it names."""
+    (target,) = re.findall(r"\.target (\w+)", ptx)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "in.ptx").write_text(ptx)
+        command = [_wheel_binaries() / "ptxas", f"-arch={target}", "-o", "out", "in.ptx"]
+        ptxas = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if ptxas.returncode:
+        raise ValueError(f"ptxas refuses this PTX: {ptxas.stderr}")
+
+
 def _registers(ptxas_log: str) -> list[int]:
     return [int(count) for count in re.findall(r"Used (\d+) registers", ptxas_log)]
 
@@ -228,6 +242,10 @@ def _launches(hlo: str) -> list[str]:
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` in a process with no target yet. `function` must be importable."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+    """`function(*args)` in a process with no target and no GPU. `function` must be importable."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _hide_gpus) as pool:
         return pool.submit(function, *args).result()
+
+
+def _hide_gpus() -> None:
+    jax.config.update("jax_platforms", "cpu")
