@@ -14,6 +14,6 @@ modules is cheap, and safe on a JAX too old for the kernels.
 from pallas_kernels.support import H100, Gpu
 
 # Part of the key of a cached trial: raise it whenever a schedule or a list of candidates changes.
-KERNEL_VERSION = 2
+KERNEL_VERSION = 3
 
 __all__ = ["H100", "KERNEL_VERSION", "Gpu"]

@@ -32,6 +32,7 @@ class Block:
     shared: dict[str, Ref]  # `shared_buffers`, as copies and loads address them.
     tiled: dict[str, Ref]  # The same memory for `x` and the weight, as `wgmma` addresses it.
     barriers: dict[str, Ref]
+    rounds_to_tf32: bool
 
     @property
     def steps(self) -> int:
@@ -78,6 +79,11 @@ def banded_order(index: jax.Array, down: int, across: int, band: int) -> tuple[j
     return top + row, column
 
 
+def needs_rounding(problem: Problem, interpret: bool) -> bool:
+    """Whether `wgmma` would truncate the factors to tf32. The interpreter's is exact."""
+    return problem.x.dtype == jnp.float32 and not interpret
+
+
 def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, Any]:
     buffers = shared_buffers(problem, config)
 
@@ -103,6 +109,8 @@ def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> di
             barriers[f"{name}_loaded"] = plgpu.Barrier(
                 num_arrivals=len(fetched), num_barriers=count * config.consumers
             )
+    if needs_rounding(problem, interpret) and problem.transpose_weight and config.consumers > 1:
+        barriers["weight_rounded"] = plgpu.Barrier(num_arrivals=config.consumers)
     return {
         "shared": {n: allocate(n, buffer) for n, buffer in buffers.items()},
         "barriers": barriers,
@@ -128,6 +136,7 @@ def wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
 def assemble(
     problem: Problem,
     config: MatmulConfig,
+    rounds_to_tf32: bool,
     arrays: dict[str, Ref],
     shared: dict[str, Any],
     barriers: dict[str, Ref],
@@ -136,4 +145,4 @@ def assemble(
     views = {name: list(shared[name]) for name in ("x", "weight")}
     untiled = {name: both[0] for name, both in views.items()}
     tiled = {name: both[-1] for name, both in views.items()}
-    return Block(problem, config, arrays, shared | untiled, tiled, barriers)
+    return Block(problem, config, arrays, shared | untiled, tiled, barriers, rounds_to_tf32)

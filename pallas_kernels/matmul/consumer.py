@@ -10,6 +10,7 @@ from pallas_kernels.matmul.block import Block, Run
 from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.normalize import Statistics, normalize_stage, row_statistics
 from pallas_kernels.matmul.plan import weight_strip
+from pallas_kernels.matmul.tf32 import round_stage
 from pallas_kernels.mosaic import Ref, store
 
 
@@ -60,6 +61,8 @@ def _product(
             plgpu.barrier_wait(block.barriers["weight_loaded"].at[slot])
             if statistics:  # The tensor cores are meanwhile busy with the step before.
                 normalize_stage(block, statistics, consumer, slot, step)
+            if block.rounds_to_tf32:
+                round_stage(block, consumer, slot)
             for panel in range(config.panels):
                 for strip, accumulator in enumerate(accumulators):
                     plgpu.wgmma(accumulator, *_factors(block, consumer, slot, panel, strip))

@@ -8,18 +8,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.block import assemble, scratch_types
+from pallas_kernels.matmul.block import assemble, needs_rounding, scratch_types
 from pallas_kernels.matmul.consumer import consume
 from pallas_kernels.matmul.plan import MatmulConfig
 from pallas_kernels.matmul.problem import Extent, Problem, stored_dtype
 from pallas_kernels.matmul.producer import produce
+from pallas_kernels.matmul.tf32 import round_to_tf32
 from pallas_kernels.mosaic import Ref, launch
 from pallas_kernels.support import ceil_div
 
-# Three warpgroups start with 168 registers a thread. The producer hands over what it can spare:
-# left with 40 it spills, once the compiler has unrolled a short loop over K.
-PRODUCER_REGISTERS = 72
-CONSUMER_REGISTERS = 216
+
+def _register_limits(config: MatmulConfig) -> tuple[int, int]:
+    """The registers a thread of the producer, and of each of two consumers.
+
+    Three warpgroups start with 168 each. The producer hands over only what the accumulator calls
+    for, because it needs many itself once the compiler has unrolled a short loop over K.
+    """
+    return (72, 216) if config.columns > 128 else (120, 192)
 
 
 def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
@@ -31,26 +36,28 @@ def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str,
     if problem.norm and problem.norm.return_statistics:
         for name in ("mean", "rstd") if problem.norm.subtract_mean else ("rstd",):
             outputs[name] = jax.ShapeDtypeStruct((padded_rows,), jnp.float32)
+    rounds_to_tf32 = needs_rounding(problem, interpret)
+    producer_registers, consumer_registers = _register_limits(config)
 
     def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Any) -> None:
-        block = assemble(problem, config, operands | outputs, **scratch)
+        block = assemble(problem, config, rounds_to_tf32, operands | outputs, **scratch)
         warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == config.consumers)
         def _() -> None:
             if config.consumers > 1:
-                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+                plgpu.set_max_registers(producer_registers, action="decrease")
             produce(block)
 
         @pl.when(warpgroup < config.consumers)
         def _() -> None:
             if config.consumers > 1:
-                plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+                plgpu.set_max_registers(consumer_registers, action="increase")
             consume(block, warpgroup)
 
     results = launch(
         body,
-        _operands(problem, padded_rows),
+        _operands(problem, padded_rows, rounds_to_tf32),
         name="norm_linear" if problem.norm else "linear",
         interpret=interpret,
         compiler_params={"reduction_scratch_bytes": 0},  # No row is shared between warps.
@@ -66,13 +73,15 @@ def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str,
     return {"output": output, **statistics}
 
 
-def _operands(problem: Problem, padded_rows: int) -> dict[str, jax.Array]:
+def _operands(problem: Problem, padded_rows: int, rounds_to_tf32: bool) -> dict[str, jax.Array]:
     """Every operand in the shape that the kernel addresses."""
     leading = problem.x.shape[:-1]
-    needs_transposing = problem.weight_is_k_major and not problem.transpose_weight
+    weight = problem.weight
+    if problem.weight_is_k_major and not problem.transpose_weight:
+        weight = (round_to_tf32(weight) if rounds_to_tf32 else weight).T  # One fusion does both.
     operands = {
         "x": problem.x.reshape(problem.m, problem.k),
-        "weight": problem.weight.T if needs_transposing else problem.weight,
+        "weight": weight,
         **problem.norm_operands,
     }
     for name, operand in problem.epilogue_operands.items():

@@ -8,6 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.block import Block
 from pallas_kernels.matmul.problem import Norm
+from pallas_kernels.matmul.tf32 import round_to_tf32
 from pallas_kernels.mosaic import Ref, store
 
 Statistics = dict[str, jax.Array]  # Float32 `[rows]`: "rstd", and for LayerNorm "mean".
@@ -71,6 +72,8 @@ def normalize_stage(
                 x = combine(x, frame.spread(vector.astype(jnp.float32), axis=1))
         # The weight is zero there, but `-mean * rstd` can overflow float16, and inf * 0 is NaN.
         x = _zero_past_k(block, x, block.k_start(step, panel))
+        if block.rounds_to_tf32:
+            x = round_to_tf32(x)
         store(_own_rows(block, consumer, slot, panel), x)
     plgpu.commit_smem()  # Or `wgmma` might read the old values.
 

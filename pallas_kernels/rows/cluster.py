@@ -1,19 +1,16 @@
 """Merge a row's statistics among the blocks of a cluster.
 
-On the card, each block posts its statistics to a mailbox in every block's shared memory. The
-interpreter has no such store, so there the mailbox is in global memory. That would be wrong on
-the card, where a cluster barrier does not order global memory.
+Each block posts its statistics to a mailbox in every block's shared memory.
 """
 
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic import Frame, Ref, row_layout, store, swizzled
+from pallas_kernels.mosaic import Frame, Ref, row_layout, swizzled
 from pallas_kernels.rows.program import RowProgram, Statistics
 from pallas_kernels.support import WARPGROUP
 
@@ -21,14 +18,7 @@ AXIS = "cluster"
 LETTER = (1, WARPGROUP)  # The smallest remote store is one word from each thread.
 
 
-def outputs(program: RowProgram, size: int, clusters: int, interpret: bool) -> dict[str, Any]:
-    shape = (clusters, size, len(program.empty), *LETTER)
-    return {"mailbox": jax.ShapeDtypeStruct(shape, jnp.float32)} if interpret else {}
-
-
-def scratch(program: RowProgram, size: int, interpret: bool) -> dict[str, Any]:
-    if interpret:
-        return {"posted": plgpu.ClusterBarrier(collective_axes=(AXIS,))}
+def scratch(program: RowProgram, size: int) -> dict[str, Any]:
     # Mosaic stores remotely only to memory that is tiled and swizzled.
     shape, transforms = (size, len(program.empty), *LETTER), swizzled(128, tile=(1, 32))
     return {
@@ -38,25 +28,18 @@ def scratch(program: RowProgram, size: int, interpret: bool) -> dict[str, Any]:
 
 
 def merge_across(
-    program: RowProgram, statistics: Statistics, mailbox: Ref, posted: Ref, interpret: bool
+    program: RowProgram, statistics: Statistics, mailbox: Ref, posted: Ref
 ) -> Statistics:
     """Every block's statistics, merged in one order so that all blocks agree to the bit."""
-    if interpret:
-        mailbox = mailbox.at[lax.axis_index("block")]
     size, count = mailbox.shape[:2]
     frame = Frame(LETTER, row_layout(1, WARPGROUP, 1))
     rank = lax.axis_index(AXIS)
     for index, statistic in enumerate(statistics):
         letter, slot = frame.spread(statistic, axis=0), mailbox.at[rank, index]
-        if interpret:
-            store(slot, letter)
-            continue
         for peer in range(size):
             plgpu.async_store_smem(
                 letter, slot, posted, cluster_idx=jnp.int32(peer), cluster_dim=AXIS, optimized=False
             )
-    if interpret:
-        plgpu.barrier_arrive(posted)
     # This also keeps a block alive until the last store into its shared memory has landed.
     plgpu.barrier_wait(posted)
 

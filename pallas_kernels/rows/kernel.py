@@ -26,6 +26,10 @@ def map_rows(
     program: RowProgram, operands: Values, config: RowConfig, interpret: bool
 ) -> jax.Array:
     """Launch `program`. The result is like the first operand, to which the others broadcast."""
+    if interpret and config.cluster > 1:  # Never the first candidate, which "interpret" takes.
+        raise NotImplementedError(
+            f"{config} stores to other blocks' shared memory, which the interpreter cannot do"
+        )
     first = next(iter(operands.values()))
     shapes = merge_axes([operand.shape for operand in operands.values()])
     views = {name: operands[name].reshape(to) for name, to in zip(operands, shapes, strict=True)}
@@ -53,28 +57,26 @@ def _launch(
         for name, operand in operands.items()
         if config.stash and operand.shape == output.shape  # What is broadcast stays in cache.
     }
-    outputs, scratch, options = {"output": output}, {"stash": stash}, {}
+    scratch, options = {"stash": stash}, {}
     if config.cluster > 1:
         options = {"cluster": (config.cluster,), "cluster_names": (cluster.AXIS,)}
-        outputs |= cluster.outputs(program, config.cluster, blocks, interpret)
-        scratch |= cluster.scratch(program, config.cluster, interpret)
+        scratch |= cluster.scratch(program, config.cluster)
 
-    def body(operand_refs: dict[str, Ref], output_refs: dict[str, Ref], **scratch: Ref) -> None:
-        _Block(program, config, interpret, operand_refs, **output_refs, **scratch).run()
+    def body(operand_refs: dict[str, Ref], output_ref: Ref, **scratch: Ref) -> None:
+        _Block(program, config, operand_refs, output_ref, **scratch).run()
 
-    results = launch(
+    return launch(
         body,
         operands,
         name=program.name,
         interpret=interpret,
         compiler_params={"approx_math": True},  # The hardware's exp2 and log2: about 22 bits.
-        out_type=outputs,
+        out_type=output,
         scratch_types=scratch,
         grid=(blocks,),  # One axis, because the others stop at 65,535.
         grid_names=("block",),
         **options,
     )
-    return results["output"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,6 @@ class _Block:
 
     program: RowProgram
     config: RowConfig
-    interpret: bool
     operands: dict[str, Ref]
     output: Ref  # `[*groups, rows, columns]`.
     stash: dict[str, Ref]  # Each is `[chunks, rows_per_tile, chunk]`.
@@ -119,15 +120,23 @@ class _Block:
     def _take(self, rows: Rows) -> None:
         program = self.program
         parts = [self._summarise_chunks(rows)] if self.chunks else []
-        resident = [(tile, self._load(tile)) for tile in resident_tiles(rows, self.config)]
-        parts += [program.summarise(tile, **values) for tile, values in resident]
-        statistics = functools.reduce(program.merge, parts)
 
-        # The head of a misaligned row overlaps the first chunk, which is the first block's too.
-        @pl.when(self.rank == 0)
-        def _() -> None:
+        def with_resident_tiles() -> Statistics:
+            resident = [(tile, self._load(tile)) for tile in resident_tiles(rows, self.config)]
+            own = [*parts, *(program.summarise(tile, **values) for tile, values in resident)]
+            statistics = self._merge_across_cluster(functools.reduce(program.merge, own))
             for tile, values in resident:
                 tile.store(self.output, program.finish(tile, statistics, **values))
+            return statistics
+
+        if self.config.cluster == 1:
+            statistics = with_resident_tiles()
+        else:
+            # One block reads what the chunks leave over. That is the first, because the head of a
+            # misaligned row overlaps the first chunk.
+            statistics = lax.cond(
+                self.rank == 0, with_resident_tiles, lambda: self._merge_across_cluster(*parts)
+            )
 
         def finish_chunk(tile: Tile, slot: jax.Array, _: None) -> None:
             stashed = {name: tile.frame.load(ref.at[slot]) for name, ref in self.stash.items()}
@@ -146,10 +155,12 @@ class _Block:
             return program.merge(statistics, program.summarise(tile, **values))
 
         empty = tuple(map(chunk_tile(rows, self.config, 0).frame.full_per_row, program.empty))
-        statistics = self._for_own_chunks(rows, add_chunk, empty)
+        return self._for_own_chunks(rows, add_chunk, empty)
+
+    def _merge_across_cluster(self, statistics: Statistics) -> Statistics:
         if self.config.cluster == 1:
             return statistics
-        return cluster.merge_across(program, statistics, self.mailbox, self.posted, self.interpret)
+        return cluster.merge_across(self.program, statistics, self.mailbox, self.posted)
 
     def _for_own_chunks(self, rows: Rows, step: Callable[..., Any], carry: Any) -> Any:
         """Thread `carry` through `step(tile, slot, carry)`. A cluster's blocks take turns."""
