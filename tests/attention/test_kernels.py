@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernels: values, in the interpreter or on Hopper, and what they compile to."""
+"""The Mosaic GPU kernels: values, on Hopper, emulated or interpreted, and what they compile to."""
 
 import functools
 
@@ -17,14 +17,20 @@ from tests.attention.reference import (
     operands,
     results_and_gradients,
 )
-from tests.kernels.harness import shaped
-from tests.ops.cases import ON_HOPPER
+from tests.kernels.harness import on_hopper, run_compiled, shaped, uses_emulator
 from tests.ops.reference import assert_close, float64
 
-KERNEL = "pallas" if ON_HOPPER else "interpret"
+IS_COMPILED = on_hopper() or uses_emulator()
+needs_kernels = absent_gpu.needs_interpreter if IS_COMPILED else needs_attention_interpreter
 
 
-@needs_attention_interpreter
+def through_kernels(function, *args, **keywords):
+    if not IS_COMPILED:
+        return function(*args, **keywords, implementation="interpret")
+    return run_compiled(functools.partial(function, **keywords, implementation="pallas"), *args)
+
+
+@needs_kernels
 def test_a_band_over_ragged_tiles_with_nan_outside_it():
     arrays = operands(2, 140, 300, heads=2, key_heads=1, size=72, dtype=jnp.float16)
     keywords = {
@@ -35,11 +41,11 @@ def test_a_band_over_ragged_tiles_with_nan_outside_it():
         "key_value_seq_lengths": np.int32([290, 70]),
     }
     dirty = reference.poisoned(arrays, keywords)
-    actual = results_and_gradients(*dirty, **keywords, implementation=KERNEL)
+    actual = through_kernels(results_and_gradients, *dirty, **keywords)
     assert_matches(actual, arrays, **keywords)
 
 
-@needs_attention_interpreter
+@needs_kernels
 def test_segments_bias_mask_and_soft_cap():
     arrays = operands(1, 200, heads=2, key_heads=2, size=64, dtype=jnp.float16)
     bias = reference.normal(4, (2, 200, 200))
@@ -51,15 +57,19 @@ def test_segments_bias_mask_and_soft_cap():
     }
     dirty = reference.poisoned(arrays, keywords)
     keywords["bias"] = np.where(bias < -2, -np.inf, bias)
-    actual = results_and_gradients(*dirty, **keywords, implementation=KERNEL)
+    actual = through_kernels(results_and_gradients, *dirty, **keywords)
     assert_matches(actual, arrays, **keywords)
 
 
-@needs_attention_interpreter
+@needs_kernels
 def test_one_query_of_the_widest_head_under_vmap():
     arrays = operands(1, 1, 130, heads=1, key_heads=1, size=256, dtype=jnp.bfloat16)
-    op = functools.partial(jaxops.attention, **arrays, is_causal=True, implementation=KERNEL)
-    actual = jax.vmap(lambda offset: op(query_offset=offset))(np.int32([3, 129]))
+
+    def at_each(offsets, **keywords):
+        op = functools.partial(jaxops.attention, **arrays, is_causal=True, **keywords)
+        return jax.vmap(lambda offset: op(query_offset=offset))(offsets)
+
+    actual = through_kernels(at_each, np.int32([3, 129]))
     expected = [
         reference.attention(**float64(arrays), is_causal=True, query_offset=offset)[0]
         for offset in (3, 129)
@@ -135,15 +145,18 @@ def test_declining(query, capability, reason):
     assert reason in attention.why_unsupported(query, query, query, gpu=Gpu(capability, 100))
 
 
-@needs_attention_interpreter
+@absent_gpu.needs_interpreter
 def test_derivatives_that_the_kernels_lack_are_refused():
     x = jnp.ones((4, 1, 8), jnp.bfloat16)
 
     def loss(x, bias=None):
-        return jaxops.attention(x, x, x, bias, implementation="interpret").sum()
+        return jaxops.attention(x, x, x, bias, implementation="pallas").sum()
+
+    def lower(function, *args):
+        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
 
     for transformed in (jax.jacfwd(loss), jax.hessian(loss)):
         with pytest.raises(NotImplementedError, match='implementation="xla"'):
-            jax.jit(transformed).lower(x)
+            lower(transformed, x)
     with pytest.raises(NotImplementedError, match="no gradient for `bias`"):
-        jax.jit(jax.grad(loss, 1)).lower(x, jnp.ones((4, 4)))
+        lower(jax.grad(loss, 1), x, jnp.ones((4, 4)))

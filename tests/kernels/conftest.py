@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import pytest
 
@@ -17,3 +19,16 @@ def _no_races(capsys):
     yield
     printed = capsys.readouterr().out
     assert "RACE DETECTED" not in printed, printed
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say how much of the sweep was done, and where."""
+    counts = collections.Counter()
+    for report in terminalreporter.stats.get("passed", []):
+        for name, value in report.user_properties:
+            if name.startswith("candidates of"):
+                counts[name] += value
+    for name, count in sorted(counts.items()):
+        terminalreporter.write_line(f"{count:4} {name}")
+    if counts:
+        terminalreporter.write_line(f"{counts.total():4} candidates agreed with float64")

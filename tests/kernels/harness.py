@@ -1,12 +1,21 @@
-"""Run a kernel on the GPU if there is one that can take it, and otherwise in the interpreter."""
+"""Compute a kernel in the most faithful way that this machine has.
+
+That is on its GPU, if it has one that takes the call. With no GPU it is as compiled PTX in the
+emulator. The Mosaic GPU interpreter is the last resort; JAXOPS_INTERPRET_KERNEL_TESTS=1 prefers it
+to the emulator, for its race detection.
+"""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pallas_kernels import H100, Gpu
+from tests import absent_gpu
+from tests.emulator import emulate
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 
@@ -32,21 +41,58 @@ def real_gpu():
     return Gpu.of(jax.devices()[0]) if jax.default_backend() == "gpu" else None
 
 
-def run(kernel, config, *operands, **options):
+def uses_emulator():
+    prefers_interpreter = os.environ.get("JAXOPS_INTERPRET_KERNEL_TESTS") == "1"
+    return not (real_gpu() or prefers_interpreter or absent_gpu.why_no_cross_compiler())
+
+
+def on_hopper():
+    return real_gpu() is not None and real_gpu().compute_capability == H100.compute_capability
+
+
+# For tests that are about the compiled code, and have no use for the interpreter.
+needs_card_or_emulator = (
+    absent_gpu.needs_interpreter if real_gpu() else absent_gpu.needs_cross_compiler
+)
+
+
+def run_compiled(function, *args, needs_hopper=False):
+    """`function(*args)`, whose kernels are compiled: on the GPU, or with none in the emulator."""
+    if real_gpu() is None:
+        return emulate(function, *args).result
+    if needs_hopper and not on_hopper():
+        pytest.skip(f"these kernels need Hopper, and this card has {real_gpu()}")
+    return jax.block_until_ready(jax.jit(function)(*args))
+
+
+def _needs_cluster(config):
+    return getattr(config, "cluster", 1) > 1
+
+
+def _card_takes(kernel, operands, options):
     gpu = real_gpu()
-    on_card = gpu is not None and kernel.why_unsupported(*operands, **options, gpu=gpu) is None
-    on_card = on_card and (getattr(config, "cluster", 1) == 1 or gpu.has_clusters)
-    call = functools.partial(kernel.run, **options, config=config, interpret=not on_card)
-    with jax.default_device(jax.devices()[0] if on_card else jax.devices("cpu")[0]):
-        return jax.block_until_ready(jax.jit(call)(*operands))
+    return gpu is not None and kernel.why_unsupported(*operands, **options, gpu=gpu) is None
+
+
+def run(kernel, config, *operands, **options):
+    call = functools.partial(kernel.run, **options, config=config)
+    on_card = _card_takes(kernel, operands, options)
+    if uses_emulator() or (on_card and (real_gpu().has_clusters or not _needs_cluster(config))):
+        return run_compiled(call, *operands)
+    if _needs_cluster(config):
+        pytest.skip("the interpreter has no clusters")
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.block_until_ready(jax.jit(functools.partial(call, interpret=True))(*operands))
 
 
 def candidates(kernel, *operands, **options):
-    gpu = real_gpu()
-    if gpu is None or kernel.why_unsupported(*operands, **options, gpu=gpu):
-        gpu = H100
+    """Those of this machine's card, or else of an H100, that `run` can compute."""
+    on_card = _card_takes(kernel, operands, options)
+    gpu = real_gpu() if on_card else H100
     assert kernel.why_unsupported(*operands, **options, gpu=gpu) is None
     configs = kernel.candidates(*operands, **options, gpu=gpu)
+    if not (on_card or uses_emulator()):
+        configs = [config for config in configs if not _needs_cluster(config)]
     assert configs
     return configs
 
@@ -66,13 +112,13 @@ def rounding(dtype):
     return float(jnp.finfo(dtype).eps) / 2 + 1e-5
 
 
-def assert_close_by_row(actual, expected, *, noise, context=""):
-    """Right up to its own rounding, and to `noise` times the size of its row's entries.
+def assert_close_by_row(actual, expected, *, noise, floor=0, context=""):
+    """Right up to its own rounding, `noise` times the size of its row's entries, and `floor`.
 
     This suits sums that may cancel, where a tiny entry has no accuracy of its own.
     """
     assert actual.shape == expected.shape
     row_size = np.sqrt(np.mean(expected**2, axis=-1, keepdims=True))
-    allowed = rounding(actual.dtype) * abs(expected) + noise * row_size
+    allowed = rounding(actual.dtype) * abs(expected) + noise * row_size + floor
     excess = abs(exact(actual) - expected) - allowed
     assert np.all(excess <= 0), f"off by {np.max(excess):.3g} more than allowed {context}"

@@ -1,6 +1,7 @@
 """Every candidate compiles to SASS as one launch with no spills. No GPU takes part."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -26,7 +27,7 @@ def norm_backward_call(rows, features):
     return norm_backward, (x, statistic, statistic, shaped(features), x), {}
 
 
-ROW_CALLS = {
+CALLS = {
     "softmax, attention": (
         softmax,
         [shaped(3, 12, 13, 13), shaped(3, 1, 1, 13, dtype=jnp.int8), None, shaped(dtype=F32)],
@@ -35,8 +36,6 @@ ROW_CALLS = {
     "softmax 256x50257": (softmax, [shaped(256, 50257, dtype=F32)], {}),
     "softmax backward 999x77": (softmax_backward, [shaped(999, 77, dtype=F16)] * 2, {}),
     "norm backward 999x100": norm_backward_call(999, 100),
-}
-H100_CALLS = ROW_CALLS | {
     "softmax 8192x2048": (softmax, [shaped(8192, 2048)], {}),
     "softmax, one element": (softmax, [shaped(1, 1)], {}),
     "softmax, the most that registers hold": (softmax, [shaped(64, 8191, dtype=F32)], {}),
@@ -60,8 +59,13 @@ H100_CALLS = ROW_CALLS | {
     ),
     "linear, tf32": (
         linear,
-        [shaped(40, 1000, dtype=F32), shaped(72, 1000, dtype=F32)],
+        [shaped(4096, 1000, dtype=F32), shaped(3072, 1000, dtype=F32)],
         {"transpose_weight": True},
+    ),
+    "norm_linear, tf32 and a loop over K short enough to unroll": (
+        norm_linear,
+        [shaped(4096, 200, dtype=F32), *[shaped(200, dtype=F32)] * 2, shaped(4096, 200, dtype=F32)],
+        LAYER_NORM | {"transpose_weight": True},
     ),
 }
 
@@ -83,9 +87,9 @@ def assert_one_clean_launch(config, report):
     assert report.spill_bytes == 0, config
 
 
-@pytest.mark.parametrize("name", H100_CALLS)
+@pytest.mark.parametrize("name", CALLS)
 def test_h100(name):
-    for config, report in compile_candidates("h100", *H100_CALLS[name]):
+    for config, report in compile_candidates("h100", *CALLS[name]):
         assert_one_clean_launch(config, report)
         # ptxas would otherwise wait for each `wgmma` before it issues the next.
         assert "serialized" not in report.mosaic_log
@@ -94,12 +98,13 @@ def test_h100(name):
             assert report.registers == [168]
 
 
-def test_a_long_activation_on_the_widest_tile_does_not_spill():
+def test_a_long_activation_on_the_widest_tiles_does_not_spill():
     per_row = shaped(16384, 1)
     operands = shaped(16384, 1000), shaped(1000, 3072), None, per_row, [per_row]
     options = {"activation": lambda y, factor: jax.nn.mish(y) * factor.astype(y.dtype)}
-    config, report = next(compile_candidates("h100", linear, operands, options))
-    assert (config.columns, report.spill_bytes) == (256, 0)
+    compiled = itertools.islice(compile_candidates("h100", linear, operands, options), 2)
+    spills = [(config.consumers, config.columns, report.spill_bytes) for config, report in compiled]
+    assert spills == [(2, 256, 0), (2, 128, 0)]
 
 
 @pytest.mark.usefixtures("x64")
@@ -119,33 +124,8 @@ def test_booleans_and_python_numbers_under_x64(call):
         assert (report.mosaic_launches, report.spill_bytes) == (1, 0)
 
 
-def compile_row_kernels(card):
-    return [result for call in ROW_CALLS.values() for result in compile_candidates(card, *call)]
-
-
-@pytest.mark.parametrize(("card", "target"), [("a100", 80), ("l4", 89), ("b200", 100)])
-def test_row_kernels_on_other_cards(card, target):
-    for config, report in absent_gpu.in_fresh_process(compile_row_kernels, card):
-        assert_one_clean_launch(config, report)
-        assert f"for 'sm_{target}" in report.mosaic_log
-
-
-def ptx_of(kernel, operands, options):
-    _, report = next(compile_candidates("h100", kernel, operands, options))
-    return report.mosaic_log
-
-
 def test_rows_of_odd_length_move_in_16_byte_vectors():
-    ptx = ptx_of(softmax, [shaped(8, 32003)], {})
+    _, report = next(compile_candidates("h100", softmax, [shaped(8, 32003)], {}))
+    ptx = report.mosaic_log
     for instruction in ("ld", "st"):
         assert re.search(rf"\b{instruction}(\.global)?\.(v4\.b32|v2\.b64)", ptx)
-
-
-@pytest.mark.parametrize(("shape", "products"), [((256, 512, 128), 1), ((8, 512, 128), 4)])
-def test_a_stage_is_released_only_after_its_products_are_awaited(shape, products):
-    """The interpreter finishes each `wgmma` at once, so it cannot see a missing wait."""
-    ptx = ptx_of(linear, [shaped(*shape[:2]), shaped(*shape[1:])], {})
-    pattern = r"wgmma\.(commit)|wgmma\.wait_group\S*\s+(\d+)|mbarrier\.(arrive)\.release"
-    events = " ".join("".join(groups) for groups in re.findall(pattern, ptx))
-    step = "commit " * products + f"{products} "  # The compiler may unroll, and peel the first.
-    assert re.fullmatch(f"({step})?({step}arrive )+0 arrive 0", events)

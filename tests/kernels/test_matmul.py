@@ -19,10 +19,11 @@ from tests.kernels.harness import (
     coin_flips,
     exact,
     normal,
-    real_gpu,
+    on_hopper,
     run,
     run_best,
     run_each,
+    uses_emulator,
 )
 
 pytestmark = needs_interpreter
@@ -34,7 +35,8 @@ RMS_NORM = {"subtract_mean": False, "epsilon": 1e-2}
 def noise(dtype, *, is_normalized=False):
     """The error that rounding the factors leaves, against the size of the products' sums."""
     if dtype == F32:
-        return 1e-2 if real_gpu() else 1e-5  # The interpreter does not cut down to tf32.
+        # The interpreter does not round to tf32.
+        return 2e-3 if on_hopper() or uses_emulator() else 1e-5
     return 2 * float(jnp.finfo(dtype).eps) if is_normalized else 2e-5
 
 

@@ -106,6 +106,12 @@ def test_a_cluster_with_uneven_shares_and_a_broadcast_mask():
     assert_matches(run(softmax, config, x, mask, bias), reference(x, mask, bias))
 
 
+def test_the_interpreter_refuses_a_cluster():
+    config = RowConfig(1, 128, 1, chunk=256, stash=True, cluster=2)
+    with pytest.raises(NotImplementedError, match="other blocks' shared memory"):
+        softmax.run(normal(2, 1001), config=config, interpret=True)
+
+
 def test_any_nonzero_integer_keeps():
     x, mask = normal(2, 4), np.array([256, 0, -1, 1], np.int32)  # 256 is 0 as a byte.
     assert_matches(run_best(softmax, x, mask), reference(x, mask))

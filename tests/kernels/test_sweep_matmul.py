@@ -1,0 +1,132 @@
+"""The matmul kernels' part of the sweep, and their rounding to tf32."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import linear, norm_linear
+from pallas_kernels.matmul.plan import MatmulConfig
+from tests.absent_gpu import needs_interpreter
+from tests.kernels.harness import (
+    BF16,
+    F16,
+    F32,
+    assert_close_by_row,
+    exact,
+    needs_card_or_emulator,
+    normal,
+    run_compiled,
+)
+from tests.kernels.sweep import Case, check_every_candidate, seeds
+from tests.kernels.test_matmul import LAYER_NORM, RMS_NORM, factors, gelu, normalized, statistics
+
+ROWS = (1, 8, 9, 17, 32, 33, 64, 65, 130, 250)
+SEEDS = 2 * len(ROWS)
+TF32_NOISE = 2e-3
+
+
+def matmul_case(kernel, seed):
+    pick = random.Random(f"{kernel.__name__} {seed}").choice
+    m, dtype = ROWS[seed % len(ROWS)], (BF16, F16, F32)[seed % 3]
+    k, n = pick([8, 24, 64, 72, 200, 328, 712]), pick([8, 40, 64, 128, 136, 256, 264, 512])
+    x, weight = factors(m, k, n, dtype=dtype)
+
+    def maybe(*shapes, **options):
+        values = normal(*pick(shapes), dtype=pick([dtype, F32]), **options)
+        return pick([None, values, values])
+
+    def or_else(operand, default):
+        return default if operand is None else exact(operand)
+
+    bias, residual = (maybe((n,), (m, n), (m, 1), (), seed=each) for each in (1, 2))
+    options = {
+        "transpose_weight": pick([False, True]),
+        "out_dtype": pick([None, None, F32, BF16]),
+        "activation": pick([None, jax.nn.gelu]),
+    }
+    rows, norm_operands, noise = exact(x), (), TF32_NOISE if dtype == F32 else 2e-5
+    if kernel is norm_linear:
+        norm = pick([LAYER_NORM, RMS_NORM])
+        options |= norm | {"return_statistics": pick([False, True])}
+        norm_operands = scale, offset = maybe((k,), mean=1, seed=3), maybe((k,), seed=4)
+        rows = normalized(x, **norm) * or_else(scale, 1) + or_else(offset, 0)
+        noise = max(noise, 2.5 * float(jnp.finfo(dtype).eps))
+    product = rows @ exact(weight)
+    expected = product + or_else(bias, 0)
+    expected = (gelu(expected) if options["activation"] else expected) + or_else(residual, 0)
+    # The product's errors follow its own size, whatever the epilogue then makes of it.
+    floor = noise * np.sqrt(np.mean(rows**2, axis=-1, keepdims=True))
+
+    def check(result):
+        if options.get("return_statistics"):
+            result, mean, rstd = result
+            expected_mean, expected_rstd = statistics(x, **norm)
+            np.testing.assert_allclose(or_else(mean, 0), expected_mean[:, 0], 1e-5, 1e-6)
+            np.testing.assert_allclose(rstd, expected_rstd[:, 0], 1e-5)
+        assert result.dtype == (options["out_dtype"] or dtype)
+        assert_close_by_row(result, expected, noise=0, floor=floor)
+
+    stored = weight.T.copy() if options["transpose_weight"] else weight
+    return Case(kernel, (x, *norm_operands, stored, bias, residual), options, check, pick([1, 3]))
+
+
+@needs_card_or_emulator
+@pytest.mark.parametrize("seed", seeds(SEEDS, by_default=[3, 8]))
+@pytest.mark.parametrize("kernel", [linear, norm_linear], ids=["linear", "norm_linear"])
+def test_every_candidate(kernel, seed, record_property):
+    record_property(*check_every_candidate(matmul_case(kernel, seed), needs_hopper=True))
+
+
+@needs_interpreter
+@pytest.mark.parametrize("kernel", [linear, norm_linear], ids=["linear", "norm_linear"])
+def test_the_full_sweep_reaches_every_tile(kernel):
+    configs = [c for seed in range(SEEDS) for c in matmul_case(kernel, seed).candidates((9, 0))]
+    skinny = {(8, 64), (16, 64), (32, 64)}
+    tiles = {(config.tile_rows, config.columns) for config in configs}
+    assert tiles == skinny | {(64, 64), (64, 128), (128, 128), (128, 256)}
+
+
+@needs_card_or_emulator
+@pytest.mark.parametrize(
+    ("has_norm", "transpose_weight", "config"),
+    [
+        (False, False, MatmulConfig(64, 128, 1)),  # XLA rounds the weight.
+        (False, True, MatmulConfig(64, 256, 2)),  # Two consumers share the rounding of the weight.
+        (False, True, MatmulConfig(8, 64, 1, panels=2)),
+        (True, False, MatmulConfig(16, 64, 1, panels=2)),
+        (True, True, MatmulConfig(64, 128, 2)),
+    ],
+)
+def test_float32_is_rounded_to_tf32_and_not_truncated(has_norm, transpose_weight, config):
+    """Positive factors leave no cancellation. Truncating either would shrink each sum by 3.5e-4."""
+    x, weight = (abs(factor) for factor in factors(config.tile_rows, 328, 264, dtype=F32))
+    options = {"transpose_weight": transpose_weight, "config": config}
+    call, rows = functools.partial(linear.run, **options), exact(x)
+    if has_norm:
+        rows = normalized(x, **RMS_NORM)
+
+        def call(x, weight):
+            return norm_linear.run(x, None, None, weight, **RMS_NORM, **options)
+
+    y = run_compiled(call, x, weight.T if transpose_weight else weight, needs_hopper=True)
+    errors = exact(y) / (rows @ exact(weight)) - 1
+    assert abs(errors.mean()) < 2e-5
+    assert abs(errors).max() < 1.5e-4
+
+
+@needs_interpreter
+def test_rounding_to_tf32_at_its_edges():
+    from pallas_kernels.matmul.tf32 import round_to_tf32
+
+    step = 2.0**-10
+    x = np.float32([1 + 0.49 * step, 1 + step / 2, -1 - 0.51 * step, 2 - step / 4, np.inf, -0.0])
+    expected = np.float32([1, 1 + step, -1 - step, 2, np.inf, -0.0])
+    assert np.asarray(round_to_tf32(x)).tobytes() == expected.tobytes()
+    # A GPU's own NaN, its negative, and one whose whole payload the tensor cores would drop.
+    nans = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view(F32)
+    truncated = np.asarray(round_to_tf32(nans)).view(np.uint32) & 0xFFFFE000
+    assert np.isnan(truncated.view(F32)).all()
