@@ -119,9 +119,10 @@ class TokenizerTask:
         return SMALL if self.is_small else FULL
 
     def candidates(self) -> dict[str, str | None]:
-        has_reference = importlib.util.find_spec("tokenizers") is not None
-        refusal = "the package `tokenizers` trains and checks the tokenizers, and is not installed"
-        return dict.fromkeys(STARTS, None if has_reference else refusal)
+        if importlib.util.find_spec("tokenizers") is None:
+            return dict.fromkeys(STARTS, "the reference, `tokenizers`, is not installed")
+        jax.block_until_ready(self.tokenizer)  # Training has a step's time limit to itself.
+        return dict.fromkeys(STARTS)
 
     def compile(self, name: str) -> None:
         if name in self._calls:
