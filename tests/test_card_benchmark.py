@@ -56,8 +56,9 @@ def test_only_takes_parts_and_kernels():
 
 
 @absent_gpu.needs_interpreter
+@pytest.mark.filterwarnings("ignore:.*RefUnion is deprecated")  # Its new name is not in JAX 0.12.1.
 @pytest.mark.parametrize("kernel", CASES)
-def test_an_h100_declines_nothing_by_accident_and_the_chains_lower(kernel, monkeypatch):
+def test_an_h100_declines_nothing_by_accident_and_each_kernel_lowers(kernel, monkeypatch):
     monkeypatch.setattr(kernels, "get_default_device", lambda: H100)
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
     tasks = [task for task in FULL.tasks([kernel]) if task.kernel == kernel]
@@ -89,7 +90,9 @@ def test_small_products_are_timed_in_chains_on_cold_weights(monkeypatch):
 
     monkeypatch.setattr(Workload, "seconds", record_weights)
     case = cases.product("linear", 3, 72, 40)
-    outcome = plan.BoundedTask("linear", case, "bfloat16", is_timed=True).time([])
+    task = plan.BoundedTask("linear", case, "bfloat16", is_timed=True)
+    outcome = task.time([])
+    assert (task.links, task.check("xla").status) == (8, "ok")
     assert (outcome.status, outcome.figures["operations"]) == ("ok", 2 * 3 * 72 * 40)
     assert len(set(weights)) == 16
 
