@@ -6,7 +6,6 @@ The optimised HLO looks the same either way, so these tests ask the profiler whi
 import collections
 import functools
 import gzip
-import json
 import random
 import re
 
@@ -77,11 +76,11 @@ def texts_for_every_loop(reference):
 def runs_of_each_kernel(call, folder):
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
-    with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
+    with jax.profiler.trace(folder, profiler_options=options):
         jax.block_until_ready(call())
-    (path,) = folder.rglob("perfetto_trace.json.gz")
-    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-    return collections.Counter(e["name"] for e in events if "hlo_op" in e.get("args", {}))
+    (path,) = folder.rglob("*.trace.json.gz")
+    trace = gzip.decompress(path.read_bytes()).decode()  # Too large to parse, if loops fell apart.
+    return collections.Counter(re.findall(r'"hlo_op": ?"([^"]+)"', trace))
 
 
 def assert_loops_are_whole(call, folder):
@@ -125,11 +124,11 @@ def test_tokenize(source, tmp_path):
 def test_encode_under_the_users_jit_and_vmap(source, tmp_path):
     ours, reference = load(source)
     strings = texts_for_every_loop(reference)
-    rows = [" ".join(strings[first::4]) for first in range(4)] * 2  # Enough for two steps.
+    rows = [" ".join(strings[first::4]) for first in range(4)] + [""] * 4  # Two steps.
     batch = text.from_strings(rows, 1 << 16)
     encode = jax.jit(jax.vmap(lambda t, row: text.encode(t, row, max_length=64), (None, 0)))
     found = assert_loops_are_whole(lambda: encode(ours, batch), tmp_path)
-    assert found.ids.tolist() == [each.ids[:64] for each in reference.encode_batch(rows)]
+    assert found.ids[:4].tolist() == [each.ids[:64] for each in reference.encode_batch(rows[:4])]
 
 
 @pytest.mark.parametrize("source", [GPT2, BERT, T5, trained.llama2, trained.bpe_with_affixes])
