@@ -50,8 +50,11 @@ class Machine:
 
     @property
     def environment(self) -> dict[str, str]:
-        """For its workers. The interpreter's programs take far longer to optimise than to run."""
-        return {} if self.has_gpu else {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        """The variables for its workers."""
+        if self.has_gpu:  # Or one that could not start CUDA would time the CPU in the card's name.
+            return {"JAX_PLATFORMS": "cuda,cpu"}
+        # The interpreter's programs take far longer to optimise than to run.
+        return {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
     def __str__(self) -> str:
         if not self.has_gpu:
