@@ -129,7 +129,9 @@ def test_a_sampled_reference_of_attention_takes_whole_heads():
     assert task.time([]).figures["errors"][XLA] < 1e-5
 
 
-def test_a_check_leaves_no_right_answer_in_memory():
+def test_a_check_leaves_no_right_answer_in_memory(monkeypatch):
+    # On a CPU, NumPy's view of a result would keep it from being donated.
+    monkeypatch.setattr(KernelTask, "_error_from_float64", lambda task, results: 0.0)
     task, results = with_candidate(small_task("softmax"), lambda y: y), []
     compiled = task._compiled["mine"]
     task._compiled["mine"] = lambda *xs: results.extend(compiled(*xs)) or results

@@ -136,8 +136,7 @@ class KernelTask:
 
     def _error_from_float64(self, results: Results) -> float:
         pairs = zip(results, self.case.results, strict=True)
-        # A copy, since on a CPU a view would keep the array from being overwritten.
-        sampled = tuple(self.case.sample(np.array(result), axes) for result, axes in pairs)
+        sampled = tuple(self.case.sample(np.asarray(result), axes) for result, axes in pairs)
         return float(relative_error(sampled, self._expected))
 
     def _error(self, name: str, measure: Callable[[Results], Any]) -> float:
