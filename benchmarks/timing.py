@@ -50,7 +50,9 @@ def time_on_device(
     """`time_interleaved` under `jit`. Short calls on an accelerator go several to a program."""
     links = links_for(jax.jit(next(iter(functions.values()))), arrays, jax.devices()[0])
     rivals = {
-        name: functools.partial(jax.jit(chained(each, links) if links > 1 else each), *arrays)
+        name: functools.partial(jax.jit(chained(each)), *[arrays] * links)
+        if links > 1
+        else functools.partial(jax.jit(each), *arrays)
         for name, each in functions.items()
     }
     return {name: each / links for name, each in time_interleaved(rivals, rounds).items()}

@@ -3,6 +3,7 @@
 An op describes itself as an `Op` and calls `bind`; the rest happens when it is lowered.
 """
 
+from jaxops.dispatch.accuracy import sample_mask
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.context import requested, use_implementation
 from jaxops.dispatch.inspection import explain, tune
@@ -24,6 +25,7 @@ __all__ = [
     "explain",
     "requested",
     "result_types",
+    "sample_mask",
     "tune",
     "use_implementation",
     "vary_alike",

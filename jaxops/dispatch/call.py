@@ -151,6 +151,11 @@ class _Launched(Exception):
     """Ends the trace of an adapter at its launch, whose results nobody can make up."""
 
 
+def is_row(label: str | None) -> bool:
+    """Whether `Call.labels` gave this label to an axis of independent rows, or to a mapped one."""
+    return label is not None and stem(label) in ("row", "vmap")
+
+
 def shape_of(value: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype of `value`, without its sharding."""
     return jax.ShapeDtypeStruct(value.shape, value.dtype)

@@ -8,13 +8,17 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jaxops.dispatch import measurements
+from jaxops.dispatch import tuning
 from jaxops.dispatch.call import Call, describe_types, shape_of
-from jaxops.dispatch.lowering import Log, logging_choices
+from jaxops.dispatch.choice import choose, request_for
+from jaxops.dispatch.lowering import Decision, Log, logging_choices
 from jaxops.dispatch.notes import FUSED, Fusion, notes_on
 
 # A choice stays in the jit cache. Changing this context makes every jitted function choose again.
 _generation = jax.make_user_context(0)
+# Compiling only to find the shards needs none of XLA's own autotuning, which would take long and
+# wait for the other hosts.
+_WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Say which implementation each op in `jax.jit(fn)(*args, **kwargs)` gets, and why.
 
     `fn` is lowered but not run, so the arguments may be `jax.ShapeDtypeStruct`s. As under `jit`,
-    lowering for a GPU runs the trials that are not cached yet. Where `fn` is or calls a fused
-    function, the result also says where each op came from, and what was nearly rewritten.
+    lowering for a GPU runs the trials that are not cached yet. On automatic mesh axes it is
+    compiled too, since only the compiler knows the shards. Where `fn` is or calls a fused function,
+    the result also says where each op came from, and what was nearly rewritten.
     """
     return _inspect("explain", fn, args, kwargs)
 
@@ -100,12 +105,11 @@ def tune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     These trials have no time limit, and run even where `JAXOPS_TRIALS=0`. One that is already
     cached in full is not repeated. If anything new is learnt, functions that were compiled earlier
     are compiled again on their next call. To tune a backward pass, pass `jax.grad(fn)`.
+
+    In a multi-process job every process must call this, with the same function. Each tries its own
+    device, and all then take the same implementations.
     """
-    before = measurements.snapshot()
-    explanation = _inspect("tune", fn, args, kwargs)
-    if measurements.snapshot() != before:
-        _generation.set_global(_generation.get_global() + 1)
-    return explanation
+    return _inspect("tune", fn, args, kwargs)
 
 
 def _inspect(name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Explanation:
@@ -119,12 +123,31 @@ def _inspect(name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Expla
     # A function that JAX has not seen, or a cached lowering would leave nothing to watch.
     traced = jax.jit(lambda *args, **kwargs: fn(*args, **kwargs)).trace(*args, **kwargs)
     with logging_choices(tuning=name == "tune") as log:
-        traced.lower()
+        lowered = traced.lower()
+    if not all(log.decisions.values()):
+        lowered.compile(_WITHOUT_AUTOTUNING)
+    if log.tuning:
+        _run_trials(log)
 
     reports: dict[Any, None] = {}
     groups = tuple(_groups_in(traced.jaxpr, log, reports))
     misses = tuple(miss for report in reports for miss in report.near_misses())
     return Explanation(groups, misses, tuple(reports))
+
+
+def _run_trials(log: Log) -> None:
+    """Complete the trials that bear on the decisions in `log`, and make those again."""
+    made = [decision for decisions in log.decisions.values() for decision in decisions]
+    requests = [request_for(each.call, each.types, each.target) for each in made]
+    if any(requests) and tuning.run(list(dict.fromkeys(filter(None, requests)))):
+        _generation.set_global(_generation.get_global() + 1)
+
+    def again(decision: Decision) -> Decision:
+        choice = choose(decision.call, decision.types, decision.target, measure=False)
+        return replace(decision, choice=choice or decision.choice)
+
+    for decisions in log.decisions.values():
+        decisions[:] = map(again, decisions)
 
 
 def _of_arrays_only(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
@@ -162,9 +185,9 @@ def _groups_in(
 
         if isinstance(call := equation.params.get("call"), Call):
             types = tuple(variable.aval for variable in equation.invars)
-            if choice := log.choices.get((call, types)):  # Dead code is never lowered.
+            if decisions := log.decisions.get((call, types)):  # Dead code is never lowered.
                 operands = call.named([shape_of(each) for each in types])
-                group = Group(call.op.name, operands, choice.implementation, choice.reason)
+                group = Group(call.op.name, operands, *_outcome(decisions, types))
                 yield group if fusion is None else _described(group, fusion)
         elif fusion and fusion.operands and not (fusion is within or fusion in chains or is_back):
             chains.add(fusion)
@@ -172,6 +195,19 @@ def _groups_in(
             yield _described(Group(fusion.op, fusion.operands, "xla", reason), fusion)
         for inner in jaxprs_in_params(equation.params):
             yield from _groups_in(inner, log, reports, fusion, is_back)
+
+
+def _outcome(decisions: list[Decision], types: tuple[Any, ...]) -> tuple[str, str]:
+    """The implementation and the reason. Equal calls may have been sharded in different ways."""
+
+    def reason(decision: Decision) -> str:
+        if [each.shape for each in decision.types] == [each.shape for each in types]:
+            return decision.choice.reason
+        shard = describe_types(decision.call.names[:1], decision.types[:1])
+        return f"{decision.choice.reason} (for a shard of {shard})"
+
+    first, *others = dict.fromkeys((each.choice.implementation, reason(each)) for each in decisions)
+    return first[0], "".join([first[1], *(f"; elsewhere {name}: {why}" for name, why in others)])
 
 
 def _described(group: Group, fusion: Fusion) -> Group:

@@ -1,29 +1,48 @@
 """The lowering rule of every op: choose, then emit what was chosen."""
 
 import contextlib
+import hashlib
+import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 from jax.extend.backend import get_default_device
 from jax.interpreters import mlir
 
-from jaxops.dispatch import partition
+from jaxops.dispatch import measurements, partition, tuning
 from jaxops.dispatch.call import Call
-from jaxops.dispatch.choice import Choice, Target, choose, declined
+from jaxops.dispatch.choice import Choice, Target, choose
 from jaxops.dispatch.interpreter import interpreted
 from jaxops.dispatch.op import Results
 from jaxops.dispatch.partition import Placement
 
 
 @dataclass(frozen=True)
+class Decision:
+    """A choice, and what it was made for. On automatic mesh axes, `types` are a shard's."""
+
+    call: Call
+    types: tuple[Any, ...]
+    target: Target
+    choice: Choice
+
+
+@dataclass(frozen=True)
 class Log:
-    """The choices made while `logging_choices` is open, by call and operand types."""
+    """What was decided while `logging_choices` was open.
+
+    Attributes:
+        tuning: whether trials are left for `tune` to run afterwards.
+        decisions: by call and operand types. On automatic mesh axes the list is empty until the
+            program is compiled, and then has an entry for each place where the call is made.
+    """
 
     tuning: bool
-    choices: dict[tuple[Call, tuple[Any, ...]], Choice] = field(default_factory=dict)
+    decisions: dict[tuple[Call, tuple[Any, ...]], list[Decision]] = field(default_factory=dict)
 
 
 _log: ContextVar[Log | None] = ContextVar("jaxops_log", default=None)
@@ -31,6 +50,7 @@ _log: ContextVar[Log | None] = ContextVar("jaxops_log", default=None)
 
 @contextlib.contextmanager
 def logging_choices(*, tuning: bool) -> Iterator[Log]:
+    """Record the choices of whatever is lowered in this block, which must then not be run."""
     log = Log(tuning)
     token = _log.set(log)
     try:
@@ -40,44 +60,70 @@ def logging_choices(*, tuning: bool) -> Iterator[Log]:
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence[Any]:
-    target, log = _target_of(ctx), _log.get()
-    choice = choose(call, ctx.avals_in, target, tuning=log is not None and log.tuning)
-    if log is not None:
-        log.choices[call, tuple(ctx.avals_in)] = choice
-    if choice.kernel is None:
+    target, log, global_types = _target_of(ctx, call), _log.get(), tuple(ctx.avals_in)
+    is_tuning = log is not None and log.tuning
+
+    def decide(types: Sequence[Any], target: Target) -> Choice | None:
+        # `tune` needs the shards even where, until it has run, the hosts could take only XLA.
+        target_now = replace(target, spans_hosts=False) if is_tuning else target
+        choice = choose(call, types, target_now, measure=not is_tuning)
+        if log is not None:
+            decisions = log.decisions.setdefault((call, global_types), [])
+            if choice is not None:
+                decisions.append(Decision(call, tuple(types), target, choice))
+        return choice
+
+    def for_shard(shards: Sequence[Any], splits_reduction: bool) -> Callable[..., Results] | None:
+        known = replace(target, placement=Placement.LOCAL, splits_reduction=splits_reduction)
+        choice = decide(shards, known)
+        if log is not None or choice is None or choice.kernel is None:
+            return None  # A program that is compiled only to find its shards needs no kernels.
+        return _function_of(call, choice)
+
+    choice = decide(global_types, target)
+    if choice is not None and choice.kernel is None:
         return mlir.lower_fun(call.xla)(ctx, *operands)
 
-    if choice.implementation != "interpret" and target.placement is not Placement.TYPED:
+    if call.implementation != "interpret" and target.placement is not Placement.TYPED:
         ctx = partition.with_stand_in_devices(ctx)
     function: Callable[..., Results]
-    if choice.implementation == "interpret":
-        # Automatic axes are left to gather: a callback inside `custom_partitioning` crashes.
-        function = interpreted(call, choice.kernel, choice.config)
-    elif target.placement is Placement.AUTOMATIC:
-        function = _configured_for_its_operands(call, choice, target.device)
-        function = partition.over_automatic_shards(function, call, ctx)
+    if choice is None:
+        key = _compilation_cache_key(call) if log is None else uuid.uuid4().hex
+        function = partition.over_automatic_shards(for_shard, call, ctx, key)
     else:
-        function = call.kernel(choice.kernel, choice.config)
+        function = _function_of(call, choice)
     if target.placement is Placement.TYPED:
         function = partition.over_typed_shards(function, call, ctx)
     with jax.default_device(target.device):  # Mosaic reads the architecture from there.
         return mlir.lower_fun(function)(ctx, *operands)
 
 
-def _configured_for_its_operands(call: Call, choice: Choice, device: Any) -> Callable[..., Results]:
-    """The kernel in its first configuration for a shard whose shape only the compiler knows."""
-    kernel = choice.kernel
-    assert kernel is not None
-
-    def function(*shards: jax.Array) -> Results:
-        if refusal := call.why_unsupported(kernel, device, shards):
-            raise declined(call, shards, refusal)
-        return call.kernel(kernel, call.candidates(kernel, device, shards)[0])(*shards)
-
-    return function
+def _function_of(call: Call, choice: Choice) -> Callable[..., Results]:
+    assert choice.kernel is not None
+    if choice.implementation == "interpret":
+        # Automatic axes are left to gather: a callback inside `custom_partitioning` crashes.
+        return interpreted(call, choice.kernel, choice.config)
+    return call.kernel(choice.kernel, choice.config)
 
 
-def _target_of(ctx: mlir.LoweringRuleContext) -> Target:
+def _compilation_cache_key(call: Call) -> str:
+    """What JAX's persistent cache must know of a kernel that is chosen only while compiling."""
+    settings = jax.config.values
+    is_cached = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    if is_cached and not settings.get("jax_remove_custom_partitioning_ptr_from_cache_key", True):
+        warnings.warn(
+            "JAX's persistent compilation cache misses on programs with jaxops kernels on "
+            "automatic mesh axes. To use it, call "
+            'jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True).',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    versions = [kernel.versions for kernel in call.op.kernels]
+    facts = (call.op.name, call, call.implementation, versions, measurements.trials_enabled())
+    return hashlib.sha256(repr((facts, sorted(tuning.tuned(call).items()))).encode()).hexdigest()
+
+
+def _target_of(ctx: mlir.LoweringRuleContext, call: Call) -> Target:
     module = ctx.module_context
     platforms = tuple(ctx.platforms or module.platforms)
     return Target(
@@ -85,6 +131,8 @@ def _target_of(ctx: mlir.LoweringRuleContext) -> Target:
         device=_device_for(platforms[0], module.backend),
         for_export=module.lowering_parameters.for_export,
         placement=partition.placement_of(ctx),
+        splits_reduction=partition.splits_a_reduction(call, ctx.avals_in),
+        spans_hosts=jax.process_count() > 1 and partition.device_count(ctx) > 1,
     )
 
 

@@ -1,7 +1,8 @@
 """Trials, remembered in memory and on disk so that each runs once.
 
 A trial is one small JSON file, named by a hash of its key and replaced atomically. Writers then
-need no lock, and whatever cannot be read or written only costs a trial.
+need no lock, and whatever cannot be read or written only costs a trial. Only results that will
+recur are stored, so the next process tries again what failed or was not reached in time.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ import jax
 import jaxlib
 
 from jaxops.dispatch.call import Call, describe_types
+from jaxops.dispatch.markers import Markers
 from jaxops.dispatch.trial import Candidate, Trial, run_trial
 
-_FORMAT = 1
+_FORMAT = 2
 _LARGEST_FILE = 1 << 24  # Bytes. A trial takes a few thousand.
 _DEFAULT_BUDGET_SECONDS = 30.0  # Enough to compile several Mosaic kernels.
 
@@ -29,42 +31,70 @@ _remembered: dict[Path, Trial] = {}
 _one_at_a_time = threading.Lock()  # Trials that overlap would spoil each other's timings.
 
 
-def find(
-    call: Call,
-    types: Sequence[jax.ShapeDtypeStruct],
-    device: Any,
-    candidates: Sequence[Candidate],
-    *,
-    measure: bool,
-    in_full: bool,
-) -> Trial | None:
-    """The trial of this call. If there is none and `measure` is true, run it now.
+@dataclass(frozen=True)
+class Request:
+    """What a trial is of: a call on one device's operands, and the candidates that support it."""
 
-    `in_full` lifts the time limit, and runs again a trial that was cut short.
-    """
-    key = {
-        "format": _FORMAT,
-        "device": device.device_kind,
-        "platform": device.client.platform_version,
-        "jax": f"{jax.__version__} {jaxlib.__version__}",
-        "call": f"{call.op.name} {call!r}",
-        "operands": describe_types(call.names, types),
-        "candidates": [f"{each} version {each.kernel.version}" for each in candidates],
-    }
-    digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-    path = _folder() / f"{call.op.name}-{digest}.json"
+    call: Call
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    device: Any
+    candidates: tuple[Candidate, ...]
 
+    def __str__(self) -> str:
+        """The same on every host of a job."""
+        return f"{self.call.op.name} {self.call!r} {describe_types(self.call.names, self.types)}"
+
+    @property
+    def key(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "device": self.device.device_kind,
+            "platform": self.device.client.platform_version,
+            "jax": f"{jax.__version__} {jaxlib.__version__}",
+            "call": str(self),
+            "candidates": [f"{each} version {each.kernel.versions}" for each in self.candidates],
+        }
+
+    @property
+    def path(self) -> Path:
+        digest = hashlib.sha256(json.dumps(self.key).encode()).hexdigest()[:32]
+        return _folder() / f"{self.call.op.name}-{digest}.json"
+
+
+def find(request: Request, *, measure: bool) -> Trial | None:
+    """The trial of this request. If `measure` is true, a process runs once what is missing."""
+    path = request.path
     with _one_at_a_time:
-        trial = _remembered.get(path) or _read(path, key)
-        unfinished = trial is None or (in_full and not (trial.complete and trial.repeatable))
-        if measure and unfinished:
-            budget = math.inf if in_full else _budget_seconds()
-            trial = run_trial(call, types, device, candidates, budget)
-            if trial.repeatable:
-                _write(path, key, trial)
-        if trial is not None:
-            _remembered[path] = trial
-        return trial
+        if path not in _remembered:
+            stored = _read(path, request.key)
+            if measure:
+                _remembered[path] = _continued(request, stored or Trial(), _budget_seconds())
+            elif stored is None or stored.untried(request.candidates):
+                return stored
+            else:
+                _remembered[path] = stored
+        return _remembered[path]
+
+
+def complete(request: Request) -> Trial:
+    """The trial of this request, after trying with no time limit whatever is not settled."""
+    path = request.path
+    with _one_at_a_time:
+        so_far = _remembered.get(path) or _read(path, request.key) or Trial()
+        _remembered[path] = _continued(request, so_far.settled(), math.inf)
+        return _remembered[path]
+
+
+def _continued(request: Request, so_far: Trial, budget_seconds: float) -> Trial:
+    if not so_far.untried(request.candidates):
+        return so_far
+    call, types, device, path = request.call, request.types, request.device, request.path
+    trial = run_trial(
+        call, types, device, request.candidates, budget_seconds, Markers(path), so_far
+    )
+    if trial.settled() != so_far:
+        _write(path, request.key, trial)
+    return trial
 
 
 def snapshot() -> dict[Path, Trial]:
@@ -97,7 +127,7 @@ def _read(path: Path, key: dict[str, Any]) -> Trial | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         with path.open("rb") as file:
             stored = json.loads(file.read(_LARGEST_FILE))
-        trial = Trial(stored["seconds"], stored["rejections"], stored["complete"])
+        trial = Trial(stored["seconds"], stored["rejections"])
         if stored["key"] == key and _is_sound(trial):
             trial.summary().encode()  # It will be printed, which a lone surrogate cannot be.
             return trial
@@ -106,7 +136,7 @@ def _read(path: Path, key: dict[str, Any]) -> Trial | None:
 
 def _is_sound(trial: Trial) -> bool:
     return (
-        (type(trial.seconds), type(trial.rejections), type(trial.complete)) == (dict, dict, bool)
+        (type(trial.seconds), type(trial.rejections)) == (dict, dict)
         and all(type(each) is float and 0 < each < math.inf for each in trial.seconds.values())
         and all(type(each) is str for each in trial.rejections.values())
         and (not trial.seconds or "xla" in trial.seconds)
@@ -114,12 +144,7 @@ def _is_sound(trial: Trial) -> bool:
 
 
 def _write(path: Path, key: dict[str, Any], trial: Trial) -> None:
-    stored = {
-        "key": key,
-        "seconds": trial.seconds,
-        "rejections": trial.rejections,
-        "complete": trial.complete,
-    }
+    stored = {"key": key, "seconds": trial.seconds, "rejections": trial.rejections}
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -56,6 +56,10 @@ class Kernel:
         candidates: `(device, *arguments) -> configurations`, best guess first, each with a stable
             `repr`.
         run: `(*arguments, config, interpret) -> what adapt expects of launch`.
+        library_version: `() -> version` of the library that it calls, if any. It is part of the key
+            of a cached trial too.
+        trusted: whether the default may take it where no trial can run. That suits a vendor's
+            library, which is known to be right and fast.
     """
 
     name: str
@@ -65,6 +69,12 @@ class Kernel:
     why_unsupported: Callable[..., str | None]
     candidates: Callable[..., Sequence[Any]]
     run: Callable[..., Any]
+    library_version: Callable[[], int | None] = lambda: None
+    trusted: bool = False
+
+    @property
+    def versions(self) -> tuple[int, int | None]:
+        return self.version, self.library_version()
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +93,10 @@ class Op:
         transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
             `(cotangents, *operands, call) -> a cotangent or None for each operand`.
         kernels: the rivals to the XLA form.
-        sample: `(options, random operands) -> operands`, for an op that cannot be tried on noise.
+        sample: `(options, random key, operands) -> operands` for a trial. Floats and booleans come
+            as noise. Integers come as `jax.ShapeDtypeStruct`s, which it must replace: only the op
+            knows which values they can take.
+        compared: `(results) -> what a trial compares`, where that is not the results themselves.
         tolerance: `(options) -> relative error` that a trial allows, where that is more than the
             operands' dtypes suggest.
     """
@@ -95,7 +108,8 @@ class Op:
     transpose: "Callable[[], Op] | None" = None
     transpose_rule: Callable[..., Sequence[Any]] | None = None
     kernels: tuple[Kernel, ...] = ()
-    sample: Callable[[Any, Operands], Operands] = lambda options, operands: operands
+    sample: Callable[[Any, jax.Array, Operands], Operands] = lambda options, key, operands: operands
+    compared: Callable[[Results], Results] = lambda results: results
     tolerance: Callable[[Any], float] = lambda options: 0.0
 
     def kernel_for(self, implementation: str | None) -> Kernel | None:

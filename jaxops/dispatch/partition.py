@@ -10,17 +10,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
     SdyShardingRule,
     custom_partitioning,
 )
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import sharding as xla_sharding
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from jaxops.dispatch.call import Call, Labels
+from jaxops.dispatch.call import Call, Labels, is_row
 from jaxops.dispatch.op import Results
 from jaxops.dispatch.sharding import Splits, mesh_of, spec_for, splits_of
 
@@ -40,8 +42,19 @@ def placement_of(ctx: mlir.LoweringRuleContext) -> Placement:
         if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
             return Placement.MIXED
         return Placement.LOCAL if mesh.are_all_axes_manual else Placement.TYPED
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    return Placement.LOCAL if devices == 1 else Placement.AUTOMATIC
+    return Placement.LOCAL if device_count(ctx) == 1 else Placement.AUTOMATIC
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """The number of devices that the whole program runs on."""
+    axis_context: Any = ctx.module_context.axis_context
+    if hasattr(axis_context, "mesh"):  # Inside `shard_map` or `pmap`.
+        return axis_context.mesh.size
+    return getattr(axis_context, "num_devices", 1)
+
+
+def uses_shardy() -> bool:
+    return jax.config.values.get("jax_use_shardy_partitioner", True)
 
 
 def _mesh_of(ctx: mlir.LoweringRuleContext) -> Any:
@@ -50,8 +63,10 @@ def _mesh_of(ctx: mlir.LoweringRuleContext) -> Any:
 
 
 def splits_a_reduction(call: Call, types: Sequence[Any]) -> bool:
-    mesh, splits = mesh_of(types), splits_of(call, types)
-    reduced = call.signature.reduced
+    mesh = mesh_of(types)
+    if not mesh.explicit_axes:
+        return False
+    splits, reduced = splits_of(call, types), call.signature.reduced
     return any(mesh.shape[axis] > 1 for label in reduced for axis in splits.get(label, ()))
 
 
@@ -65,6 +80,16 @@ def shard_types(call: Call, types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         return jax.ShapeDtypeStruct(shape, each.dtype)
 
     return list(map(shard, types, call.labels(types)[0]))
+
+
+def smallest_shard_types(call: Call, types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """The operands of one row, which a kernel may support where the whole arrays are too large."""
+
+    def one_row(each: Any, labels: Labels) -> jax.ShapeDtypeStruct:
+        shape = [1 if is_row(label) else n for label, n in zip(labels, each.shape, strict=True)]
+        return jax.ShapeDtypeStruct(shape, each.dtype)
+
+    return list(map(one_row, types, call.labels(types)[0]))
 
 
 def _kernel_splits(call: Call, types: Sequence[Any]) -> Splits:
@@ -112,30 +137,103 @@ def with_stand_in_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleCon
 
 
 def over_automatic_shards(
-    function: Callable[..., Results], call: Call, ctx: mlir.LoweringRuleContext
+    kernel_for: Callable[[Sequence[Any], bool], Callable[..., Results] | None],
+    call: Call,
+    ctx: mlir.LoweringRuleContext,
+    cache_key: str,
 ) -> Callable[..., Results]:
-    """`function` under `custom_partitioning`, for a context from `with_stand_in_devices`.
+    """`call` with a kernel that is chosen while compiling, when the shards are known.
 
-    `function` is traced again while compiling, on the shapes of a shard.
+    The program holds both a `custom_partitioning` call and the XLA form, and selects between them
+    by a constant that the first returns. XLA then removes the other. So where no kernel is chosen,
+    XLA still partitions and fuses its own form, as if nothing else had been there.
+
+    Args:
+        kernel_for: `(types of a shard, whether a reduction is split) -> the kernel, or None`.
+        call: one that names its kernel gets no XLA form beside it.
+        ctx: from `with_stand_in_devices`.
+        cache_key: goes into the program, where the kernel is not until it has been compiled.
     """
     operand_labels, result_labels = call.labels(ctx.avals_in)
     axis_context: Any = ctx.module_context.axis_context
     count, devices = axis_context.num_devices, axis_context.device_assignment
 
-    def partition(mesh: Any, operands: Any, results: Any) -> Any:
+    def used(kernel: Callable[..., Results]) -> Callable[..., Any]:
+        return lambda *shards: (kernel(*shards), jnp.array(True))
+
+    def unused(types: Sequence[Any]) -> Callable[..., Any]:
+        return lambda *_: (tuple(jnp.zeros(t.shape, t.dtype) for t in types), jnp.array(False))
+
+    def partition(mesh: Any, operands: Any, offered: Any) -> Any:
         # The compiler may offer a split reduction whatever the rule says, so every sharding is
         # derived here from the first result's, less any such split.
+        results, _ = offered
         grid, grid_labels = _device_grid(results[0], result_labels[0], count)
         kept = [None if label in call.signature.reduced else label for label in grid_labels]
+        of_operands, of_results = (
+            tuple(_sharding_over(grid, kept, labels, devices) for labels in group)
+            for group in (operand_labels, result_labels)
+        )
+        replicated = xla_sharding.GSPMDSharding.get_replicated(devices)
 
-        def shardings(group: Sequence[Labels]) -> tuple[Any, ...]:
-            return tuple(_sharding_over(grid, kept, labels, devices) for labels in group)
+        shards = list(map(_shard_type, operands, of_operands))
+        kernel = kernel_for(shards, _reduces_across_devices(call, operands, results, count))
+        if kernel is not None:
+            return mesh, used(kernel), (of_results, replicated), of_operands
+        of_operands, of_results = (tuple(x.sharding for x in xs) for xs in (operands, results))
+        function = unused(list(map(_shard_type, results, of_results)))
+        return mesh, function, (of_results, replicated), of_operands
 
-        return mesh, function, shardings(result_labels), shardings(operand_labels)
+    partitioned = custom_partitioning(unused(ctx.avals_out))
+    rule = _sharding_rule(call, ctx.avals_in)
+    partitioned.def_partition(partition, sharding_rule=rule, decode_shardings=False)
 
-    partitioned = custom_partitioning(lambda *operands: function(*operands))
-    partitioned.def_partition(partition, sharding_rule=_sharding_rule(call, ctx.avals_in))
-    return partitioned
+    def function(*operands: jax.Array) -> Results:
+        with set_xla_metadata(jaxops_key=cache_key):
+            results, has_kernel = partitioned(*operands)
+        if call.op.kernel_for(call.implementation):
+            return results
+        pairs = zip(results, call.xla(*operands), strict=True)
+        return tuple(jax.lax.select(has_kernel, ours, xla) for ours, xla in pairs)
+
+    return function
+
+
+def _reduces_across_devices(call: Call, operands: Any, results: Any, count: int) -> bool:
+    """Whether XLA would compute partial results on each device, where a kernel must gather.
+
+    That is so if an operand with rows is split along a reduced axis. It is so for a weight too,
+    unless the split follows that of the rows (FSDP), in which case XLA gathers it as well.
+    """
+    operand_labels, result_labels = call.labels(operands)
+    reduced = call.signature.reduced
+
+    def tiles(array: Any, labels: Labels, wanted: Callable[[str], bool]) -> list[tuple[int, ...]]:
+        """For each device, which tile of `array` it holds along the `wanted` axes."""
+        grid, grid_labels = _device_grid(array, labels, count)
+        axes = [axis for axis, label in enumerate(grid_labels) if label and wanted(label)]
+        positions = dict(zip(grid.ravel(), np.ndindex(grid.shape), strict=True))
+        return [tuple(positions[device][axis] for axis in axes) for device in range(count)]
+
+    of_rows = tiles(results[0], result_labels[0], is_row)
+    for at, (operand, labels) in enumerate(zip(operands, operand_labels, strict=True)):
+        parts = tiles(operand, labels, lambda label: label in reduced)
+        if at in call.weights:
+            # A scale or an offset is small enough to gather, however it is split.
+            is_matrix = len(call.signature.of(call.names[at])) > 1
+            if is_matrix and len(set(zip(of_rows, parts, strict=True))) > len(set(of_rows)):
+                return True
+        elif len(set(parts)) > 1:
+            return True
+    return False
+
+
+def _shard_type(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    """Where the devices do not divide an axis, XLA pads it."""
+    tiling = sharding._to_xla_hlo_sharding(array.ndim)
+    counts = tiling.tile_assignment_dimensions() if tiling.is_tiled() else [1] * array.ndim
+    shape = [-(-size // count) for size, count in zip(array.shape, counts, strict=False)]
+    return jax.ShapeDtypeStruct(shape, array.dtype)
 
 
 def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
@@ -147,6 +245,7 @@ def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
         return ArrayMapping(*(next(unrelated) if label in whole else label for label in labels))
 
     of_operands, of_results = call.labels(types)
+    of_results.append(())  # Whether a kernel was chosen.
     return SdyShardingRule(tuple(map(mapping, of_operands)), tuple(map(mapping, of_results)))
 
 

@@ -76,17 +76,7 @@ class Workload:
 
     def lower(self, function: Callable[..., Any]) -> jax.stages.Lowered:
         """A program of `links` calls of `function`, for `program` once it is compiled."""
-        traced_once = jax.jit(function)
-
-        def chain(*operands_by_call: Sequence[Any]) -> list[Any]:
-            results: list[Any] = []
-            for operands in operands_by_call:
-                if results:  # The barrier stops XLA from merging or overlapping the calls.
-                    operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
-                results.append(traced_once(*operands))
-            return results
-
-        return jax.jit(chain).lower(*[self.types] * self.links)
+        return jax.jit(chained(function)).lower(*[self.types] * self.links)
 
     def program(self, compiled: Callable[..., list[Any]]) -> Callable[[], Any]:
         """A function of no arguments that runs the chain, and returns its last call's results."""
@@ -136,14 +126,15 @@ def links_for(compiled: Callable[..., Any], operands: Sequence[Any], device: Any
     return MOST_LINKS if time_in_turns({"": compiled}, operands, 3)[""] < _SHORT_SECONDS else 1
 
 
-def chained(function: Callable[..., Any], links: int) -> Callable[..., list[Any]]:
-    """A function that makes `links` calls one after another, and lists their results."""
+def chained(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """A function that takes the operands of several calls, and makes those one after another."""
     traced_once = jax.jit(function)
 
-    def chain(*operands: Any) -> list[Any]:
-        results = [traced_once(*operands)]
-        for _ in range(links - 1):  # The barrier hides from XLA that the calls are all the same.
-            operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
+    def chain(*operands_by_call: Sequence[Any]) -> list[Any]:
+        results: list[Any] = []
+        for operands in operands_by_call:
+            if results:  # The barrier stops XLA from merging or overlapping the calls.
+                operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
             results.append(traced_once(*operands))
         return results
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.dispatch import measurements
+from jaxops.dispatch import measurements, tuning
 
 
 @pytest.fixture(autouse=True)
@@ -10,4 +10,5 @@ def cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("JAXOPS_TRIALS", raising=False)
     monkeypatch.delenv("JAXOPS_TRIAL_SECONDS", raising=False)
     monkeypatch.setattr(measurements, "_remembered", {})
+    monkeypatch.setattr(tuning, "_tuned", {})
     return tmp_path / "cache"

@@ -1,20 +1,23 @@
 """An op with real rivals on the CPU, for testing trials where there is no GPU.
 
-It doubles its input. The slow forms do a hundred times the work of the quick ones, so that the
-outcome of a race never depends on how busy the machine is.
+It doubles its input. The quick, middling and slow forms are some twenty times apart, so that the
+outcome of a race does not depend on how busy the machine is.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+import jaxops
 from jaxops import dispatch
+from jaxops.dispatch import measurements, trial
 
 
 def quick(x):
     return x + x
 
 
-def slow(x, steps=2_000):
+def slow(x, steps=20_000):
     """Sines shrink towards zero, which XLA cannot know; the minimum is zero from the start."""
     worked = jax.lax.fori_loop(0, steps, lambda _, y: jnp.sin(y), jnp.abs(x) % 1)
     return x + x + jnp.minimum(worked, 0)
@@ -28,8 +31,28 @@ def broken(x):
     raise RuntimeError("ptxas fell over")
 
 
-def out_of_memory(x):
-    raise RuntimeError("RESOURCE_EXHAUSTED: out of memory")
+def unlowerable(x):
+    raise NotImplementedError("no layout fits")
+
+
+def on_launch(action):
+    """A form that compiles, and calls `action` each time that it runs."""
+
+    def form(x):
+        def run(x):
+            action()
+            return x
+
+        return quick(jax.pure_callback(run, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
+
+    return form
+
+
+def raising(message):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    return fail
 
 
 FORMS = {
@@ -38,7 +61,7 @@ FORMS = {
     "wrong": wrong_at_the_edge,
     "nan": lambda x: x * jnp.nan,
     "broken": broken,
-    "out of memory": out_of_memory,
+    "unlowerable": unlowerable,
     "slow": slow,
 }
 
@@ -46,8 +69,10 @@ FORMS = {
 class Contest:
     """The op as a function of `x`. `launched` lists the shape and form of each kernel traced."""
 
-    def __init__(self, *configs, xla=slow, version=1, forms=FORMS, why_unsupported=lambda x: None):
-        self.launched = []
+    def __init__(
+        self, *configs, xla=slow, version=1, forms=None, why_unsupported=lambda x: None, **fields
+    ):
+        self.launched, forms = [], FORMS | (forms or {})
 
         def run(x, *, config, interpret):
             self.launched.append((config, x.shape))
@@ -61,6 +86,7 @@ class Contest:
             why_unsupported=lambda device, x: why_unsupported(x),
             candidates=lambda device, x: configs,
             run=run,
+            **fields,
         )
         signature = dispatch.Signature({"x": "... n"}, ("... n",), ("n",))
         self.op = dispatch.Op(
@@ -69,3 +95,24 @@ class Contest:
 
     def __call__(self, x, implementation=None):
         return dispatch.bind(self.op, (), dispatch.requested(self.op, implementation), x=x)[0]
+
+
+X = np.arange(8 * 32, dtype=np.float32).reshape(8, 32)
+
+
+def choice(function, *args):
+    """The implementation of the only op in `function`, and the reason."""
+    (group,) = jaxops.explain(function, *(args or [X])).groups
+    return group.implementation, group.reason
+
+
+def only_trial():
+    (found,) = measurements.snapshot().values()
+    return found
+
+
+def as_a_new_process():
+    """Wait for any trial that was left behind, and forget all that is not on disk."""
+    for runner in list(trial._runners):
+        runner.join()
+    measurements._remembered.clear()

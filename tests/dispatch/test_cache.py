@@ -1,6 +1,7 @@
 """Trials on disk: reused by the next process, and harmless when they cannot be."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -8,19 +9,19 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.dispatch import measurements
+from jaxops.dispatch import measurements, trial
 from jaxops.dispatch.trial import Trial
-from tests.dispatch.contest import Contest
+from tests.dispatch.contest import Contest, as_a_new_process, choice, on_launch, quick, raising
 
 X = np.ones((8, 32), np.float32)
 
 
 def trial_runs_in_a_new_process(x=X, **keywords):
     """Whether an op that nothing in memory knows of is measured. The kernel must win either way."""
-    measurements._remembered.clear()
-    double = Contest("broken", "quick", **keywords)
+    as_a_new_process()
+    double = Contest("unlowerable", "wrong", "quick", **keywords)
     assert jaxops.explain(double, x).groups[0].implementation == "rival"
-    return ("broken", x.shape) in double.launched
+    return double.launched != [("quick", x.shape)]
 
 
 def test_a_trial_is_reused_even_with_trials_off(monkeypatch):
@@ -30,6 +31,50 @@ def test_a_trial_is_reused_even_with_trials_off(monkeypatch):
     assert not trial_runs_in_a_new_process()
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        raising("cuDNN is not detected"),
+        raising("CUDA_ERROR_OUT_OF_MEMORY: loading module"),
+        on_launch(raising("RESOURCE_EXHAUSTED: out of memory")),
+    ],
+    ids=["missing library", "CUDA error", "out of memory"],
+)
+def test_the_next_process_tries_again_what_failed_and_nothing_else(form):
+    first = Contest("wrong", "unlucky", "middling", forms={"unlucky": form})
+    choice(first, X)
+    assert first.launched[-1][0] == "middling"
+    first.launched.clear()
+    choice(first, X)
+    assert [name for name, _ in first.launched] == ["middling"]  # Once a process is enough.
+
+    as_a_new_process()
+    second = Contest("wrong", "unlucky", "middling", forms={"unlucky": quick})
+    choice(second, X)
+    assert [name for name, _ in second.launched] == ["unlucky", "unlucky"]
+
+
+def test_the_next_process_goes_on_where_time_ran_out(monkeypatch):
+    reached, released = threading.Event(), threading.Event()
+
+    def stuck(x):
+        reached.set()
+        return released.wait(60) and quick(x)
+
+    outcome = trial._Runner.outcome  # Time runs out when the second candidate is reached.
+    first = Contest("middling", "late", forms={"late": stuck})
+    with monkeypatch.context() as patch:
+        patch.setattr(trial._Runner, "outcome", lambda self, _: reached.wait() and outcome(self, 0))
+        choice(first, X)
+    released.set()
+    assert first.launched[-1][0] == "middling"
+
+    as_a_new_process()
+    second = Contest("middling", "late", forms={"late": quick})
+    choice(second, X)
+    assert [name for name, _ in second.launched] == ["late", "late"]
+
+
 def test_the_key_has_the_call_and_every_version(monkeypatch, cache_folder):
     assert trial_runs_in_a_new_process()
     (path,) = cache_folder.iterdir()
@@ -37,6 +82,8 @@ def test_the_key_has_the_call_and_every_version(monkeypatch, cache_folder):
 
     assert trial_runs_in_a_new_process(X[:4])
     assert trial_runs_in_a_new_process(version=2)
+    assert trial_runs_in_a_new_process(library_version=lambda: 91200)
+    assert trial_runs_in_a_new_process(library_version=lambda: 91300)
     monkeypatch.setattr(jax, "__version__", "99.0")
     assert trial_runs_in_a_new_process()
     monkeypatch.setattr(measurements, "_FORMAT", 99)
@@ -72,9 +119,9 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_no_trial(damage, cache_folder):
-    path, key, trial = cache_folder / "trial.json", {"call": "double"}, Trial({"xla": 1.0})
-    measurements._write(path, key, trial)
-    assert measurements._read(path, key) == trial
+    path, key, found = cache_folder / "trial.json", {"call": "double"}, Trial({"xla": 1.0})
+    measurements._write(path, key, found)
+    assert measurements._read(path, key) == found
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     assert measurements._read(path, key) is None
 
@@ -91,7 +138,7 @@ def test_a_cache_that_cannot_be_written_costs_one_trial_a_process(cache_folder):
     cache_folder.write_text("A file is in the way, which unlike permissions stops root too.")
     assert trial_runs_in_a_new_process()
 
-    double = Contest("broken", "quick")
+    double = Contest("unlowerable", "wrong", "quick")
     jaxops.explain(double, X)
     assert double.launched == [("quick", X.shape)]
 

@@ -146,7 +146,7 @@ def test_the_real_kernels_pass_a_trial(name, monkeypatch):
     module = softmax if name == "softmax" else linear
     monkeypatch.setattr(module, name.upper(), dataclasses.replace(op, kernels=(on_cpu,)))
     monkeypatch.setattr(
-        "jaxops.dispatch.trial.time_in_turns", lambda functions, _: dict.fromkeys(functions, 1.0)
+        "jaxops.dispatch.timing.time_in_turns", lambda functions, *_: dict.fromkeys(functions, 1.0)
     )
 
     if name == "softmax":
@@ -154,4 +154,4 @@ def test_the_real_kernels_pass_a_trial(name, monkeypatch):
     else:
         jaxops.tune(BY_NAME[name].op, BY_NAME[name].operands(jnp.bfloat16))
     (trial,) = measurements.snapshot().values()
-    assert (len(trial.seconds), trial.rejections) == (2, {})
+    assert (len(trial.seconds), trial.summary()) == (2, "")

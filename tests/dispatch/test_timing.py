@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.dispatch import measurements, timing, trial
-from tests.dispatch.contest import Contest
+from jaxops.dispatch import timing
+from tests.dispatch.contest import Contest, only_trial
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
 
 
 def test_a_chain_makes_each_of_its_calls():
-    chain = jax.jit(timing.chained(lambda x: x @ x, links=3))
-    np.testing.assert_array_equal(chain(X), [X @ X] * 3)
-    text = chain.lower(X).as_text()
+    chain = jax.jit(timing.chained(lambda x: x @ x))
+    np.testing.assert_array_equal(chain([X], [X], [X]), [X @ X] * 3)
+    text = chain.lower([X], [X], [X]).as_text()
     assert (text.count("call @"), text.count("optimization_barrier")) == (3, 2)
 
 
@@ -30,16 +30,18 @@ def test_only_short_calls_on_an_accelerator_are_chained(platform, seconds, links
 
 
 def test_a_trial_of_chains_checks_them_and_records_single_calls(monkeypatch):
-    def a_second_a_call(chains, operands):
-        return {name: float(len(chain(*operands))) for name, chain in chains.items()}
-
-    monkeypatch.setattr(trial, "links_for", lambda *_: 4)
-    monkeypatch.setattr(trial, "time_in_turns", a_second_a_call)
+    monkeypatch.setattr(timing, "links_for", lambda *_: 4)
+    monkeypatch.setattr(timing, "time_in_turns", lambda each, *_: dict.fromkeys(each, 4.0))
     jaxops.tune(Contest("wrong", "quick"), X)
 
-    (found,) = measurements.snapshot().values()
-    assert found.seconds == {"xla": 1.0, "rival 'quick'": 1.0}
-    assert list(found.rejections) == ["rival 'wrong'"]
+    assert only_trial().seconds == {"xla": 1.0, "rival 'quick'": 1.0}
+    assert list(only_trial().rejections) == ["rival 'wrong'"]
+
+
+def test_a_trial_times_the_weights_of_a_linear_op_cold():
+    jaxpr = jax.make_jaxpr(lambda x: jaxops.layer_norm_linear(x, x[0], None, x, residual=x))(X)
+    call = jaxpr.eqns[-1].params["call"]
+    assert [call.names[at] for at in call.weights] == ["weight", "scale"]
 
 
 def addresses_of_calls(platform, monkeypatch, **keywords):

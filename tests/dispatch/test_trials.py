@@ -10,20 +10,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from jaxops.dispatch import measurements, trial
-from tests.dispatch.contest import FORMS, Contest, quick
-
-X = np.arange(8 * 32, dtype=np.float32).reshape(8, 32)
-
-
-def choice(function, *args):
-    (group,) = jaxops.explain(function, *(args or [X])).groups
-    return group.implementation, group.reason
-
-
-def only_trial():
-    (found,) = measurements.snapshot().values()
-    return found
+from tests.dispatch.contest import Contest, X, as_a_new_process, choice, only_trial, quick, slow
 
 
 def test_the_fastest_of_those_that_are_right_wins():
@@ -36,7 +23,7 @@ def test_the_fastest_of_those_that_are_right_wins():
     rejections = only_trial().rejections
     assert "is off by" in rejections["rival 'wrong'"]
     assert "is off by inf" in rejections["rival 'nan'"]
-    assert "ptxas fell over" in rejections["rival 'broken'"]
+    assert "ptxas fell over" in only_trial().failures["rival 'broken'"]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +41,19 @@ def test_xla_stays_unless_a_kernel_is_right_and_faster(contest, reason):
     np.testing.assert_array_equal(double(X), 2 * X)
     assert choice(double)[0] == "xla"
     assert reason in choice(double)[1]
+
+
+def test_a_slower_kernel_is_timed_and_not_chosen():
+    double = Contest("slower", forms={"slower": lambda x: slow(x, steps=20_000)})
+    assert choice(double)[0] == "xla"
+    assert only_trial().seconds["rival 'slower'"] > only_trial().seconds["xla"]
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(1.01, "xla"), (0.98, "xla"), (0.96, "rival")])
+def test_a_kernel_must_be_three_percent_faster(seconds, winner, monkeypatch):
+    times = {"xla": 1.0, "rival 'quick'": seconds}
+    monkeypatch.setattr("jaxops.dispatch.timing.time_in_turns", lambda *_: times)
+    assert choice(Contest("quick"))[0] == winner
 
 
 def test_a_trial_runs_once_on_the_shape_after_vmap_from_inside_any_trace():
@@ -86,30 +86,41 @@ class TestOnAMesh:
         )
         assert double.launched == [("quick", (2, 32))] * 2
 
-    @pytest.mark.parametrize(
-        ("spec", "axis_type", "reason"),
-        [
-            (P("devices"), AxisType.Auto, "automatic mesh axes hide the shape"),
-            (P(None, "devices"), AxisType.Explicit, "the reduced axis is sharded"),
-        ],
-    )
-    def test_no_trial_where_it_could_not_decide(self, spec, axis_type, reason):
-        double = Contest("quick")
-        assert reason in choice(double, self.sharded(spec, axis_type))[1]
+    def test_a_split_reduction_gets_no_trial(self):
+        double, x = Contest("quick"), self.sharded(P(None, "devices"), AxisType.Explicit)
+        assert "the reduced axis is sharded" in choice(double, x)[1]
         assert not double.launched
 
 
-def test_the_hosts_of_a_job_agree_whatever_each_has_cached(monkeypatch):
-    double = Contest("middling", "quick")
-    assert choice(double)[0] == "rival"
+class TestATrustedKernel:
+    def test_is_taken_where_trials_are_off(self, monkeypatch):
+        monkeypatch.setenv("JAXOPS_TRIALS", "0")
+        double = Contest("quick", trusted=True)
+        assert choice(double)[0] == "rival"
+        assert "trusted untimed, as JAXOPS_TRIALS" in choice(double)[1]
+        np.testing.assert_array_equal(double(X), 2 * X)
 
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert choice(double) == (
-        "xla",
-        "the hosts of a multi-process job must agree, and their trials might not",
-    )
-    jaxops.tune(lambda x: double(x, "rival"), X)
-    assert double.launched[-1][0] == "middling"
+    def test_is_taken_where_a_trial_would_not_fit(self, monkeypatch):
+        monkeypatch.setattr("jaxops.dispatch.trial._bytes_allowed", lambda device: 100)
+        implementation, reason = choice(Contest("quick", trusted=True))
+        assert (implementation, "MiB, and may take" in reason) == ("rival", True)
+
+    def test_is_not_taken_if_it_does_not_compile(self, monkeypatch):
+        monkeypatch.setenv("JAXOPS_TRIALS", "0")
+        double = Contest("broken", trusted=True)
+        np.testing.assert_array_equal(double(X), 2 * X)
+        assert "rival 'broken' failed with RuntimeError: ptxas fell over" in choice(double)[1]
+
+    @pytest.mark.parametrize("form", ["wrong", "slow"])
+    def test_is_not_taken_once_it_has_lost_a_trial(self, form, monkeypatch):
+        assert choice(Contest(form, xla=quick, trusted=True))[0] == "xla"
+        as_a_new_process()
+        monkeypatch.setenv("JAXOPS_TRIALS", "0")
+        assert choice(Contest(form, xla=quick, trusted=True))[0] == "xla"
+
+    def test_is_not_exported(self):
+        exported = jax.export.export(jax.jit(Contest("quick", trusted=True)))(X)
+        assert "sine" in exported.mlir_module()
 
 
 def test_an_export_ignores_a_kernel_that_won():
@@ -152,7 +163,7 @@ def test_a_name_starts_no_trial_but_takes_the_best_configuration_of_one():
 
 def test_a_trial_stops_at_its_deadline_and_tune_finishes_it(monkeypatch):
     released = threading.Event()
-    forms = FORMS | {"stuck": lambda x: released.wait(60) and quick(x)}
+    forms = {"stuck": lambda x: released.wait(60) and quick(x)}
     double = Contest("stuck", "quick", forms=forms)
 
     monkeypatch.setenv("JAXOPS_TRIAL_SECONDS", "0.2")
@@ -161,7 +172,7 @@ def test_a_trial_stops_at_its_deadline_and_tune_finishes_it(monkeypatch):
     finally:
         released.set()
     assert jaxops.tune(double, X).groups[0].implementation == "rival"
-    assert only_trial().complete
+    assert set(only_trial().seconds) == {"xla", "rival 'stuck'", "rival 'quick'"}
 
 
 def test_a_trial_that_would_not_fit_allocates_nothing_and_is_not_stored(cache_folder):
@@ -169,11 +180,6 @@ def test_a_trial_that_would_not_fit_allocates_nothing_and_is_not_stored(cache_fo
     huge = jax.ShapeDtypeStruct((2**20, 2**18), jnp.float32)
     assert "MiB, and may take" in choice(double, huge)[1]
     assert not double.launched
-    assert not cache_folder.exists()
-
-
-def test_running_out_of_memory_is_not_held_against_a_kernel(cache_folder):
-    assert choice(Contest("out of memory"))[0] == "xla"
     assert not cache_folder.exists()
 
 
@@ -185,11 +191,3 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} is '{value}'"):
         choice(Contest("quick"))
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_the_comparison_notices_errors_in_small_values(dtype):
-    """Over a vocabulary every probability is below any absolute tolerance."""
-    right = jax.nn.softmax(np.random.default_rng(0).standard_normal((2, 50257), np.float32))
-    error = trial.relative_error((right.at[1].multiply(1.1).astype(dtype),), (right.astype(dtype),))
-    assert float(error) > 4 * float(jnp.finfo(jnp.bfloat16).eps)

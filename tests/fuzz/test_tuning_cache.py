@@ -9,7 +9,7 @@ from tests.fuzz.harness import capped, fuzz
 from tests.fuzz.mutations import damaged_json
 
 KEY = {"format": 1, "call": "double", "candidates": ["rival 1", "rival 2"]}
-TRIAL = Trial({"xla": 2e-3, "rival 1": 1e-3}, {"rival 2": "is wrong"}, complete=False)
+TRIAL = Trial({"xla": 2e-3, "rival 1": 1e-3}, {"rival 2": "is wrong"})
 
 
 def test_damaged_trials(tmp_path):
@@ -21,7 +21,7 @@ def test_damaged_trials(tmp_path):
         path.write_bytes(damaged_json(rng, whole, [10**400, "1e-9", [["a", "b"]]]))
         if (trial := measurements._read(path, KEY)) is not None:
             stored = json.loads(path.read_bytes())
-            assert trial == Trial(stored["seconds"], stored["rejections"], stored["complete"])
+            assert trial == Trial(stored["seconds"], stored["rejections"])
             assert all(type(s) is float and 0 < s < math.inf for s in trial.seconds.values())
             assert not trial.seconds or "xla" in trial.seconds
             assert trial.summary().encode() or not trial.rejections

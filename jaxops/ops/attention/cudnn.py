@@ -4,7 +4,9 @@ It has no segments, offset or soft cap. It adds a large negative number in place
 under a mask or a bias a query that sees nothing would not give zeros.
 """
 
+import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +29,15 @@ _UNSUPPORTED = {
 }
 
 
+@functools.cache
+def _library_version() -> int | None:
+    """The version of the cuDNN that `jax.nn` would call, which only JAX's CUDA plugin can tell."""
+    for plugin in ("jax_cuda13_plugin", "jax_cuda12_plugin"):
+        with contextlib.suppress(Exception):  # Without cuDNN: a RuntimeError or a SystemError.
+            return importlib.import_module(f"{plugin}._versions").cudnn_get_version()
+    return None
+
+
 def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands) -> str | None:
     (_, queries, _, size), keys = operands["query"].shape, operands["key"].shape[1]
     for name, argument in _UNSUPPORTED.items():
@@ -46,12 +57,15 @@ def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands)
     if options.before is not None and (has_lengths or queries > keys):
         return "this window may leave a query with no key, for which cuDNN does not give zeros"
 
-    if device is None or device.client.runtime_type == "compile_only_runtime":
+    if device is None:
         return "`jax.nn` asks the local GPU what cuDNN can do, and there is none"
+    if _library_version() is None:
+        return "cuDNN is not installed"
     gpu = Gpu.of(device)
     if gpu.compute_capability < (8, 0):
         return f"cuDNN's attention needs compute capability 8.0 or more, and this is {gpu}"
-    widest = 256 if gpu.compute_capability >= (9, 0) else 128
+    is_real = device.client.runtime_type != "compile_only_runtime"  # Or `jax.nn` assumes Ampere.
+    widest = 256 if is_real and gpu.compute_capability >= (9, 0) else 128
     if size % 8 or size > widest:
         return f"the head size is {size}, and on this GPU must be a multiple of 8 up to {widest}"
     return None
@@ -165,6 +179,8 @@ def _kernel(adapt: Callable[..., Results], run: Callable[..., Results]) -> Kerne
         why_unsupported=_why_unsupported,
         candidates=lambda device, options, operands: ("default",),
         run=run,
+        library_version=_library_version,
+        trusted=True,
     )
 
 

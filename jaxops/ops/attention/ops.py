@@ -118,11 +118,11 @@ def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _with_kernels(op: Op, *kernels: Kernel) -> Op:
-    return replace(op, kernels=kernels, sample=samples.plausible, tolerance=samples.tolerance)
+    return replace(op, kernels=kernels, sample=samples.plausible)
 
 
 ATTENTION = _with_kernels(
-    Op("attention", _forward_signature, forms.forward, _jvp),
+    Op("attention", _forward_signature, forms.forward, _jvp, compared=samples.compared),
     filled.guarded_forward(flash.FORWARD),
     filled.guarded_forward(cudnn.FORWARD),
 )

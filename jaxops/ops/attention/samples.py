@@ -1,33 +1,46 @@
 """What a trial runs attention on. It cannot see the caller's lengths or segments."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxops.dispatch import Operands
+from jaxops.dispatch import Operands, Results, sample_mask
 from jaxops.ops.attention import forms
 from jaxops.ops.attention.fused import FlatCall
 from jaxops.ops.attention.problem import INPUTS, AttentionOptions, lengths_of
 
-_SEGMENTS = 3
+# Packed sequences, the last of them padding. The ids differ only in bits that a narrow type drops.
+_SEGMENT_IDS = (5, 5 + 2**8, 5 + 2**16, -1)
+_SEGMENT_ENDS = (0.3, 0.55, 0.9)
 
 
-def plausible(options: AttentionOptions, operands: Operands) -> Operands:
-    """Noise, with most of each sequence in use and saved results that belong to the inputs."""
+def plausible(options: AttentionOptions, key: jax.Array, operands: Operands) -> Operands:
+    """Noise, with most of each sequence in use and saved results that belong to the inputs.
+
+    Lengths and offsets differ between rows, so that a kernel must read each row's own.
+    """
     queries, keys = lengths_of(operands)
-    constants = {
-        "query_offset": max(keys - queries, 0),
-        "query_lengths": queries - queries // 8,
-        "key_lengths": keys - keys // 8,
+    least_offset = max(keys - queries - keys // 8, 1)
+    ranges = {
+        "query_offset": (least_offset, least_offset + keys // 8),
+        "query_lengths": (queries - queries // 4, queries - queries // 16),
+        "key_lengths": (keys - keys // 4, keys - keys // 16),
     }
-    operands = operands | {
-        name: jnp.full_like(operands[name], value)
-        for name, value in constants.items()
-        if name in operands
-    }
-    for name in {"query_segments", "key_segments"} & operands.keys():
-        shape = operands[name].shape
-        index = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
-        operands[name] = index * _SEGMENTS // shape[-1]
+    operands = dict(operands)
+    for at, (name, each) in enumerate(operands.items()):
+        own_key = jax.random.fold_in(key, at)
+        if name in ranges:
+            least, most = ranges[name]
+            operands[name] = jax.random.randint(own_key, each.shape, least, most + 1, each.dtype)
+        elif name == "mask":
+            operands[name] = sample_mask(own_key, each)
+        elif name.endswith("_segments"):
+            length = each.shape[-1]
+            ends = [math.ceil(end * length) for end in _SEGMENT_ENDS]
+            ids = np.repeat(_SEGMENT_IDS, np.diff([0, *ends, length]))
+            operands[name] = jnp.broadcast_to(ids.astype(each.dtype), each.shape)
     # The default scale keeps the logits of noise near 1. Any other is undone, for the same effect.
     spread = abs(options.scale) * operands["query"].shape[-1] ** 0.5
     operands["query"] /= max(spread, 1)
@@ -55,10 +68,10 @@ def _saved_results(options: AttentionOptions, operands: Operands) -> Operands:
     }
 
 
-def tolerance(options: AttentionOptions) -> float:
-    """A trial measures error against an array's spread, and in attention rows differ widely.
+def compared(results: Results) -> Results:
+    """The output, and the sum that the residual is the logarithm of.
 
-    A query that sees few keys has a large output, and so a large rounding error in bfloat16,
-    beside the many that average over thousands. A wrong mask or weight is off by 1 or more.
+    The gradient's weights are divided by that sum, so it is its relative error that counts.
     """
-    return 0.15
+    output, *residual = results
+    return (output, *map(jnp.exp, residual))

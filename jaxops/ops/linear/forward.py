@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxops.dispatch import Op, Operands, Results, Signature
 from jaxops.ops.linear import derivative, forms
@@ -63,9 +64,18 @@ def _adapt_norm_linear(
     return tuple(jax.tree.leaves(results))  # RMSNorm has None for a mean.
 
 
-def _sample(options: LinearOptions, operands: Operands) -> Operands:
-    """Weights as a layer starts with, so that the activation sees values near one."""
-    return operands | {"weight": operands["weight"] / math.sqrt(operands["x"].shape[-1])}
+def _sample(options: LinearOptions, key: jax.Array, operands: Operands) -> Operands:
+    """Weights as a layer starts with, so that the activation sees values near one.
+
+    Integers that the activation captured are small, as masks, counts and exponents are.
+    """
+    integers = {
+        name: jax.random.randint(jax.random.fold_in(key, at), each.shape, 0, 4).astype(each.dtype)
+        for at, (name, each) in enumerate(operands.items())
+        if jnp.issubdtype(each.dtype, jnp.integer)
+    }
+    weight = operands["weight"] / math.sqrt(operands["x"].shape[-1])
+    return operands | integers | {"weight": weight}
 
 
 def _tolerance(options: LinearOptions) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
+from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind, sample_mask
 from jaxops.ops.arguments import accumulator_dtype, cast
 from jaxops.ops.mosaic import mosaic_kernel
 from jaxops.ops.softmax import derivative, forms
@@ -165,7 +165,9 @@ def _adapt(
     )
 
 
-def _sample(options: SoftmaxOptions, operands: Operands) -> Operands:
+def _sample(options: SoftmaxOptions, key: jax.Array, operands: Operands) -> Operands:
+    if "where" in operands:
+        operands = operands | {"where": sample_mask(key, operands["where"])}
     if "positions" not in operands:
         return operands
     shape = operands["positions"].shape
