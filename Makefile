@@ -4,6 +4,8 @@ VENV ?= .venv/dev
 DEMO := .venv/demo
 # Further requirements, such as jax==0.11.2.
 PINS ?=
+# Dependency groups. cross-compile holds JAX at the newest release that has a CUDA plugin.
+GROUPS ?= test cross-compile lint
 # The CUDA extra, where there is an NVIDIA driver.
 PACKAGE := $(if $(wildcard /dev/nvidiactl),.[cuda],.)
 
@@ -39,7 +41,7 @@ $(DEMO)/installed: pyproject.toml
 	$(call environment,$(DEMO),--group examples)
 
 $(VENV)/installed: pyproject.toml
-	$(call environment,$(VENV),--group test --group lint $(PINS))
+	$(call environment,$(VENV),$(addprefix --group ,$(GROUPS)) $(PINS))
 
 # The benchmarks' newer peers, kept apart from the tokenizers 0.23 that the tests compare with.
 .venv/peers: | $(VENV)/installed

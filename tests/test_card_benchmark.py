@@ -56,7 +56,6 @@ def test_only_takes_parts_and_kernels():
 
 
 @absent_gpu.needs_interpreter
-@pytest.mark.filterwarnings("ignore:.*RefUnion is deprecated")  # Its new name is not in JAX 0.12.1.
 @pytest.mark.parametrize("kernel", CASES)
 def test_an_h100_declines_nothing_by_accident_and_each_kernel_lowers(kernel, monkeypatch):
     monkeypatch.setattr(kernels, "get_default_device", lambda: H100)

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.flax_nnx import nnx
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
@@ -28,7 +30,8 @@ MODULES = [
 def test_the_code_runs(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests" / "released" / "shards-v1", tmp_path / "shards")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), {})
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    exec("\n".join(block for block in blocks if nnx or "nnx" not in block), {})
 
 
 @pytest.mark.one_jax

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.plan import Buffer, MatmulConfig, run_grid, shared_buffers
@@ -130,7 +131,8 @@ def wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
     if buffer.shape[-1] > panel or interpret:
         return [tiled]
     untiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=swizzled(SWIZZLE_BYTES))
-    return plgpu.RefUnion(untiled, tiled)
+    union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.2.
+    return union(untiled, tiled)
 
 
 def assemble(

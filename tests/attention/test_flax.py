@@ -10,10 +10,11 @@ import pytest
 
 from jaxops.flax import attention_fn
 from tests.attention.reference import normal
+from tests.flax_nnx import needs_nnx, nnx
 from tests.ops.reference import assert_close
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-    from flax import linen, nnx
+    from flax import linen
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
 
@@ -45,7 +46,9 @@ def nnx_layer(**keywords):
     return lambda x, **keywords: nnx.clone(layer)(x, **keywords, rngs=nnx.Rngs(1))
 
 
-both_apis = pytest.mark.parametrize("layer", [linen_layer, nnx_layer])
+both_apis = pytest.mark.parametrize(
+    "layer", [linen_layer, pytest.param(nnx_layer, marks=needs_nnx)]
+)
 
 
 @both_apis

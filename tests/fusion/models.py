@@ -4,8 +4,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen
 
+from tests.flax_nnx import nnx
 from tests.fusion.checks import lenient
 
 WIDTH, HEADS = 16, 2
@@ -54,21 +55,20 @@ def _nnx_attention(query, key, value, mask, **options):
     return nnx.dot_product_attention(query, key, value, mask=mask, **options)
 
 
-class NnxBlock(nnx.Module):
-    def __init__(self, rngs):
-        self.norm1, self.norm2 = nnx.LayerNorm(WIDTH, rngs=rngs), nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.attend = nnx.MultiHeadAttention(
-            HEADS, WIDTH, attention_fn=_nnx_attention, decode=False, rngs=rngs
-        )
-        self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
-        self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
-
-    def __call__(self, x):
-        x += self.attend(self.norm1(x), mask=nnx.make_causal_mask(x[..., 0]))
-        return x + self.down(nnx.relu(self.up(self.norm2(x))))
-
-
 def nnx_block():
+    class NnxBlock(nnx.Module):
+        def __init__(self, rngs):
+            self.norm1, self.norm2 = nnx.LayerNorm(WIDTH, rngs=rngs), nnx.RMSNorm(WIDTH, rngs=rngs)
+            self.attend = nnx.MultiHeadAttention(
+                HEADS, WIDTH, attention_fn=_nnx_attention, decode=False, rngs=rngs
+            )
+            self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
+            self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
+
+        def __call__(self, x):
+            x += self.attend(self.norm1(x), mask=nnx.make_causal_mask(x[..., 0]))
+            return x + self.down(nnx.relu(self.up(self.norm2(x))))
+
     graph, state = nnx.split(nnx.eval_shape(lambda: NnxBlock(nnx.Rngs(0))))
     return lenient(lambda state, x: nnx.merge(graph, state)(x)), noise(state)
 

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import errors, nnx
+from flax import errors
 from jax import export, lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import FusionConfig, fuse
+from tests.flax_nnx import needs_nnx, nnx
 from tests.fusion import models
 from tests.fusion.checks import explain, ops
 from tests.fusion.models import normal
@@ -144,6 +145,9 @@ def test_a_module_is_an_argument_too():
     mlp = eqx.combine(models.noise(arrays), rest)
     assert ops(jaxops.explain(fuse(mlp), X[0, 0])) == ["linear", "linear"]
 
+
+@needs_nnx
+def test_a_fused_nnx_module_sees_its_new_weights():
     layer = built(lambda rngs: nnx.Linear(8, 8, use_bias=False, rngs=rngs))
     for fused in (fuse(layer), fuse(layer.__call__)):
         fused(X)
@@ -157,6 +161,7 @@ def built(make):
     return nnx.merge(graph, jax.device_put(models.noise(state)))
 
 
+@needs_nnx
 def test_nnx_state_is_returned_or_refused():
     norm = built(lambda rngs: nnx.BatchNorm(8, momentum=0.5, rngs=rngs))
     mean = np.asarray(norm.mean[...])

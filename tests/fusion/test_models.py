@@ -12,6 +12,7 @@ from numpy.linalg import norm
 
 import jaxops
 from tests import absent_gpu
+from tests.flax_nnx import needs_nnx
 from tests.fusion import models
 from tests.fusion.checks import cast, explain, with_gradients
 
@@ -23,9 +24,10 @@ FOUND = {
     "equinox": {"layer_norm_linear": 3, "rms_norm_linear": 1, "attention": 1, "linear": 2},
     "plain": {"rms_norm_linear": 5, "attention": 1, "linear": 2},
 }
+LIBRARIES = [pytest.param(name, marks=[needs_nnx] if name == "nnx" else []) for name in FOUND]
 
 
-@pytest.mark.parametrize("library", models.BLOCKS)
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_attention_norms_and_linears_are_found(library):
     apply, params = models.BLOCKS[library]()
     explanation = explain(apply, params, X)
@@ -56,10 +58,9 @@ def in_float64(library):
 
 
 @pytest.mark.one_jax
-@pytest.mark.parametrize(
-    ("library", "dtype"), [(name, "bfloat16" if name == "linen" else "float32") for name in FOUND]
-)
-def test_as_accurate_against_float64_as_the_original(library, dtype):
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_as_accurate_against_float64_as_the_original(library):
+    dtype = "bfloat16" if library == "linen" else "float32"
     # In bfloat16 the parameters stay float32, as in mixed-precision training.
     apply, params = models.BLOCKS[library]() if dtype == "float32" else models.linen_block(dtype)
 
