@@ -60,7 +60,6 @@ def test_the_kernels_choose_the_next_words_that_xla_does():
         assert launches == [*BLOCK_LAUNCHES * len(model.blocks), "norm_linear", "softmax"]
 
     expected = predict("xla", *arguments)
-    print(actual, expected)
     assert actual.ids[:, 0].tolist() == expected.ids[:, 0].tolist()
     np.testing.assert_allclose(actual.probabilities, expected.probabilities, rtol=0.06)
     if is_whole:
