@@ -205,7 +205,8 @@ def test_follow_chain(rng):
     assert np.flatnonzero(jax.jit(follow_chain)(successors)).tolist() == visited
 
 
-def test_float64_addition_is_exact(rng):
+@pytest.mark.parametrize("platform", ["cpu", "other"])
+def test_float64_addition_is_exact(rng, platform):
     def draw():  # Few or many bits, near and far apart, so that ties and carries both occur.
         bits = rng.choice([0, 3, 30, 53], 200_000)
         whole = rng.integers(0, 1 << bits) | rng.choice([0, (1 << 53) - 4], len(bits), p=[0.9, 0.1])
@@ -215,7 +216,9 @@ def test_float64_addition_is_exact(rng):
         return float64.Bits(*values.astype(">f8").view(">u4").astype(np.uint32).reshape(-1, 2).T)
 
     a, b = draw(), draw()
-    np.testing.assert_array_equal(jax.jit(float64.add)(halves(a), halves(b)), halves(a + b))
+    with schedule_for(platform):
+        total = jax.jit(lambda a, b: float64.add(a, b))(halves(a), halves(b))
+    np.testing.assert_array_equal(total, halves(a + b))
 
 
 def test_a_native_loop_may_leave_an_operand_unused():

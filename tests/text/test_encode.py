@@ -116,6 +116,18 @@ def test_many_rows_go_in_steps(monkeypatch):
     assert rows_of(jax.jit(lambda *args: encode(*args))(tiny(), batch_of(8))) == IDS
 
 
+def test_unigram_exports_with_x64_off_though_it_adds_in_float64():
+    tokenizer = text.load_tokenizer("google-t5/t5-small")
+    batch = text.from_strings(["Antidisestablishmentarianism", "tokenizing"])
+
+    def ids(data, lengths):
+        return text.encode(tokenizer, text.TextBatch(data, lengths), max_length=8).ids
+
+    exported = jax.export.export(jax.jit(jax.vmap(ids)))(batch.data, batch.lengths)
+    loaded = jax.export.deserialize(exported.serialize())
+    assert loaded.call(batch.data, batch.lengths)[1].tolist() == [14145, 2610, 1, 0, 0, 0, 0, 0]
+
+
 def test_export_with_a_symbolic_batch():
     def ids(data, lengths):
         return encode(tiny(), text.TextBatch(data, lengths)).ids

@@ -1,13 +1,17 @@
-"""Adding float64 values that are not negative, bit for bit, in 32-bit integers.
+"""Adding float64 values that are not negative, each held as two 32-bit integers.
 
 The reference sums Unigram scores in float64, and which of two equally good paths it takes depends
-on the rounding. x64 is off for most users, and some accelerators have no float64 at all.
+on the rounding. x64 is off for most users, and some accelerators have no float64 at all. So a CPU
+turns x64 on for the one addition, and an accelerator adds bit by bit.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from jaxops.text.core.arrays import on_cpu
 
 _IMPLICIT = 1 << 20  # The leading bit of a significand, in the high word.
 _GUARD = 3  # Extra bits below the significand, the last of them sticky.
@@ -30,6 +34,23 @@ def where(condition: jax.Array, a: Bits, b: Bits) -> Bits:
 
 def add(a: Bits, b: Bits) -> Bits:
     """`a + b`, rounded to nearest even. Neither is subnormal, and the sum is finite."""
+    if not on_cpu():
+        return _add_in_software(a, b)
+    with jax.enable_x64():
+        return _add_in_hardware(a, b)
+
+
+@jax.jit  # Keeps the 64-bit types when the program around it is traced again with x64 off.
+def _add_in_hardware(a: Bits, b: Bits) -> Bits:
+    def joined(value: Bits) -> jax.Array:
+        bits = value.high.astype(jnp.uint64) << 32 | value.low.astype(jnp.uint64)
+        return lax.bitcast_convert_type(bits, jnp.float64)
+
+    total = lax.bitcast_convert_type(joined(a) + joined(b), jnp.uint64)
+    return Bits((total >> 32).astype(jnp.uint32), total.astype(jnp.uint32))
+
+
+def _add_in_software(a: Bits, b: Bits) -> Bits:
     a_is_smaller = a.high < b.high
     large, small = where(a_is_smaller, b, a), where(a_is_smaller, a, b)
     exponent = large.high >> 20
