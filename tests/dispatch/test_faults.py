@@ -9,7 +9,16 @@ import pytest
 
 import jaxops
 from jaxops.dispatch import markers, trial
-from tests.dispatch.contest import Contest, X, as_a_new_process, choice, on_launch, quick, raising
+from tests.dispatch.contest import (
+    Contest,
+    X,
+    as_a_new_process,
+    choice,
+    on_launch,
+    only_trial,
+    quick,
+    raising,
+)
 
 PROGRAM = """
 import os, threading
@@ -40,8 +49,7 @@ def assert_the_next_process_skips_it(cache_folder, monkeypatch):
 
     marker.unlink()
     jaxops.tune(contest, X)
-    choice(contest)
-    assert contest.launched[-1][0] == "bad"
+    assert "rival 'bad'" in only_trial().seconds
 
 
 def test_a_hung_kernel_is_reported_and_the_process_can_exit(cache_folder, monkeypatch):
