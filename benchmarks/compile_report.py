@@ -18,7 +18,9 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.timing import table
-from pallas_kernels import H100, linear, norm_backward, norm_linear, softmax, softmax_backward
+from pallas_kernels import H100
+from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
 
 EPSILON = 1e-5

@@ -96,7 +96,7 @@ def tiktoken_gpt2(path: Path) -> tuple[Any, Any]:
     import tokenizers
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    from jaxops.text.byte_alphabet import to_bytes
+    from jaxops.text.tables.byte_alphabet import to_bytes
 
     vocab = tokenizers.Tokenizer.from_file(str(path)).get_vocab()
     special = {"<|endoftext|>": vocab.pop("<|endoftext|>")}

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxops.dispatch.timing import chained, links_for
+from jaxops.dispatch.autotuning.timing import chained, links_for
 
 _BURST_SECONDS = 0.01  # Calls are queued for about this long, so one wait is spread over many.
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import peers
 from benchmarks.documents import read_documents
 from jaxops import text
-from jaxops.text.files.source import locate
+from jaxops.text.load.source import locate
 
 GPT2 = "openai-community/gpt2"
 ROUNDS = 11

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.timing import table
 from jaxops import text
-from jaxops.text import chunks
+from jaxops.text.host import chunks
 from tests import absent_gpu
 
 CHUNK_BYTES = 1 << 24

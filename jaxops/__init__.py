@@ -2,15 +2,15 @@
 
 from jaxops.dispatch import explain, tune, use_implementation
 from jaxops.fusion import FusionConfig, fuse
-from jaxops.ops.attention import attention
+from jaxops.ops.attention.api import attention
 from jaxops.ops.batch_norm import batch_norm
-from jaxops.ops.conv import conv2d
+from jaxops.ops.conv.api import conv2d
 from jaxops.ops.elementwise import elementwise
-from jaxops.ops.linear import layer_norm_linear, linear, rms_norm_linear
+from jaxops.ops.linear.api import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.matmul import matmul
-from jaxops.ops.norm import layer_norm, rms_norm
-from jaxops.ops.reduce import reduce
-from jaxops.ops.softmax import log_softmax, softmax
+from jaxops.ops.norm.api import layer_norm, rms_norm
+from jaxops.ops.reduce.api import reduce
+from jaxops.ops.softmax.api import log_softmax, softmax
 
 __all__ = [
     "FusionConfig",

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.ops import arguments
-from jaxops.ops.attention import attention
+from jaxops import _checks
+from jaxops.ops.attention.api import attention
 
 __all__ = ["attention_fn"]
 
@@ -59,17 +59,17 @@ def attention_fn(
             )
 
     given = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}
-    arrays = {n: arguments.array("attention_fn", n, x) for n, x in given.items() if x is not None}
+    arrays = {n: _checks.array("attention_fn", n, x) for n, x in given.items() if x is not None}
     attended = ("query", "key", "value")
     if dtype is None:
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(*(arrays[name] for name in attended))
-    arrays |= {name: arguments.cast(arrays[name], dtype) for name in attended}
+    arrays |= {name: _checks.cast(arrays[name], dtype) for name in attended}
     if "mask" in arrays:  # Flax's masks are float32 by default.
-        arrays["mask"] = arguments.cast(arrays["mask"], bool)
+        arrays["mask"] = _checks.cast(arrays["mask"], bool)
     # At full rank, a mask of [queries, keys] cannot be taken for [batch, keys].
     rank = arrays["query"].ndim
-    arrays = {name: arguments.with_rank(x, max(rank, x.ndim)) for name, x in arrays.items()}
+    arrays = {name: _checks.with_rank(x, max(rank, x.ndim)) for name, x in arrays.items()}
     return _over_batch_axes(functools.partial(attention, precision=precision, **keywords), arrays)
 
 

@@ -14,7 +14,7 @@ import tokenizers
 
 from benchmarks.documents import read_documents
 from jaxops import text
-from jaxops.text.files.source import locate
+from jaxops.text.load.source import locate
 
 # Characters and strings at which tokenizers tend to go wrong, by kind.
 AWKWARD = [

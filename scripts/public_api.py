@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxops import cli
-from jaxops.batching.stats import Stats
+from jaxops.batching.serving.stats import Stats
 from jaxops.corpus.tokenizing import Summary
-from jaxops.dispatch.inspection import Explanation, Group, NearMiss
+from jaxops.explain import Explanation, Group, NearMiss
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, RECORD = ROOT / "docs" / "api.md", ROOT / "tests" / "released" / "api.json"

@@ -18,7 +18,7 @@ from jaxops.cli.check.cases import CASES
 from jaxops.cli.check.kernels import KernelTask
 from jaxops.cli.check.machine import Machine
 from jaxops.cli.check.runner import TIMING, Outcome
-from jaxops.dispatch.timing import Workload
+from jaxops.dispatch.autotuning.timing import Workload
 from tests import absent_gpu
 from tests.cli.fake_tasks import FakeTask
 from tests.cli.test_check import tables as read_tables
@@ -78,7 +78,7 @@ def test_an_h100_declines_nothing_by_accident_and_each_kernel_lowers(kernel, mon
 def test_small_products_are_timed_in_chains_on_cold_weights(monkeypatch):
     assert [task.links for task in FULL.tasks(["linear"]) if task.is_timed] == [1, 8]
 
-    monkeypatch.setattr("jaxops.dispatch.timing._COLD_BYTES", 100_000)
+    monkeypatch.setattr("jaxops.dispatch.autotuning.timing._COLD_BYTES", 100_000)
     monkeypatch.setattr(kernels, "get_default_device", lambda: SimpleNamespace(platform="gpu"))
     monkeypatch.setattr(KernelTask, "functions", {"pallas": "not here"})
     weights = []

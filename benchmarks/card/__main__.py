@@ -15,7 +15,7 @@ from benchmarks.card.record import ROOT, Record, code_digest, digest_of
 from jaxops.cli.check.command import positive_number, print_check, print_heading, print_row
 from jaxops.cli.check.machine import Machine, UnusableMachine, find_machine, software
 from jaxops.cli.check.runner import TIMING, Outcome, Runner, Step
-from jaxops.text.files.source import locate
+from jaxops.text.load.source import locate
 
 UNFINISHED = 3  # The exit status when nothing failed but time ran out. argparse uses 2.
 

@@ -17,7 +17,7 @@ from benchmarks.documents import DOCUMENT_BYTES, cut_into_documents, read_docume
 from benchmarks.timing import time_interleaved
 from jaxops import text
 from jaxops.cli.check.runner import Outcome
-from jaxops.text.files.source import locate
+from jaxops.text.load.source import locate
 
 ON_DEVICE, FROM_HOST, FROM_STRINGS = STARTS = ("on the device", "from host bytes", "from strings")
 

@@ -14,7 +14,9 @@ import pallas_kernels
 from jaxops import devices
 from jaxops.devices import nvidia
 from jaxops.devices.memory import format_bytes
-from pallas_kernels import attention, linear, softmax
+from pallas_kernels.attention import forward
+from pallas_kernels.matmul import linear
+from pallas_kernels.rows import softmax
 
 SUMMARY = "List the devices that JAX finds, and the kernels that each can run."
 
@@ -31,7 +33,7 @@ _FAMILIES: list[tuple[tuple[str, ...], Any, list[jax.ShapeDtypeStruct]]] = [
         linear,
         [_bfloat16(1024, 1024)] * 2,
     ),
-    (("attention",), attention, [_bfloat16(1, 1024, 8, 128)] * 3),
+    (("attention",), forward, [_bfloat16(1, 1024, 8, 128)] * 3),
 ]
 
 

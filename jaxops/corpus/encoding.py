@@ -13,8 +13,8 @@ import numpy as np
 from jaxops import text
 from jaxops.batching import Ragged
 from jaxops.corpus.inputs import Batch
-from jaxops.text.chunks import Tokenized, tokenize_texts
-from jaxops.text.threads import core_count
+from jaxops.text.host.chunks import Tokenized, tokenize_texts
+from jaxops.text.host.threads import core_count
 
 # While one batch's ids are put together on the host, the other keeps the device at work.
 _BATCHES_A_DEVICE = 2

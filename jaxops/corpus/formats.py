@@ -10,7 +10,7 @@ from typing import IO, Any, Literal
 
 from jaxops.corpus import json_blocks, parquet
 from jaxops.corpus.streams import UNDECODED, DamagedStreamError, Shortcut, read_lines
-from jaxops.text.files.messages import one_line
+from jaxops.text.load.messages import one_line
 
 Format = Literal["text", "jsonl", "parquet"]
 Unit = Literal["line", "paragraph", "file"]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.corpus.arrays import check_size
-from jaxops.text.files.messages import one_line
+from jaxops.text.load.messages import one_line
 
 FORMAT = "jaxops-corpus"
 VERSION = 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxops.corpus.streams import import_extra
-from jaxops.text.files.messages import one_line
+from jaxops.text.load.messages import one_line
 
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 128  # Documents can be large, and a row group can be the whole file.

@@ -1,10 +1,10 @@
 """Finding devices, picking one, and running work across them."""
 
-from jaxops.devices.batched import run_batched
 from jaxops.devices.configuration import configure
 from jaxops.devices.discovery import DeviceInfo, list_devices, select_device
 from jaxops.devices.memory import MemoryStats, memory_stats
 from jaxops.devices.parallel import data_parallel
+from jaxops.devices.run_batched.api import run_batched
 
 __all__ = [
     "DeviceInfo",

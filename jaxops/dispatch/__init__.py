@@ -3,13 +3,13 @@
 An op describes itself as an `Op` and calls `bind`; the rest happens when it is lowered.
 """
 
-from jaxops.dispatch.accuracy import sample_mask
+from jaxops.dispatch.autotuning.accuracy import sample_mask
 from jaxops.dispatch.call import Call
-from jaxops.dispatch.context import requested, use_implementation
-from jaxops.dispatch.inspection import explain, tune
+from jaxops.dispatch.implementation import requested, use_implementation
 from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
 from jaxops.dispatch.primitive import bind, result_types
 from jaxops.dispatch.sharding import align, align_labelled, broadcast_alike, vary_alike, vary_over
+from jaxops.explain import explain, tune
 
 __all__ = [
     "Call",

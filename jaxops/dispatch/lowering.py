@@ -13,9 +13,11 @@ import jax
 from jax.extend.backend import get_default_device
 from jax.interpreters import mlir
 
-from jaxops.dispatch import measurements, partition, tuning
+from jaxops.dispatch import partition
+from jaxops.dispatch.autotuning import cache
+from jaxops.dispatch.autotuning import hosts as tuning
+from jaxops.dispatch.autotuning.choice import Choice, Target, choose
 from jaxops.dispatch.call import Call
-from jaxops.dispatch.choice import Choice, Target, choose
 from jaxops.dispatch.interpreter import interpreted
 from jaxops.dispatch.op import Results
 from jaxops.dispatch.partition import Placement
@@ -119,7 +121,7 @@ def _compilation_cache_key(call: Call) -> str:
             stacklevel=2,
         )
     versions = [kernel.versions for kernel in call.op.kernels]
-    facts = (call.op.name, call, call.implementation, versions, measurements.trials_enabled())
+    facts = (call.op.name, call, call.implementation, versions, cache.trials_enabled())
     return hashlib.sha256(repr((facts, sorted(tuning.tuned(call).items()))).encode()).hexdigest()
 
 

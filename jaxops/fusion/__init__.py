@@ -4,7 +4,7 @@
 with the help of `reading`, and `rewrite` runs the graph with those groups replaced.
 """
 
+from jaxops.fusion.api import fuse
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.function import fuse
 
 __all__ = ["FusionConfig", "fuse"]

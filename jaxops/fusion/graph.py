@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxops.dispatch.notes import notes_on
+from jaxops.fusion.notes import notes_on
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 NN_FILE = jax.nn.gelu.__code__.co_filename

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops.dispatch.inspection import NearMiss
-from jaxops.dispatch.notes import Fusion, Note
+from jaxops.explain import NearMiss
 from jaxops.fusion import drawing
 from jaxops.fusion.constants import uniform
 from jaxops.fusion.graph import JAX_FOLDER, Graph, Node, Value
 from jaxops.fusion.match import Match
+from jaxops.fusion.notes import Fusion, Note
 from jaxops.fusion.views import MOVES
 
 _OURS = (JAX_FOLDER, os.path.dirname(os.path.dirname(__file__)) + os.sep)

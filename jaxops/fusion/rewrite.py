@@ -9,11 +9,11 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
 from jaxops.dispatch import Call
-from jaxops.dispatch.notes import Note
 from jaxops.fusion import patterns, report
 from jaxops.fusion.config import FusionConfig
 from jaxops.fusion.graph import Graph, Node, Value, is_rewritten, opened
 from jaxops.fusion.match import Match, fused
+from jaxops.fusion.notes import Note
 
 # The parameters that hold the jaxprs of each primitive that is searched inside.
 _BODIES = {

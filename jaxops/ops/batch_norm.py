@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxops import dispatch
-from jaxops.ops import arguments
+from jaxops import _checks, dispatch
 from jaxops.ops.moments import moments
 
 Statistics = tuple[jax.Array, jax.Array]
@@ -51,11 +50,11 @@ def batch_norm(
         An array of `x`'s shape and dtype, and the statistics: updated if training, else as they
         came.
     """
-    x = arguments.rows("batch_norm", x)
-    training = arguments.flag("batch_norm", "training", training)
+    x = _checks.rows("batch_norm", x)
+    training = _checks.flag("batch_norm", "training", training)
     if axis is None:
         raise TypeError("batch_norm: `axis` is None, but must be the features' axis, such as -1.")
-    features = arguments.axes("batch_norm", axis, x.shape)
+    features = _checks.axes("batch_norm", axis, x.shape)
     if training and axis_name is not None:
         _check_bound(axis_name)
     given = {"scale": scale, "offset": offset} | _running(statistics, training, x, features)
@@ -65,16 +64,16 @@ def batch_norm(
         if value is not None
     }
     operands = {"x": x} | parameters
-    labels = [arguments.axis_labels(x), *[tuple(map(str, features))] * len(parameters)]
-    if (keep := arguments.mask_for("batch_norm", where, x)) is not None:
+    labels = [_checks.axis_labels(x), *[tuple(map(str, features))] * len(parameters)]
+    if (keep := _checks.mask_for("batch_norm", where, x)) is not None:
         operands["keep"] = keep
-        labels.append(arguments.axis_labels(keep))
+        labels.append(_checks.axis_labels(keep))
 
     y, updated = _batch_norm(
         dispatch.align_labelled(operands, labels),
         _momentum(momentum),
         training=training,
-        epsilon=arguments.epsilon("batch_norm", epsilon),
+        epsilon=_checks.epsilon("batch_norm", epsilon),
         over=tuple(each for each in range(-x.ndim, 0) if each not in features),
         axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name,
     )
@@ -91,18 +90,18 @@ def _batch_norm(
     over: tuple[int, ...],
     axis_name: Any,
 ) -> tuple[jax.Array, Statistics | None]:
-    dtype, keep = arguments.accumulator_dtype(operands["x"].dtype), operands.get("keep")
-    x = arguments.cast(operands["x"], dtype)
+    dtype, keep = _checks.accumulator_dtype(operands["x"].dtype), operands.get("keep")
+    x = _checks.cast(operands["x"], dtype)
     if keep is not None:  # Masked entries are normalised too, but a NaN would spoil the gradients.
         x = jnp.where(keep | jnp.isfinite(x), x, 0)
 
     def spread(name: str) -> jax.Array:
-        return jax.lax.expand_dims(arguments.cast(operands[name], dtype), over)
+        return jax.lax.expand_dims(_checks.cast(operands[name], dtype), over)
 
     def blended(name: str, new: jax.Array) -> jax.Array:
         weight = jnp.asarray(momentum).astype(dtype)
         mixed = jnp.where(count > 0, weight * spread(name) + (1 - weight) * new, spread(name))
-        return arguments.cast(jax.lax.squeeze(mixed, over), operands[name].dtype)
+        return _checks.cast(jax.lax.squeeze(mixed, over), operands[name].dtype)
 
     if training:
         count, pivot, excess, variance = moments(x, over, keep, axis_name)
@@ -114,12 +113,12 @@ def _batch_norm(
     gain = jax.lax.rsqrt(variance + epsilon)
     y = centred * (gain * spread("scale") if "scale" in operands else gain)
     y = y + spread("offset") if "offset" in operands else y
-    return arguments.cast(y, operands["x"].dtype), updated
+    return _checks.cast(y, operands["x"].dtype), updated
 
 
 def _running(value: Any, training: bool, x: jax.Array, features: tuple[int, ...]) -> dict[str, Any]:
     if value is None and training:
-        shape, dtype = [x.shape[axis] for axis in features], arguments.accumulator_dtype(x.dtype)
+        shape, dtype = [x.shape[axis] for axis in features], _checks.accumulator_dtype(x.dtype)
         value = jnp.zeros(shape, dtype), jnp.ones(shape, dtype)
     if value is None:
         raise ValueError(
@@ -135,7 +134,7 @@ def _running(value: Any, training: bool, x: jax.Array, features: tuple[int, ...]
 
 
 def _parameter(name: str, value: Any, x: jax.Array, features: tuple[int, ...]) -> jax.Array:
-    parameter = arguments.float_array("batch_norm", name, value)
+    parameter = _checks.float_array("batch_norm", name, value)
     if parameter.shape != (shape := tuple(x.shape[axis] for axis in features)):
         raise ValueError(
             f"batch_norm: `{name}` has shape {parameter.shape}, but must have shape {shape}: one "

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import dispatch
-from jaxops.ops import arguments, eager
-from jaxops.ops.linear.forms import LinearOptions
-from jaxops.ops.linear.forward import MATMUL
+from jaxops import _checks, dispatch
+from jaxops.ops import eager
+from jaxops.ops.linear.op import MATMUL
+from jaxops.ops.linear.xla import LinearOptions
 
 _BOOLEAN, _INTEGER, _FLOAT, _COMPLEX = range(4)  # Each kind of dtype holds those before it.
 _KINDS = {jnp.integer: _INTEGER, jnp.floating: _FLOAT, jnp.complexfloating: _COMPLEX}
@@ -43,15 +43,15 @@ def matmul(
         `[..., m, n]`, less the axis that a vector does not have.
     """
     implementation = dispatch.requested(MATMUL, implementation)
-    a, b = arguments.array("matmul", "a", a), arguments.array("matmul", "b", b)
+    a, b = _checks.array("matmul", "a", a), _checks.array("matmul", "b", b)
     _check_shapes(a, b)
     common = _common_dtype(a, b)
     compute_dtype = _dtype("compute_dtype", compute_dtype, common)
     if _kind(compute_dtype) > _kind(common):
         common = compute_dtype
-    result = arguments.accumulator_dtype(common) if _kind(common) == _INTEGER else common
+    result = _checks.accumulator_dtype(common) if _kind(common) == _INTEGER else common
     out_dtype = _dtype("out_dtype", out_dtype, result)
-    options = LinearOptions(None, None, False, arguments.precision("matmul", precision), out_dtype)
+    options = LinearOptions(None, None, False, _checks.precision("matmul", precision), out_dtype)
     return _compute(options, implementation, compute_dtype, (a, b))
 
 
@@ -64,8 +64,8 @@ def _compute(
 ) -> jax.Array:
     a, b = operands
     vector_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
-    a = arguments.cast(a[None] if a.ndim == 1 else a, compute_dtype)
-    b = arguments.cast(b[:, None] if b.ndim == 1 else b, compute_dtype)
+    a = _checks.cast(a[None] if a.ndim == 1 else a, compute_dtype)
+    b = _checks.cast(b[:, None] if b.ndim == 1 else b, compute_dtype)
 
     def product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
         return dispatch.bind(MATMUL, options, implementation, x=rows, weight=matrix)[0]
@@ -76,8 +76,8 @@ def _compute(
 
 def _aligned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     labels = [
-        (*arguments.axis_labels(a)[:-1], "k"),
-        (*arguments.axis_labels(b)[:-2], "k", "n"),
+        (*_checks.axis_labels(a)[:-1], "k"),
+        (*_checks.axis_labels(b)[:-2], "k", "n"),
     ]
     operands = dispatch.vary_alike(dispatch.align_labelled({"a": a, "b": b}, labels, ("k",)))
     return operands["a"], operands["b"]
@@ -88,7 +88,7 @@ def _over_the_batch(product: Any, a: jax.Array, b: jax.Array) -> jax.Array:
 
     So nothing is broadcast in memory, and the kernel is launched once for each matrix of `b`.
     """
-    a = arguments.with_rank(a, max(a.ndim, b.ndim))
+    a = _checks.with_rank(a, max(a.ndim, b.ndim))
     if b.ndim == 2:
         return product(a, b)
     axis = a.ndim - b.ndim

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from jaxops.batching.arguments import check_choice
-from jaxops.text.post_processors import Part, PostProcessor
+from jaxops.text.stages.post_processors import Part, PostProcessor
 
 Side = Literal["right", "left"]
 Truncation = Literal["longest_first", "only_first", "only_second"]

@@ -4,9 +4,9 @@ import dataclasses
 import operator
 
 from jaxops.text.core.struct import static, struct
-from jaxops.text.decoders.tables import DecoderTables
-from jaxops.text.pipeline import Pipeline
-from jaxops.text.post_processors import PostProcessor
+from jaxops.text.stages.decoders.tables import DecoderTables
+from jaxops.text.stages.pipeline import Pipeline
+from jaxops.text.stages.post_processors import PostProcessor
 
 
 @dataclasses.dataclass(frozen=True)

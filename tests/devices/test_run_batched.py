@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.devices import batched, list_devices, run_batched
-from jaxops.devices.lane import Cost, Lane
-from jaxops.devices.rows import Rows
+from jaxops.devices import list_devices, run_batched
+from jaxops.devices.run_batched import api
+from jaxops.devices.run_batched.lane import Cost, Lane
+from jaxops.devices.run_batched.rows import Rows
 
 STRATEGIES = ["cpu", "accelerator", "hybrid", "auto"]
 CPUS, ACCELERATORS = {0, 1}, {2, 3}
@@ -34,7 +35,7 @@ def accelerators(monkeypatch):
         else info
         for info in list_devices("cpu")
     ]
-    monkeypatch.setattr(batched, "list_devices", lambda: found)
+    monkeypatch.setattr(api, "list_devices", lambda: found)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.dispatch import measurements, tuning
+from jaxops.dispatch.autotuning import cache, hosts
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +9,6 @@ def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("JAXOPS_TRIALS", raising=False)
     monkeypatch.delenv("JAXOPS_TRIAL_SECONDS", raising=False)
-    monkeypatch.setattr(measurements, "_remembered", {})
-    monkeypatch.setattr(tuning, "_tuned", {})
+    monkeypatch.setattr(cache, "_remembered", {})
+    monkeypatch.setattr(hosts, "_tuned", {})
     return tmp_path / "cache"

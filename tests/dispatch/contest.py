@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxops
 from jaxops import dispatch
-from jaxops.dispatch import measurements, trial
+from jaxops.dispatch.autotuning import cache, trial
 
 
 def quick(x):
@@ -107,7 +107,7 @@ def choice(function, *args):
 
 
 def only_trial():
-    (found,) = measurements.snapshot().values()
+    (found,) = cache.snapshot().values()
     return found
 
 
@@ -115,4 +115,4 @@ def as_a_new_process():
     """Wait for any trial that was left behind, and forget all that is not on disk."""
     for runner in list(trial._runners):
         runner.join()
-    measurements._remembered.clear()
+    cache._remembered.clear()

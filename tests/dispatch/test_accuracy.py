@@ -9,7 +9,8 @@ import pytest
 
 import jaxops
 from jaxops import dispatch
-from jaxops.dispatch import Call, accuracy, trial
+from jaxops.dispatch import Call
+from jaxops.dispatch.autotuning import accuracy, trial
 
 BF16 = jnp.bfloat16
 every_dtype = pytest.mark.parametrize("dtype", [jnp.float32, BF16, jnp.float16])
@@ -82,7 +83,7 @@ CALLS = {
 @pytest.fixture(autouse=True)
 def _untimed(monkeypatch):
     monkeypatch.setattr(
-        "jaxops.dispatch.timing.time_in_turns", lambda each, *_: dict.fromkeys(each, 1.0)
+        "jaxops.dispatch.autotuning.timing.time_in_turns", lambda each, *_: dict.fromkeys(each, 1.0)
     )
 
 

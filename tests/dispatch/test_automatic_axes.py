@@ -15,9 +15,9 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from jaxops.dispatch import measurements
-from jaxops.dispatch.trial import Trial
-from jaxops.ops import linear
+from jaxops.dispatch.autotuning import cache
+from jaxops.dispatch.autotuning.trial import Trial
+from jaxops.ops.linear import api as linear
 from tests import absent_gpu
 from tests.dispatch.contest import Contest, X, choice, quick
 from tests.dispatch.test_sharding import bytes_communicated, collectives, mesh_of, placed
@@ -146,7 +146,7 @@ def test_a_product_takes_a_kernel_only_where_xla_would_not_sum_across_devices(
     )
     monkeypatch.setattr(linear, "LINEAR", dataclasses.replace(linear.LINEAR, kernels=(stand_in,)))
     won = Trial({"xla": 2.0, "pallas None": 1.0})
-    monkeypatch.setattr(measurements, "find", lambda *args, **kwargs: won)
+    monkeypatch.setattr(cache, "find", lambda *args, **kwargs: won)
 
     arrays = {"x": normal(0, (64, 16)), "weight": normal(1, (16, 8))}
     operands = placed(arrays, mesh_of(AxisType.Auto), specs)
@@ -209,8 +209,8 @@ def test_on_h100s_a_winning_attention_kernel_is_partitioned_and_xlas_loops_are_g
     def last_wins(request, **unused):
         return Trial({"xla": 2.0, str(request.candidates[-1]): 1.0})
 
-    monkeypatch.setattr(measurements, "find", last_wins)
-    monkeypatch.setattr("jaxops.dispatch.choice.Target.has_real_device", True)
+    monkeypatch.setattr(cache, "find", last_wins)
+    monkeypatch.setattr("jaxops.dispatch.autotuning.choice.Target.has_real_device", True)
     gpus = absent_gpu.devices("h100", 4)
     sharding = NamedSharding(mesh_of(AxisType.Auto, gpus), P("data", None, "model"))
     x = jax.ShapeDtypeStruct((4, 2048, 8, 64), jnp.bfloat16, sharding=sharding)

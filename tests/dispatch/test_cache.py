@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.dispatch import measurements, trial
-from jaxops.dispatch.trial import Trial
+from jaxops.dispatch.autotuning import cache, trial
+from jaxops.dispatch.autotuning.trial import Trial
 from tests.dispatch.contest import Contest, as_a_new_process, choice, on_launch, quick, raising
 
 X = np.ones((8, 32), np.float32)
@@ -86,7 +86,7 @@ def test_the_key_has_the_call_and_every_version(monkeypatch, cache_folder):
     assert trial_runs_in_a_new_process(library_version=lambda: 91300)
     monkeypatch.setattr(jax, "__version__", "99.0")
     assert trial_runs_in_a_new_process()
-    monkeypatch.setattr(measurements, "_FORMAT", 99)
+    monkeypatch.setattr(cache, "_FORMAT", 99)
     assert trial_runs_in_a_new_process()
 
 
@@ -120,10 +120,10 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_no_trial(damage, cache_folder):
     path, key, found = cache_folder / "trial.json", {"call": "double"}, Trial({"xla": 1.0})
-    measurements._write(path, key, found)
-    assert measurements._read(path, key) == found
+    cache._write(path, key, found)
+    assert cache._read(path, key) == found
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
-    assert measurements._read(path, key) is None
+    assert cache._read(path, key) is None
 
 
 def test_a_damaged_file_is_measured_again_and_repaired(cache_folder):
@@ -147,8 +147,8 @@ def test_a_reader_never_sees_half_of_what_others_write(cache_folder):
     path, key = cache_folder / "trial.json", {"call": "x" * 100_000}
 
     def write_and_read(number):
-        measurements._write(path, key, Trial({"xla": float(number)}))
-        return measurements._read(path, key)
+        cache._write(path, key, Trial({"xla": float(number)}))
+        return cache._read(path, key)
 
     with ThreadPoolExecutor(8) as pool:
         assert None not in list(pool.map(write_and_read, range(1, 200)))

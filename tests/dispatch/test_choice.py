@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.dispatch import measurements
-from jaxops.ops import linear, softmax
+from jaxops.dispatch.autotuning import cache
+from jaxops.ops.linear import api as linear
+from jaxops.ops.softmax import api as softmax
 from tests import absent_gpu
 from tests.ops.cases import BY_NAME, value_and_gradients
 
@@ -146,12 +147,13 @@ def test_the_real_kernels_pass_a_trial(name, monkeypatch):
     module = softmax if name == "softmax" else linear
     monkeypatch.setattr(module, name.upper(), dataclasses.replace(op, kernels=(on_cpu,)))
     monkeypatch.setattr(
-        "jaxops.dispatch.timing.time_in_turns", lambda functions, *_: dict.fromkeys(functions, 1.0)
+        "jaxops.dispatch.autotuning.timing.time_in_turns",
+        lambda functions, *_: dict.fromkeys(functions, 1.0),
     )
 
     if name == "softmax":
         jaxops.tune(lambda x: jaxops.softmax(x, where=x > 0, is_causal=True), X)
     else:
         jaxops.tune(BY_NAME[name].op, BY_NAME[name].operands(jnp.bfloat16))
-    (trial,) = measurements.snapshot().values()
+    (trial,) = cache.snapshot().values()
     assert (len(trial.seconds), trial.summary()) == (2, "")

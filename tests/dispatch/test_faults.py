@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jaxops
-from jaxops.dispatch import markers, trial
+from jaxops.dispatch.autotuning import markers, trial
 from tests.dispatch.contest import (
     Contest,
     X,

@@ -2,8 +2,8 @@
 
 import socket
 
-from jaxops.dispatch.trial import Trial
-from jaxops.dispatch.tuning import merge
+from jaxops.dispatch.autotuning.hosts import merge
+from jaxops.dispatch.autotuning.trial import Trial
 from tests.devices.described import output_of, start_python
 
 

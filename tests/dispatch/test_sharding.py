@@ -17,7 +17,8 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxops
-from jaxops.ops import linear, softmax
+from jaxops.ops.linear import api as linear
+from jaxops.ops.softmax import api as softmax
 from tests import absent_gpu
 from tests.ops import reference
 from tests.ops.cases import BY_NAME, every_case, value_and_gradients

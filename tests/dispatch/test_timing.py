@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.dispatch import timing
+from jaxops.dispatch.autotuning import timing
 from tests.dispatch.contest import Contest, only_trial
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)

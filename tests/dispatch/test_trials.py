@@ -52,7 +52,7 @@ def test_a_slower_kernel_is_timed_and_not_chosen():
 @pytest.mark.parametrize(("seconds", "winner"), [(1.01, "xla"), (0.98, "xla"), (0.96, "rival")])
 def test_a_kernel_must_be_three_percent_faster(seconds, winner, monkeypatch):
     times = {"xla": 1.0, "rival 'quick'": seconds}
-    monkeypatch.setattr("jaxops.dispatch.timing.time_in_turns", lambda *_: times)
+    monkeypatch.setattr("jaxops.dispatch.autotuning.timing.time_in_turns", lambda *_: times)
     assert choice(Contest("quick"))[0] == winner
 
 
@@ -101,7 +101,7 @@ class TestATrustedKernel:
         np.testing.assert_array_equal(double(X), 2 * X)
 
     def test_is_taken_where_a_trial_would_not_fit(self, monkeypatch):
-        monkeypatch.setattr("jaxops.dispatch.trial._bytes_allowed", lambda device: 100)
+        monkeypatch.setattr("jaxops.dispatch.autotuning.trial._bytes_allowed", lambda device: 100)
         implementation, reason = choice(Contest("quick", trusted=True))
         assert (implementation, "MiB, and may take" in reason) == ("rival", True)
 

@@ -9,7 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from jaxops.dispatch import timing
+from jaxops.dispatch.autotuning import timing
 from tests.devices.two_processes import join
 from tests.dispatch.contest import FORMS, Contest, X, choice, on_launch, quick, raising
 

@@ -14,9 +14,9 @@ import pytest
 import jaxops
 from jaxops import text
 from tests import absent_gpu
-from tests.attention.reference import needs_attention_interpreter
 from tests.corpus.samples import tiny
 from tests.examples.models import small_model
+from tests.ops.attention.reference import needs_attention_interpreter
 from tests.ops.reference import assert_close
 
 MODEL = "distilbert/distilgpt2"

@@ -1,1 +1,1 @@
-from tests.attention.conftest import small_tiles  # noqa: F401
+from tests.ops.attention.conftest import small_tiles  # noqa: F401

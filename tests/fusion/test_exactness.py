@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.ops.attention import filled, flash, forms
-from jaxops.ops.attention.problem import FilledOptions
+from jaxops.ops.attention import masked_fill, pallas, xla
+from jaxops.ops.attention.options import FilledOptions
 from tests import absent_gpu
 from tests.fusion.checks import assert_agree, cast, explain, lenient, ops
 from tests.fusion.models import normal
@@ -115,13 +115,13 @@ def test_the_softmax_kernel_gives_way_on_rows_where_it_would_differ():
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_an_attention_kernel_gives_way_where_the_fill_has_weight(direction):
     """The XLA form of ordinary attention, doubled, stands in for a kernel."""
-    form, guarded = getattr(forms, direction), getattr(filled, f"guarded_{direction}")
+    form, guarded = getattr(xla, direction), getattr(masked_fill, f"guarded_{direction}")
 
     def doubled(launch, options, **operands):
         first, *others = form(options, **operands)
         return 2 * first, *others
 
-    kernel = guarded(dataclasses.replace(flash.FORWARD, adapt=doubled))
+    kernel = guarded(dataclasses.replace(pallas.FORWARD, adapt=doubled))
     options = FilledOptions(0.5, None, None, None, None, residual=True, hidden_logit=-1e9)
     query, (key, value) = normal(1, 4, 1, 1, 8), normal(2, 1, 4, 1, 8, seed=1)
 
@@ -130,7 +130,7 @@ def test_an_attention_kernel_gives_way_where_the_fill_has_weight(direction):
         arrays = {"query": query, "key": key, "value": value, "mask": mask.reshape(1, 1, 1, 4, 4)}
         arrays = jax.tree.map(jnp.asarray, arrays)
         if direction == "backward":
-            output, residual = forms.forward(options, **arrays)
+            output, residual = xla.forward(options, **arrays)
             arrays |= {"output": output, "residual": residual, "cotangent": arrays["query"]}
         return kernel.adapt(None, options, **arrays)[0], form(options, **arrays)[0]
 

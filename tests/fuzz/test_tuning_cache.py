@@ -3,8 +3,8 @@
 import json
 import math
 
-from jaxops.dispatch import measurements
-from jaxops.dispatch.trial import Trial
+from jaxops.dispatch.autotuning import cache
+from jaxops.dispatch.autotuning.trial import Trial
 from tests.fuzz.harness import capped, fuzz
 from tests.fuzz.mutations import damaged_json
 
@@ -14,12 +14,12 @@ TRIAL = Trial({"xla": 2e-3, "rival 1": 1e-3}, {"rival 2": "is wrong"})
 
 def test_damaged_trials(tmp_path):
     path = tmp_path / "trial.json"
-    measurements._write(path, KEY, TRIAL)
+    cache._write(path, KEY, TRIAL)
     whole = json.loads(path.read_bytes())
 
     def case(rng):
         path.write_bytes(damaged_json(rng, whole, [10**400, "1e-9", [["a", "b"]]]))
-        if (trial := measurements._read(path, KEY)) is not None:
+        if (trial := cache._read(path, KEY)) is not None:
             stored = json.loads(path.read_bytes())
             assert trial == Trial(stored["seconds"], stored["rejections"])
             assert all(type(s) is float and 0 < s < math.inf for s in trial.seconds.values())
@@ -34,4 +34,4 @@ def test_a_huge_file_is_not_read(tmp_path):
     with (path := tmp_path / "trial.json").open("wb") as file:
         file.truncate(3 << 30)
     with capped():
-        assert measurements._read(path, KEY) is None
+        assert cache._read(path, KEY) is None

@@ -70,4 +70,4 @@ def check_every_candidate(case, card="h100", *, needs_hopper=False):
             error.add_note(f"with {config}")
             raise
     where = f"run on {gpu}" if gpu else f"emulated for the {card.upper()}"
-    return f"candidates of {case.kernel.__name__.rpartition('.')[2]} {where}", len(configs)
+    return f"candidates of {case.kernel.__name__.partition('.')[2]} {where}", len(configs)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import H100, linear
+from pallas_kernels import H100
+from pallas_kernels.matmul import linear
 from pallas_kernels.matmul.activation import apply_to_tile, why_not_elementwise
 from tests.absent_gpu import needs_cross_compiler, report
 from tests.kernels.harness import BF16, F16, F32, exact, shaped

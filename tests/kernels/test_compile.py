@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Gpu, linear, norm_backward, norm_linear, softmax, softmax_backward
+from pallas_kernels import Gpu
+from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
 from tests.kernels.harness import F16, F32, shaped
 

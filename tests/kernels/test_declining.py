@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from pallas_kernels import H100, Gpu, linear, norm_backward, norm_linear, softmax, softmax_backward
+from pallas_kernels import H100, Gpu
+from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import F16, F32, shaped
 

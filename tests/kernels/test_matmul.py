@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import linear, norm_linear
+from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.matmul.plan import MatmulConfig
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import (

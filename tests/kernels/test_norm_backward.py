@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import norm_backward
+from pallas_kernels.rows import norm_backward
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import BF16, F16, F32, assert_close_by_row, exact, normal, run_each
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels import H100, Gpu, softmax
+from pallas_kernels import H100, Gpu
+from pallas_kernels.rows import softmax
 from pallas_kernels.rows.plan import Columns, merge_axes
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import BF16, F32, shaped

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import softmax, softmax_backward
+from pallas_kernels.rows import softmax, softmax_backward
 from pallas_kernels.rows.plan import RowConfig
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import (

@@ -7,11 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pallas_kernels import attention, attention_backward
+from pallas_kernels.attention import backward, forward
 from tests.absent_gpu import needs_interpreter
-from tests.attention import reference
 from tests.kernels.harness import BF16, F16, F32, exact, needs_card_or_emulator
 from tests.kernels.sweep import Case, check_every_candidate, seeds
+from tests.ops.attention import reference
 from tests.ops.reference import TOLERANCE, assert_close, float64
 
 HEAD_SIZES = (8, 64, 80, 128, 136, 256, 32)
@@ -57,7 +57,7 @@ def forward_case(seed):
     output, residual = reference.attention(**float64(arrays), **keywords)
     check = functools.partial(assert_close, expected=(output, residual.swapaxes(1, 2)))
     options |= {"residual": True}
-    return Case(attention, (), options, check, named_operands=operands, may_spill=True)
+    return Case(forward, (), options, check, named_operands=operands, may_spill=True)
 
 
 def backward_case(seed):
@@ -74,7 +74,7 @@ def backward_case(seed):
         with mock.patch.dict(TOLERANCE, float16=2 * TOLERANCE["float16"]):
             assert_close(gradients, tuple(expected[name] for name in ("query", "key", "value")))
 
-    return Case(attention_backward, (), options, check, named_operands=operands, may_spill=True)
+    return Case(backward, (), options, check, named_operands=operands, may_spill=True)
 
 
 @needs_card_or_emulator

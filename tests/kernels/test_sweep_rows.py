@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from pallas_kernels import norm_backward, softmax, softmax_backward
+from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
 from tests.kernels.harness import (
     BF16,

@@ -8,8 +8,10 @@ import functools
 import pytest
 
 import jaxops
-from pallas_kernels import H100, norm_backward, norm_linear, softmax, softmax_backward
+from pallas_kernels import H100
+from pallas_kernels.matmul import norm_linear
 from pallas_kernels.matmul.plan import MatmulConfig
+from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests.absent_gpu import needs_cross_compiler
 from tests.emulator import emulate
 from tests.kernels.harness import BF16, normal

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.ops import eager, linear
+from jaxops.ops import eager
+from jaxops.ops.linear import api as linear
 from tests.ops import reference
 from tests.ops.reference import assert_close, float64, normal
 

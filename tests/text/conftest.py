@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxops.text import chunks, planner
+from jaxops.text.host import chunks, planner
 
 
 @pytest.fixture

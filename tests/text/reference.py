@@ -15,7 +15,7 @@ import tokenizers
 from jaxops import text
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.stream import GAP, SEPARATOR, Stream, padded_width, run_stages
-from jaxops.text.files.spec import Spec
+from jaxops.text.load.spec import Spec
 from scripts import compare_tokenizers
 
 GPT2 = "openai-community/gpt2"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxops.text import chunks
+from jaxops.text.host import chunks
 from tests.text.reference import GPT2, assert_same, hub
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.tokenizer_launches import compile_chunk, read_program
-from jaxops.text import chunks
+from jaxops.text.host import chunks
 from tests import absent_gpu
 from tests.text.reference import BERT, GPT2, hub, one_jax
 

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.text.added_tokens import follow_chain
 from jaxops.text.core import scans, utf8
 from jaxops.text.core.arrays import any_true, put, schedule_for, take
 from jaxops.text.core.native import native_loop
 from jaxops.text.core.rewrite import KEEP, pool_of, rewrite
 from jaxops.text.core.stream import GAP, Stream
-from jaxops.text.models import float64
-from jaxops.text.models.pieces import Pieces
+from jaxops.text.stages.added_tokens import follow_chain
+from jaxops.text.stages.models import float64
+from jaxops.text.stages.models.pieces import Pieces
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.hash_table import HashTable
 from jaxops.text.tables.trie import Trie

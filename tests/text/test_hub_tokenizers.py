@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text import chunks
-from jaxops.text.models import distinct
+from jaxops.text.host import chunks
+from jaxops.text.stages.models import distinct
 from scripts import compare_tokenizers
 from tests.text.reference import (
     ALL_OF_UNICODE,

@@ -15,10 +15,10 @@ import tiktoken
 import tokenizers
 
 from jaxops import text
-from jaxops.text import byte_alphabet
-from jaxops.text.files import reading
-from jaxops.text.files.source import locate
-from jaxops.text.normalizers import on_host
+from jaxops.text.load import reading
+from jaxops.text.load.source import locate
+from jaxops.text.stages.normalizers import on_host
+from jaxops.text.tables import byte_alphabet
 from tests.text import patterns
 from tests.text.reference import BERT, GPT2, ROBERTA, from_json, hub, sample_texts
 

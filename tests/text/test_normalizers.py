@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Regex, normalizers
 
 from jaxops.text import unicode
-from jaxops.text.normalizers import LOADERS, on_host
+from jaxops.text.stages.normalizers import LOADERS, on_host
 from tests.text.reference import hub, sample_texts, stages_of
 
 pytestmark = pytest.mark.one_jax

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Regex
 from tokenizers import pre_tokenizers as reference
 
-from jaxops.text.pre_tokenizers import LOADERS
+from jaxops.text.stages.pre_tokenizers import LOADERS
 from tests.text import patterns
 from tests.text.reference import pieces_after, sample_texts, stages_of
 

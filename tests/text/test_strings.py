@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text import chunks, planner
+from jaxops.text.host import chunks, planner
 from tests.text.reference import tiny
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

@@ -15,9 +15,9 @@ import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from jaxops import text
-from jaxops.text import decoders, models
-from jaxops.text import normalizers as our_normalizers
-from jaxops.text import pre_tokenizers as our_pre_tokenizers
+from jaxops.text.stages import decoders, models
+from jaxops.text.stages import normalizers as our_normalizers
+from jaxops.text.stages import pre_tokenizers as our_pre_tokenizers
 from tests.text import test_trained_tokenizers as trained
 from tests.text.patterns import O200K
 from tests.text.reference import BERT, GPT2, hub, one_jax, paired, sample_texts

@@ -15,11 +15,11 @@ import jaxops
 from jaxops.cli.check.cases import Arrays, Case
 from jaxops.cli.check.runner import Outcome
 from jaxops.dispatch import Call, Kernel, Results
-from jaxops.dispatch.accuracy import relative_error
+from jaxops.dispatch.autotuning.accuracy import relative_error
+from jaxops.dispatch.autotuning.choice import Declined
+from jaxops.dispatch.autotuning.timing import MOST_LINKS, Workload
 from jaxops.dispatch.call import shape_of
-from jaxops.dispatch.choice import Declined
 from jaxops.dispatch.interpreter import interpreted
-from jaxops.dispatch.timing import MOST_LINKS, Workload
 
 XLA = "xla"
 

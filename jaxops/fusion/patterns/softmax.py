@@ -16,7 +16,7 @@ from jaxops.fusion.reading.softmax import ANCHORS, Softmax, read_softmax
 from jaxops.fusion.search import Pattern, Search
 from jaxops.fusion.totals import numbered, total_bias, total_mask, total_scale
 from jaxops.fusion.views import CAST
-from jaxops.ops.softmax import filled_softmax
+from jaxops.ops.softmax.api import filled_softmax
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jaxops.fusion.axes import Axis, Mismatch, among, size_of, without
 from jaxops.fusion.constants import number, rounded
 from jaxops.fusion.graph import Node
 from jaxops.fusion.views import View, is_exact_cast, is_float_cast, reduced, source
-from jaxops.ops.norm.forms import Norm
+from jaxops.ops.norm.xla import Norm
 
 _DEEPEST = 3  # Of the products and quotients that join the rows, their statistic and the scales.
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}

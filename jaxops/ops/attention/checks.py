@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.ops import arguments
+from jaxops import _checks
 
 _OP = "attention"
 _WIDEST_WINDOW = 2**30  # Wider than any sequence, and still safe to add to a position in int32.
@@ -18,7 +18,7 @@ _WIDEST_WINDOW = 2**30  # Wider than any sequence, and still safe to add to a po
 def query_key_value(query: Any, key: Any, value: Any) -> list[jax.Array]:
     """Each as `[batch, length, heads, head size]`."""
     given = {"query": query, "key": key, "value": value}
-    given = {name: arguments.float_array(_OP, name, each) for name, each in given.items()}
+    given = {name: _checks.float_array(_OP, name, each) for name, each in given.items()}
     for name, each in given.items():
         if each.ndim not in (3, 4):
             raise ValueError(
@@ -31,7 +31,7 @@ def query_key_value(query: Any, key: Any, value: Any) -> list[jax.Array]:
                 f"{given['query'].dtype}. Cast it, as in {name}.astype(query.dtype)."
             )
 
-    query, key, value = (arguments.with_rank(each, 4) for each in given.values())
+    query, key, value = (_checks.with_rank(each, 4) for each in given.values())
     shapes = {name: each.shape for name, each in given.items()}
     if (key.shape[0], key.shape[3]) != (query.shape[0], query.shape[3]):
         raise ValueError(
@@ -55,7 +55,7 @@ def query_key_value(query: Any, key: Any, value: Any) -> list[jax.Array]:
 
 
 def bias(value: Any, scores: tuple[Any, ...]) -> jax.Array:
-    converted = arguments.array(_OP, "bias", value)
+    converted = _checks.array(_OP, "bias", value)
     if converted.dtype == bool or jnp.iscomplexobj(converted):
         raise TypeError(
             f"{_OP}: `bias` has dtype {converted.dtype}, but must hold real numbers. "
@@ -67,7 +67,7 @@ def bias(value: Any, scores: tuple[Any, ...]) -> jax.Array:
 
 
 def mask(value: Any, scores: tuple[Any, ...]) -> jax.Array:
-    converted = arguments.array(_OP, "mask", value)
+    converted = _checks.array(_OP, "mask", value)
     if jnp.issubdtype(converted.dtype, jnp.inexact):
         raise TypeError(
             f"{_OP}: `mask` has dtype {converted.dtype}, but must be boolean or integer, with true "
@@ -80,7 +80,7 @@ def mask(value: Any, scores: tuple[Any, ...]) -> jax.Array:
             "keys] or [queries, keys]. Pass mask[:, None, None, :] for the first, or "
             "mask[None, None] for the second."
         )
-    return _against_scores("mask", arguments.cast(converted, bool), scores)
+    return _against_scores("mask", _checks.cast(converted, bool), scores)
 
 
 def _against_scores(name: str, x: jax.Array, scores: tuple[Any, ...]) -> jax.Array:
@@ -91,7 +91,7 @@ def _against_scores(name: str, x: jax.Array, scores: tuple[Any, ...]) -> jax.Arr
             f"keys], which is {scores}. Axes line up from the right: for [batch, keys], pass "
             f"{name}[:, None, None, :]."
         )
-    return arguments.with_rank(x, 4)
+    return _checks.with_rank(x, 4)
 
 
 def per_row(name: str, value: Any, batch: Any) -> jax.Array:
@@ -102,7 +102,7 @@ def per_row(name: str, value: Any, batch: Any) -> jax.Array:
             f"{_OP}: `{name}` has shape {converted.shape}, but must be a scalar or have shape "
             f"({batch},): one value for each row of the batch."
         )
-    return arguments.with_rank(converted, 1)
+    return _checks.with_rank(converted, 1)
 
 
 def segment_ids(value: Any, batch: Any, queries: Any, keys: Any) -> list[jax.Array]:
@@ -121,19 +121,19 @@ def segment_ids(value: Any, batch: Any, queries: Any, keys: Any) -> list[jax.Arr
                 f"{_OP}: `segment_ids` has shape {ids.shape}, but for the {side} must have shape "
                 f"({batch}, {length}) or ({length},).{fix}"
             )
-    return [arguments.with_rank(ids, 2) for ids in pair]
+    return [_checks.with_rank(ids, 2) for ids in pair]
 
 
 def _integers(name: str, value: Any) -> jax.Array:
     if isinstance(value, list | tuple):  # `jax.nn` takes lengths as a list.
         value = jnp.asarray(value)
-    converted = arguments.array(_OP, name, value)
+    converted = _checks.array(_OP, name, value)
     if not jnp.issubdtype(converted.dtype, jnp.integer):
         raise TypeError(
             f"{_OP}: `{name}` has dtype {converted.dtype}, but must hold integers. "
             "Cast it with .astype(jnp.int32)."
         )
-    return arguments.cast(converted, jnp.int32)
+    return _checks.cast(converted, jnp.int32)
 
 
 def window(value: Any) -> tuple[int, int] | tuple[None, None]:
@@ -166,7 +166,7 @@ def scale(value: Any, head_size: Any) -> float | jax.Array:
         if not math.isfinite(value):
             raise ValueError(f"{_OP}: `scale` is {value}, but must be finite.")
         return float(value)
-    converted = arguments.array(_OP, "scale", value)
+    converted = _checks.array(_OP, "scale", value)
     if converted.size != 1 or jnp.iscomplexobj(converted):
         raise ValueError(
             f"{_OP}: `scale` is {converted.dtype}{list(converted.shape)}, but must be a real "

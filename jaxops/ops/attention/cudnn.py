@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch import Kernel, Operands, Results
-from jaxops.ops.attention.fused import FlatCall
-from jaxops.ops.attention.problem import AttentionOptions
+from jaxops.ops.attention.layouts import FlatCall
+from jaxops.ops.attention.options import AttentionOptions
 from pallas_kernels import Gpu
 
 _ATTENDED = ("query", "key", "value")

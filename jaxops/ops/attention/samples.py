@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.dispatch import Operands, Results, sample_mask
-from jaxops.ops.attention import forms
-from jaxops.ops.attention.fused import FlatCall
-from jaxops.ops.attention.problem import INPUTS, AttentionOptions, lengths_of
+from jaxops.ops.attention import xla
+from jaxops.ops.attention.layouts import FlatCall
+from jaxops.ops.attention.options import INPUTS, AttentionOptions, lengths_of
 
 # Packed sequences, the last of them padding. The ids differ only in bits that a narrow type drops.
 _SEGMENT_IDS = (5, 5 + 2**8, 5 + 2**16, -1)
@@ -61,7 +61,7 @@ def _saved_results(options: AttentionOptions, operands: Operands) -> Operands:
         inputs[name] = x
     inputs["query"] = jnp.broadcast_to(inputs["query"], operands["output"].shape)
     call = FlatCall.of(options, inputs)
-    output, residual = forms.forward(options, **call.operands)
+    output, residual = xla.forward(options, **call.operands)
     return {
         "output": call.restored(output, "query"),
         "residual": call.restored(residual, "residual"),

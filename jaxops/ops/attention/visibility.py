@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxops.dispatch import Operands
 from jaxops.ops.attention.blocks import Block, Blocks
-from jaxops.ops.attention.problem import AttentionOptions, lengths_of
+from jaxops.ops.attention.options import AttentionOptions, lengths_of
 
 _DYNAMIC = (
     "bias",

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxops.ops.arguments import with_rank
-from jaxops.ops.linear.epilogue import Activation, NotElementwise, is_plain_broadcast
+from jaxops._checks import with_rank
+from jaxops.ops.epilogue import Activation, NotElementwise, is_plain_broadcast
 from jaxops.ops.user_functions import call_activation
 
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from jaxops._checks import accumulator_dtype, cast
 from jaxops.dispatch import Call, Operands, Results, bind
-from jaxops.ops.arguments import accumulator_dtype, cast
-from jaxops.ops.linear.forms import captured_in, finish, product
-from jaxops.ops.norm import derivative as norm_derivative
-from jaxops.ops.norm.forms import normalize, per_feature
+from jaxops.ops.linear.xla import captured_in, finish, product
+from jaxops.ops.norm import op as norm_derivative
+from jaxops.ops.norm.xla import normalize, per_feature
 
 _BEFORE_THE_ACTIVATION = ("x", "weight", "scale", "offset", "bias")
 

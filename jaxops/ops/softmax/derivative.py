@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jaxops._checks import accumulator_dtype
 from jaxops.dispatch import Op, Results, Signature, bind
-from jaxops.ops.arguments import accumulator_dtype
 from jaxops.ops.mosaic import mosaic_kernel
-from jaxops.ops.softmax import forms
+from jaxops.ops.softmax import xla as forms
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
-from pallas_kernels import softmax_backward as backward_kernel
+from pallas_kernels.rows import softmax_backward as backward_kernel
 
 
 @dataclass(frozen=True)

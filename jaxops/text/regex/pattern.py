@@ -10,7 +10,7 @@ from jaxops.text.core import utf8
 from jaxops.text.core.arrays import neighbours, once
 from jaxops.text.core.stream import Stream
 from jaxops.text.core.struct import struct
-from jaxops.text.files.spec import Spec
+from jaxops.text.load.spec import Spec
 from jaxops.text.regex import compiler, syntax
 from jaxops.text.regex.automaton import Automaton
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable

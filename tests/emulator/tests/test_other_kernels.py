@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from tests import absent_gpu
-from tests.attention import reference
 from tests.emulator import emulate
 from tests.kernels.harness import BF16, F16, F32, assert_close_by_row, exact, normal
+from tests.ops.attention import reference
 from tests.ops.reference import assert_close, float64
 
 pytestmark = absent_gpu.needs_cross_compiler

@@ -4,8 +4,9 @@ import functools
 
 import pytest
 
-from pallas_kernels import linear, norm_linear, softmax
+from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.matmul.plan import MatmulConfig
+from pallas_kernels.rows import softmax
 from pallas_kernels.rows.plan import RowConfig
 from tests.absent_gpu import needs_cross_compiler
 from tests.emulator import Fault, emulate

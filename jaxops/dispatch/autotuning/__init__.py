@@ -1,0 +1,1 @@
+"""Choosing the fastest correct implementation of a call, by timing the candidates on the device."""

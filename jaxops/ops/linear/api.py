@@ -1,0 +1,276 @@
+"""`linear`, `layer_norm_linear` and `rms_norm_linear`: the public functions and their checks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import _checks, dispatch
+from jaxops.ops import eager, user_functions
+from jaxops.ops.epilogue import NotElementwise
+from jaxops.ops.linear import activation as activations
+from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
+from jaxops.ops.linear.xla import LinearOptions, finish
+from jaxops.ops.norm.xla import Norm
+
+# Up to this many results, an eager call runs a user's activation after the op: its passes over
+# memory then cost less than tracing it into the op would.
+_MOST_RESULTS_UNFUSED = 1 << 18
+
+
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    residual: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation(x @ weight + bias) + residual`, accumulated in float32 and rounded once.
+
+    >>> linear(jnp.array([1.0, 2.0]), jnp.array([[1.0, -1.0], [1.0, -1.0]]), activation=jax.nn.relu)
+    Array([3., 0.], dtype=float32)
+
+    Args:
+        x: `[..., in]`.
+        weight: `[in, out]`.
+        bias: `[out]`.
+        activation: any elementwise function, such as `jax.nn.gelu`. It receives float32 (float64
+            for a float64 product). Arrays that it closes over get gradients.
+        residual: broadcasts to `[..., out]`.
+        transpose_weight: take `weight` as `[out, in]`, which is PyTorch's layout.
+        precision: as in `jax.lax.dot_general`.
+        compute_dtype: what `x` and the parameters are cast to; by default `x.dtype`.
+        out_dtype: by default `x.dtype`.
+        implementation: "xla", "pallas", "interpret", or None for the fastest.
+
+    Returns:
+        `[..., out]`.
+    """
+    return _apply(
+        LINEAR,
+        None,
+        {"x": x, "weight": weight, "bias": bias, "residual": residual},
+        activation,
+        transpose_weight,
+        precision,
+        compute_dtype,
+        out_dtype,
+        implementation,
+    )
+
+
+def layer_norm_linear(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    offset: ArrayLike | None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    residual: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`linear(layer_norm(x, scale, offset), weight, bias, ...)` as one op.
+
+    The normalised `x` is not saved for the backward pass, and the kernel never writes it to memory.
+    `x` is cast to `compute_dtype` after it is normalised. See `layer_norm` and `linear` for the
+    arguments.
+    """
+    return _apply(
+        LAYER_NORM_LINEAR,
+        Norm(True, _checks.epsilon("layer_norm_linear", epsilon)),
+        {
+            "x": x,
+            "scale": scale,
+            "offset": offset,
+            "weight": weight,
+            "bias": bias,
+            "residual": residual,
+        },
+        activation,
+        transpose_weight,
+        precision,
+        compute_dtype,
+        out_dtype,
+        implementation,
+    )
+
+
+def rms_norm_linear(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
+    residual: ArrayLike | None = None,
+    transpose_weight: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`linear(rms_norm(x, scale), weight, bias, ...)` as one op. See `layer_norm_linear`."""
+    return _apply(
+        RMS_NORM_LINEAR,
+        Norm(False, _checks.epsilon("rms_norm_linear", epsilon)),
+        {"x": x, "scale": scale, "weight": weight, "bias": bias, "residual": residual},
+        activation,
+        transpose_weight,
+        precision,
+        compute_dtype,
+        out_dtype,
+        implementation,
+    )
+
+
+def _apply(
+    op: dispatch.Op,
+    norm: Norm | None,
+    given: dict[str, Any],
+    activation: Any,
+    transpose_weight: Any,
+    precision: Any,
+    compute_dtype: Any,
+    out_dtype: Any,
+    implementation: str | None,
+) -> jax.Array:
+    implementation = dispatch.requested(op, implementation)
+    transpose_weight = _checks.flag(op.name, "transpose_weight", transpose_weight)
+    operands = _checked(op.name, given, transpose_weight)
+
+    x_dtype = operands["x"].dtype
+    compute_dtype = _checks.float_dtype(op.name, "compute_dtype", compute_dtype, x_dtype)
+    out_dtype = _checks.float_dtype(op.name, "out_dtype", out_dtype, x_dtype)
+    options = LinearOptions(
+        norm, None, transpose_weight, _checks.precision(op.name, precision), out_dtype
+    )
+    if activation is not None:
+        user_functions.check_activation(op.name, activation)
+    may_be_cached = activation is None or user_functions.is_part_of_jax(activation)
+    compute = _compute_cached if may_be_cached else _compute
+    return compute(op, options, implementation, compute_dtype, activation, operands)
+
+
+def _compute(
+    op: dispatch.Op,
+    options: LinearOptions,
+    implementation: str | None,
+    compute_dtype: np.dtype,
+    function: Callable[[jax.Array], jax.Array] | None,
+    operands: dispatch.Operands,
+) -> jax.Array:
+    uncast = ("residual",) if options.norm is None else ("residual", "x")
+    operands = {
+        name: operand if name in uncast else _checks.cast(operand, compute_dtype)
+        for name, operand in operands.items()
+    }
+    operands = dispatch.align(op, options, **operands)
+    if function is None:
+        return dispatch.bind(op, options, implementation, **operands)[0]
+    return _with_activation(op, options, implementation, function, operands)
+
+
+_compute_cached = eager.as_one_program(_compute)
+
+
+def _with_activation(
+    op: dispatch.Op,
+    options: LinearOptions,
+    implementation: str | None,
+    function: Callable[[jax.Array], jax.Array],
+    operands: dispatch.Operands,
+) -> jax.Array:
+    dtype = operands["weight"].dtype
+    affine = replace(options, out_dtype=_checks.accumulator_dtype(dtype))
+    before = {name: operand for name, operand in operands.items() if name != "residual"}
+
+    def unfused() -> jax.Array:
+        y = _compute_cached(op, affine, implementation, dtype, None, before)
+        y = user_functions.activated(op.name, function, y)
+        return finish(y, operands.get("residual"), options.out_dtype)
+
+    names_a_kernel = op.kernel_for(implementation) is not None
+    if not names_a_kernel and _is_quicker_unfused(options, operands):
+        return unfused()
+    (y_type,) = dispatch.result_types(op, affine, **before)
+    try:
+        activation, captured = activations.trace(op.name, function, y_type)
+    except NotElementwise as obstacle:
+        if names_a_kernel:
+            raise NotImplementedError(
+                f'{op.name}: implementation "{implementation}" needs an `activation` made of '
+                f'elementwise primitives, but this one uses {obstacle}. "xla" takes every call.'
+            ) from None
+        return unfused()
+
+    operands = operands | {f"captured{index}": value for index, value in enumerate(captured)}
+    return dispatch.bind(op, replace(options, activation=activation), implementation, **operands)[0]
+
+
+def _is_quicker_unfused(options: LinearOptions, operands: dispatch.Operands) -> bool:
+    # Run step by step, an activation would be stopped at a NaN that it goes on to discard.
+    if not eager.is_eager() or jax.debug_nans.value or jax.debug_infs.value:
+        return False
+    outputs = operands["weight"].shape[0 if options.transpose_weight else 1]
+    return math.prod(operands["x"].shape[:-1]) * outputs <= _MOST_RESULTS_UNFUSED
+
+
+def _checked(op: str, given: dict[str, Any], transpose_weight: bool) -> dispatch.Operands:
+    """The operands that are present, as arrays whose shapes agree."""
+    x = _checks.rows(op, given["x"])
+    weight = _checks.float_array(op, "weight", given["weight"])
+    layout = "[out, in]" if transpose_weight else "[in, out]"
+    if weight.ndim != 2:
+        raise ValueError(
+            f"{op}: `weight` has shape {weight.shape}, but must be a matrix, {layout}. "
+            "Reshape a weight with several output axes, and use jax.vmap for a stack of weights."
+        )
+    inputs, outputs = weight.shape[::-1] if transpose_weight else weight.shape
+    if inputs != x.shape[-1]:
+        flipped = f" Did you mean transpose_weight={not transpose_weight}?"
+        raise ValueError(
+            f"{op}: `weight` has shape {weight.shape}, but must be {layout} with in = "
+            f"{x.shape[-1]}, since `x` has shape {x.shape}."
+            + (flipped if outputs == x.shape[-1] else "")
+        )
+
+    per_input = f"feature of `x`, whose shape is {x.shape}"
+    per_output = f"output of `weight`, which is {layout} with shape {weight.shape}"
+    operands = {
+        "x": x,
+        "weight": weight,
+        "scale": _checks.vector(op, "scale", given.get("scale"), inputs, per_input),
+        "offset": _checks.vector(op, "offset", given.get("offset"), inputs, per_input),
+        "bias": _checks.vector(op, "bias", given["bias"], outputs, per_output),
+        "residual": _residual(op, given["residual"], (*x.shape[:-1], outputs)),
+    }
+    return {name: operand for name, operand in operands.items() if operand is not None}
+
+
+def _residual(op: str, value: Any, shape: tuple[Any, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    residual = _checks.float_array(op, "residual", value)
+    if not _checks.broadcasts_to(residual.shape, shape):
+        raise ValueError(
+            f"{op}: `residual` has shape {residual.shape}, but must broadcast to {shape}, "
+            "the shape of the result."
+        )
+    return _checks.with_rank(residual, len(shape))

@@ -1,0 +1,76 @@
+"""`linear`, `layer_norm_linear` and `rms_norm_linear` in plain JAX.
+
+All three are one computation, in which every stage but the product is optional:
+
+    activation(normalize(x) @ weight + bias, *captured) + residual
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops._checks import accumulator_dtype, cast
+from jaxops.dispatch import Operands, Results
+from jaxops.ops.epilogue import Activation
+from jaxops.ops.norm.xla import Norm, normalize, per_feature
+
+
+@dataclass(frozen=True)
+class LinearOptions:
+    """The static arguments. The product is taken in the dtype of `weight`."""
+
+    norm: Norm | None
+    activation: Activation | None
+    transpose_weight: bool
+    precision: Any
+    out_dtype: np.dtype
+    statistics: bool = False  # Whether the norm's are results too, as the derivative needs.
+
+
+def captured_in(operands: Operands) -> list[jax.Array]:
+    count = sum(name.startswith("captured") for name in operands)
+    return [operands[f"captured{index}"] for index in range(count)]
+
+
+def xla(options: LinearOptions, x: jax.Array, weight: jax.Array, **others: jax.Array) -> Results:
+    statistics: Results = ()
+    if options.norm is not None:
+        statistics = options.norm.statistics(x)
+        x = normalize(x, statistics, others.get("scale"), others.get("offset"))
+    y = product(options, x, weight, accumulator_dtype(weight.dtype))
+    if "bias" in others:
+        y += per_feature(others["bias"], y)
+    if options.activation is not None:
+        y = options.activation(y, *captured_in(others)).astype(y.dtype)
+    y = finish(y, others.get("residual"), options.out_dtype)
+    return (y, *statistics) if options.statistics else (y,)
+
+
+def finish(y: jax.Array, residual: jax.Array | None, out_dtype: np.dtype) -> jax.Array:
+    """Add the residual, before the one rounding to `out_dtype`."""
+    if residual is not None:
+        dtype = max(y.dtype, accumulator_dtype(residual.dtype), key=lambda each: each.itemsize)
+        y = cast(y, dtype) + cast(residual, dtype)
+    return cast(y, out_dtype)
+
+
+def product(options: LinearOptions, x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    """`x @ weight`, with `x` rounded to `weight`'s dtype and a result of `dtype`."""
+    k_axis, n_axis = (1, 0) if options.transpose_weight else (0, 1)
+    x_sharding, weight_sharding = jax.typeof(x).sharding, jax.typeof(weight).sharding
+    out_sharding = None
+    if x_sharding.spec[-1] is not None:  # JAX does not assume that a split sum wants an all-reduce.
+        rows = (x_sharding.spec[axis] for axis in range(x.ndim - 1))
+        spec = PartitionSpec(*rows, weight_sharding.spec[n_axis])
+        out_sharding = NamedSharding(x_sharding.mesh, spec)
+    return jax.lax.dot_general(
+        cast(x, weight.dtype),
+        weight,
+        (((x.ndim - 1,), (k_axis,)), ((), ())),
+        precision=options.precision,
+        preferred_element_type=dtype,
+        out_sharding=out_sharding,
+    )

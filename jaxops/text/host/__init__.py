@@ -1,0 +1,1 @@
+"""Tokenizing Python strings: the host code around the compiled program."""

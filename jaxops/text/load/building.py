@@ -1,0 +1,160 @@
+"""From the description of a tokenizer to its tables."""
+
+import jax
+import numpy as np
+
+from jaxops.text import unicode
+from jaxops.text.core.stream import Stage
+from jaxops.text.load.config import Config
+from jaxops.text.load.spec import Spec
+from jaxops.text.stages import models, normalizers, post_processors, pre_tokenizers
+from jaxops.text.stages.added_tokens import AddedToken, AddedTokens
+from jaxops.text.stages.decoders.tables import DecoderTables
+from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes
+from jaxops.text.stages.normalizers import bert
+from jaxops.text.stages.normalizers.on_host import normalize_strings
+from jaxops.text.stages.normalizers.prepend import Prepend
+from jaxops.text.stages.pipeline import Pipeline
+from jaxops.text.stages.pre_tokenizers import words
+from jaxops.text.stages.pre_tokenizers.byte_level import SpellBytes
+from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
+from jaxops.text.tables.byte_alphabet import ALPHABET
+from jaxops.text.tokenizer import Tokenizer, Vocabulary
+
+_KEEP_ASCII = {"NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
+
+
+def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool) -> Tokenizer:
+    """With `renumber`, added tokens get their ids as the reference gives them, not as listed."""
+    normalizer_specs = spec["normalizer"].components("normalizers")
+    splitter_specs = spec["pre_tokenizer"].components("pretokenizers")
+    splitting = _stages(splitter_specs, pre_tokenizers.LOADERS)
+    post_processor = post_processors.load(spec["post_processor"])
+    byte_level = bool(splitting) and isinstance(splitting[-1], SpellBytes)
+    model = models.with_type(spec["model"]).load(models.LOADERS, byte_level)
+
+    added = _read_added_tokens(spec["added_tokens"], model, renumber)
+    if _only_splits_chinese(normalizer_specs, splitter_specs, added):
+        normalizing = bert.load(normalizer_specs[0], space_chinese=False)
+        splitting = words.load_bert(splitter_specs[0], split_chinese=True)
+    else:
+        normalizing = _stages(normalizer_specs, normalizers.LOADERS)
+    keeps_ascii = all(each["type"].value in _KEEP_ASCII for each in normalizer_specs)
+    with spec["added_tokens"].blamed():
+        raw = {token.content: token for token in added if not token.normalized}
+        normalized = _by_normalized_text(added, normalizing, keeps_ascii)
+        extractors = [AddedTokens.build(tokens) if tokens else None for tokens in (raw, normalized)]
+
+    ids = model.vocab | {token.content: token.id for token in added}
+    tokens: list[str | None] = [None] * (max(ids.values()) + 1)
+    for token_id, text in (*model.shadowed, *zip(ids.values(), ids, strict=True)):
+        tokens[token_id] = text
+    for text, token in normalized.items():
+        tokens[token.id] = text
+    special = {token.content for token in added if token.special}
+
+    if model.reads_bytes:
+        splitting = splitting[:-1]
+    inserts = any(isinstance(stage, Prepend | Metaspace | SpellBytes) for stage in splitting)
+    pipeline = Pipeline(
+        added=extractors[0],
+        normalizers=normalizing,
+        added_after_normalizing=extractors[1],
+        pre_tokenizers=splitting,
+        model=model.stage,
+        spaces=_outer_spaces(tokens) if post_processor.trim_offsets else None,
+        needs_origins=any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting),
+        may_grow=bool(normalizing) or inserts,
+    )
+    bos, eos, pad = (config.token_id(role, ids, special) for role in ("bos", "eos", "pad"))
+    tokenizer = Tokenizer(
+        pipeline,
+        DecoderTables.build(spec["decoder"], tokens, special),
+        post_processor,
+        Vocabulary(fingerprint, ids, tokens),
+        pad_id=next(each for each in (pad, eos, 0) if each is not None),
+        bos_id=bos,
+        eos_id=eos,
+    )
+    return jax.device_put(tokenizer)
+
+
+def _stages(components: list[Spec], loaders: dict) -> tuple[Stage, ...]:
+    return tuple(stage for component in components for stage in component.load(loaders))
+
+
+def _only_splits_chinese(
+    normalizing: list[Spec], splitting: list[Spec], added: list[AddedToken]
+) -> bool:
+    """Whether BERT puts spaces around Chinese characters only to split there and drop them.
+
+    Splitting at once gives the same words, and spares rewriting all of a Chinese text.
+    """
+    return (
+        [each["type"].value for each in splitting] == ["BertPreTokenizer"]
+        and len(normalizing) == 1
+        and bert.handles_chinese(normalizing[0])
+        and not any(token.normalized for token in added)
+    )
+
+
+def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedToken]:
+    entries = [] if spec.value is None else list(spec)
+    check_sizes(spec, [entry.get("content", str) for entry in entries])
+    owners = dict(zip(model.vocab.values(), model.vocab, strict=True))
+    listed = dict(owners)
+    added: dict[str, AddedToken] = {}
+    next_id = model.size
+    for entry in entries:
+        content, token_id = entry.get("content", str), entry.count("id", MAX_ID)
+        if not content:
+            continue
+        _claim(listed, token_id, content, entry)
+        earlier = added.get(content)
+        if renumber:
+            token_id = earlier.id if earlier else model.vocab.get(content, next_id)
+            next_id += token_id == next_id
+        _claim(owners, token_id, content, entry)
+        special = entry.get("special", bool, False)
+        flags = {name: entry.get(name, bool, False) for name in ("lstrip", "rstrip", "single_word")}
+        added[content] = AddedToken(
+            content,
+            token_id,
+            normalized=entry.get("normalized", bool, not special),
+            special=special or bool(earlier and earlier.special),
+            **flags,
+        )
+    return list(added.values())
+
+
+def _claim(owners: dict[int, str], token_id: int, content: str, entry: Spec) -> None:
+    if owners.setdefault(token_id, content) != content:
+        entry["id"].refuse(f"duplicate id {token_id}, of both {owners[token_id]!r} and {content!r}")
+
+
+def _by_normalized_text(
+    added: list[AddedToken], stages: tuple[Stage, ...], keeps_ascii: bool
+) -> dict[str, AddedToken]:
+    tokens = [token for token in added if token.normalized]
+    texts = [token.content for token in tokens]
+    if stages and not all(keeps_ascii and text.isascii() for text in texts):
+        texts = normalize_strings(stages, texts)
+    found: dict[str, AddedToken] = {}
+    for text, token in zip(texts, tokens, strict=True):
+        if not text:
+            raise ValueError(f"{token.content!r} normalizes to nothing")
+        if found.setdefault(text, token) is not token:
+            raise ValueError(
+                f"{found[text].content!r} and {token.content!r} both normalize to {text!r}"
+            )
+    return found
+
+
+def _outer_spaces(tokens: list[str | None]) -> np.ndarray:
+    """int32[ids, 3]: leading spaces, trailing ones, and 1 if the token is nothing else."""
+    spaces = "".join(unicode.characters("whitespace")) + ALPHABET[ord(" ")]
+    texts = [token or "" for token in tokens]
+    lengths = np.fromiter(map(len, texts), np.int32)
+    leading = lengths - np.fromiter((len(text.lstrip(spaces)) for text in texts), np.int32)
+    trailing = lengths - np.fromiter((len(text.rstrip(spaces)) for text in texts), np.int32)
+    return np.column_stack([leading, trailing, leading == lengths]).astype(np.int32)

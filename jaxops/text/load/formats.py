@@ -1,0 +1,151 @@
+"""Each file format, as the `tokenizer.json` that means the same."""
+
+import base64
+import binascii
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxops.text import unicode
+from jaxops.text.load.config import Config
+from jaxops.text.load.reading import TextFile
+from jaxops.text.load.spec import Spec
+from jaxops.text.tables import byte_alphabet
+
+Json = dict[str, Any]
+
+_BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
+_GPT2_CLASSES = "GPT2Tokenizer", "CodeGenTokenizer"
+_ROBERTA_CLASSES = "RobertaTokenizer", "BartTokenizer"
+_BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
+
+
+def from_vocab_and_merges(path: Path, vocab: Json, merges: TextFile | None, config: Config) -> Json:
+    """GPT-2's byte-level BPE; RoBERTa's if the vocabulary has its special tokens."""
+    if merges is None:
+        raise FileNotFoundError(f"{path} looks like a vocab.json, but has no merges.txt beside it")
+    named_class = config.expect_class(_GPT2_CLASSES + _ROBERTA_CLASSES, path)
+    if "\u0120" not in vocab:
+        raise ValueError(f"{path} is not a byte-level vocabulary; load the model's tokenizer.json")
+    prefix_space = config.spec.get("add_prefix_space", bool, False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False}
+    post_processor: Json = byte_level
+    defaults = {"eos": "<|endoftext|>"}
+    if named_class not in _GPT2_CLASSES and {"<s>", "</s>", "<mask>"} <= vocab.keys():
+        defaults = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
+        ends = {"cls": ["<s>", vocab["<s>"]], "sep": ["</s>", vocab["</s>"]]}
+        post_processor = byte_level | ends | {"type": "RobertaProcessing", "trim_offsets": True}
+    if named_class not in _ROBERTA_CLASSES and config.spec.get("add_bos_token", bool, False):
+        post_processor = _beginning_with(config.token("bos") or "<|endoftext|>", vocab, config)
+    added = config.added_tokens(vocab, defaults)
+    for token in added:
+        if token["content"] == "<mask>":
+            token.setdefault("lstrip", True)
+    pairs = [line.strip(" \t") for line in merges.lines()]
+    return {
+        "added_tokens": added,
+        "pre_tokenizer": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [pair for pair in pairs if pair]},
+        "post_processor": post_processor,
+        "decoder": byte_level,
+    }
+
+
+def _beginning_with(token: str, vocab: Json, config: Config) -> Json:
+    if token not in vocab:
+        config.spec["add_bos_token"].refuse(f"{token!r} is not in the vocabulary")
+    first, second = ({"Sequence": {"id": name, "type_id": i}} for i, name in enumerate("AB"))
+    single = [{"SpecialToken": {"id": token, "type_id": 0}}, first]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, second],
+        "special_tokens": {token: {"ids": [vocab[token]]}},
+    }
+
+
+def from_vocab_txt(file: TextFile, config: Config) -> Json:
+    """BERT's WordPiece. Unless the configuration says, it is cased if its vocabulary is."""
+    config.expect_class(_BERT_CLASSES, path := file.path)
+    spaces = "".join(unicode.characters("whitespace"))  # Python's has four control characters more.
+    vocab = {line.rstrip(spaces): index for index, line in enumerate(file.lines())}
+    names = {role: config.token(role) or token for role, token in _BERT_TOKENS.items()}
+    for role in ("unk", "cls", "sep"):
+        if names[role] not in vocab:
+            raise ValueError(
+                f"{path} is not a BERT vocabulary: it has no line {reprlib.repr(names[role])}"
+            )
+    cased = any(token != token.lower() for token in vocab if token.isalpha())
+    return {
+        "added_tokens": config.added_tokens(vocab, names),
+        "normalizer": {
+            "type": "BertNormalizer",
+            "lowercase": config.spec.get("do_lower_case", bool, not cased),
+            "strip_accents": config.spec.get("strip_accents", bool, None),
+            "handle_chinese_chars": config.spec.get("tokenize_chinese_chars", bool, True),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {"type": "WordPiece", "vocab": vocab, "unk_token": names["unk"]},
+        "post_processor": {
+            "type": "BertProcessing",
+            **{role: [names[role], vocab[names[role]]] for role in ("cls", "sep")},
+        },
+        "decoder": {"type": "WordPiece"},
+    }
+
+
+def from_tiktoken(file: TextFile, pattern: str, special_tokens: Mapping[str, int]) -> Json:
+    path = file.path
+    vocab: dict[str, int] = {}
+    for number, line in enumerate(file.lines(), start=1):
+        if not line.strip():
+            continue
+        try:
+            encoded, rank = line.split()
+            token = byte_alphabet.from_bytes(base64.b64decode(encoded, validate=True))
+            is_new = vocab.setdefault(token, int(rank)) == int(rank)
+        except (binascii.Error, ValueError):
+            found = reprlib.repr(line)
+            raise ValueError(
+                f"{path}, line {number}: expected base64 and a rank, found {found}"
+            ) from None
+        if not is_new:
+            raise ValueError(f"{path}, line {number}: {encoded:.40} already has another rank")
+    if missing := [byte for byte, c in enumerate(byte_alphabet.ALPHABET) if c not in vocab]:
+        raise ValueError(f"{path} has no token for the byte 0x{missing[0]:02X}; is it cut off?")
+    split = {
+        "type": "Split",
+        "pattern": {"Tiktoken": pattern},
+        "behavior": "Removed",
+        "invert": True,
+    }
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+    return {
+        "added_tokens": [
+            {"content": token, "id": token_id, "special": True}
+            for token, token_id in special_tokens.items()
+        ],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "model": {"type": "Tiktoken", "vocab": vocab, "ignore_merges": True},
+        "decoder": byte_level,
+    }
+
+
+def set_prefix_space(description: Spec, wanted: bool) -> None:
+    """Change, in place, every component that has a say in the space before the first word."""
+    fields = {
+        "pre_tokenizer": "pretokenizers",
+        "post_processor": "processors",
+        "decoder": "decoders",
+    }
+    changed = []
+    for field, members in fields.items():
+        for component in description[field].components(members):
+            if component["type"].value in ("ByteLevel", "RobertaProcessing", "Metaspace"):
+                component.value["add_prefix_space"] = wanted
+                if (component["prepend_scheme"].value == "never") == wanted:
+                    component.value["prepend_scheme"] = "always" if wanted else "never"
+                changed.append(field)
+    if "pre_tokenizer" not in changed:
+        description["pre_tokenizer"].refuse("add_prefix_space needs ByteLevel or Metaspace here")

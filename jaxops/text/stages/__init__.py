@@ -1,0 +1,1 @@
+"""The stages of a tokenizer, from bytes to tokens and back."""

@@ -1,0 +1,92 @@
+"""The stages from bytes to tokens, and what can be said of each token afterwards."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.text.core.arrays import neighbours, take
+from jaxops.text.core.scans import last_marked, next_marked, running_count
+from jaxops.text.core.stream import (
+    ADDED,
+    AFTER_ADDED,
+    BEFORE_ADDED,
+    NO_TOKEN,
+    SEPARATOR,
+    Stage,
+    Stream,
+    run_stages,
+)
+from jaxops.text.core.struct import Array, static, struct
+from jaxops.text.stages.added_tokens import AddedTokens
+
+# Per-token values by name: "ids", and with offsets also "start", "end", "word", "text", and where
+# offsets are trimmed the characters to trim, "leading" and "trailing".
+Fields = dict[str, jax.Array]
+
+
+@struct
+class Pipeline:
+    added: AddedTokens | None
+    normalizers: tuple[Stage, ...]
+    added_after_normalizing: AddedTokens | None
+    pre_tokenizers: tuple[Stage, ...]
+    model: Stage
+    spaces: Array | None  # int32[ids, 3]: leading spaces, trailing ones, and 1 if that is all
+    needs_origins: bool = static()  # Some stage asks where its text came from.
+    may_grow: bool = static(default=True)  # Some stage can lengthen text.
+
+    def run(
+        self, rows: jax.Array, max_width: int, *, split_special_tokens: bool, offsets: bool
+    ) -> tuple[Stream, Callable[[jax.Array], Fields]]:
+        """Tokenize the rows of a stream. Also gives a function from positions to their fields."""
+
+        def extract(tokens: AddedTokens | None) -> tuple[Stage, ...]:
+            if tokens is None or (split_special_tokens and tokens.all_special):
+                return ()
+            return (dataclasses.replace(tokens, skip_special=split_special_tokens),)
+
+        stages = *extract(self.added), *self.normalizers, *extract(self.added_after_normalizing)
+        stream = Stream.from_rows(rows, max_width, track_origins=offsets or self.needs_origins)
+        stream = run_stages((*stages, *self.pre_tokenizers), stream)
+        if not offsets:
+            stream = stream.replace(origins=None)
+        stream = self.model(stream)
+
+        def fields(positions: jax.Array) -> Fields:
+            ids = take(stream.tokens, positions)
+            return {"ids": ids} | (self._locate(stream, positions, ids) if offsets else {})
+
+        return stream, fields
+
+    def _locate(self, stream: Stream, positions: jax.Array, ids: jax.Array) -> Fields:
+        assert stream.origins is not None
+        origins, data = stream.origins, stream.data
+        has_token = stream.tokens != NO_TOKEN
+        first, _ = stream.piece_edges()
+        is_added = take(data, positions) == ADDED
+
+        # A token ends where something else begins; an added one takes its whitespace along.
+        ends = has_token | first | ~(stream.is_text | (data == ADDED))
+        own_stop = take(next_marked(ends), positions + 1)
+        stop = take(next_marked(data != AFTER_ADDED), own_stop)
+        start = take(neighbours(last_marked(data != BEFORE_ADDED), -1)(-1), positions) + 1
+        fields = {"start": take(origins, start), "end": take(origins, stop - 1) + 1}
+
+        row_starts = positions // stream.width * stream.width
+        text_starts = jnp.maximum(take(last_marked(data == SEPARATOR) + 1, positions), row_starts)
+
+        def count_since(mask: jax.Array, since: jax.Array) -> jax.Array:
+            counts = running_count(mask)
+            return take(counts, positions) - jnp.where(since > 0, take(counts, since - 1), 0)
+
+        fields["word"] = count_since(first | (has_token & (data == ADDED)), text_starts) - 1
+        fields["text"] = count_since(data == SEPARATOR, row_starts)
+        if self.spaces is not None:
+            leading, trailing, blank = jnp.moveaxis(take(self.spaces, ids), -1, 0)
+            before = jnp.where(is_added, take(origins, positions) - fields["start"], 0)
+            after = jnp.where(is_added, fields["end"] - 1 - take(origins, own_stop - 1), 0)
+            fields["leading"] = before + leading + blank * after
+            fields["trailing"] = after + trailing + blank * before
+        return fields

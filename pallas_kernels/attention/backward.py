@@ -1,0 +1,40 @@
+"""The gradients of flash attention, on Hopper.
+
+Each function takes the operands and options that `Problem` describes, and as `saved`:
+
+- the cotangent of the output;
+- the forward kernel's log-sum-exp;
+- `sum(cotangent * output)` for each query, less the cotangent of its log-sum-exp.
+
+The last two are `float32[batch, heads, queries]`.
+"""
+
+from typing import Any
+
+import jax
+
+from pallas_kernels.attention.problem import (
+    FlashConfig,
+    Problem,
+    backward_schedules,
+    why_no_schedule,
+)
+from pallas_kernels.support import Gpu
+
+
+def why_unsupported(*operands: Any, saved: Any, gpu: Gpu, **options: Any) -> str | None:
+    return why_no_schedule(Problem(*operands, **options), gpu)
+
+
+def candidates(*operands: Any, saved: Any, gpu: Gpu, **options: Any) -> tuple[FlashConfig, ...]:
+    return backward_schedules(Problem(*operands, **options), gpu)
+
+
+def run(
+    *operands: Any, saved: Any, config: FlashConfig, interpret: bool = False, **options: Any
+) -> tuple[jax.Array, ...]:
+    """The gradients of query, key and value."""
+    from pallas_kernels.attention.backward_kernel import backward
+
+    cotangent, residual, mean = saved
+    return backward(Problem(*operands, **options), config, cotangent, residual, mean, interpret)

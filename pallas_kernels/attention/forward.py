@@ -1,0 +1,36 @@
+"""Flash attention in one launch, on Hopper. `Problem` describes the operands and options."""
+
+from typing import Any
+
+import jax
+
+from pallas_kernels.attention.problem import (
+    FlashConfig,
+    Problem,
+    forward_schedules,
+    why_no_schedule,
+)
+from pallas_kernels.support import Gpu
+
+
+def why_unsupported(*operands: Any, gpu: Gpu, residual: bool = False, **options: Any) -> str | None:
+    return why_no_schedule(Problem(*operands, **options), gpu)
+
+
+def candidates(
+    *operands: Any, gpu: Gpu, residual: bool = False, **options: Any
+) -> tuple[FlashConfig, ...]:
+    return forward_schedules(Problem(*operands, **options), gpu)
+
+
+def run(
+    *operands: Any,
+    config: FlashConfig,
+    interpret: bool = False,
+    residual: bool = False,
+    **options: Any,
+) -> tuple[jax.Array, ...]:
+    """The output; and with `residual` the log-sum-exp too, as `float32[batch, heads, queries]`."""
+    from pallas_kernels.attention.forward_kernel import forward
+
+    return forward(Problem(*operands, **options), config, residual, interpret)
