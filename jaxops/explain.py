@@ -8,17 +8,15 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
+from jaxops import _jax_compat
 from jaxops.dispatch.autotuning import hosts
 from jaxops.dispatch.autotuning.choice import choose, request_for
 from jaxops.dispatch.call import Call, describe_types, shape_of
 from jaxops.dispatch.lowering import Decision, Log, logging_choices
-from jaxops.fusion.notes import FUSED, Fusion, notes_on
+from jaxops.fusion.notes import FUSED, Fusion, NearMiss, notes_on
 
 # A choice stays in the jit cache. Changing this context makes every jitted function choose again.
 _generation = jax.make_user_context(0)
-# Compiling only to find the shards needs none of XLA's own autotuning, which would take long and
-# wait for the other hosts.
-_WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
 
 
 @dataclass(frozen=True)
@@ -54,18 +52,6 @@ class Group:
             saved = f"; saves {self.saved_bytes:,} bytes" if self.saved_bytes else ""
             lines.insert(1, f"{self.source}: {', '.join(self.parts)}{saved}")
         return "\n  ".join(lines)
-
-
-@dataclass(frozen=True)
-class NearMiss:
-    """Code that resembles a pattern of `fuse` and was left as it is: which, where and why."""
-
-    pattern: str
-    source: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"near miss: {self.pattern}\n  {self.source}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -125,7 +111,7 @@ def _inspect(name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Expla
     with logging_choices(tuning=name == "tune") as log:
         lowered = traced.lower()
     if not all(log.decisions.values()):
-        lowered.compile(_WITHOUT_AUTOTUNING)
+        lowered.compile(_jax_compat.no_gpu_autotuning_options())
     if log.tuning:
         _run_trials(log)
 
@@ -176,7 +162,7 @@ def _groups_in(
     """
     chains = set()
     for equation in jaxpr.eqns:
-        fusion, is_back = within, back or "transpose(" in str(equation.source_info.name_stack)
+        fusion, is_back = within, back or _jax_compat.is_transposed(equation)
         for subject in notes_on(equation):
             if isinstance(subject, Fusion):
                 fusion = subject

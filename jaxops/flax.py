@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
+from jaxops.ops.arrays import cast, with_rank
 from jaxops.ops.attention.api import attention
 
 __all__ = ["attention_fn"]
@@ -64,12 +65,12 @@ def attention_fn(
     if dtype is None:
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(*(arrays[name] for name in attended))
-    arrays |= {name: _checks.cast(arrays[name], dtype) for name in attended}
+    arrays |= {name: cast(arrays[name], dtype) for name in attended}
     if "mask" in arrays:  # Flax's masks are float32 by default.
-        arrays["mask"] = _checks.cast(arrays["mask"], bool)
+        arrays["mask"] = cast(arrays["mask"], bool)
     # At full rank, a mask of [queries, keys] cannot be taken for [batch, keys].
     rank = arrays["query"].ndim
-    arrays = {name: _checks.with_rank(x, max(rank, x.ndim)) for name, x in arrays.items()}
+    arrays = {name: with_rank(x, max(rank, x.ndim)) for name, x in arrays.items()}
     return _over_batch_axes(functools.partial(attention, precision=precision, **keywords), arrays)
 
 

@@ -1,19 +1,18 @@
 """Mosaic GPU kernels: arrays in, arrays out. Not public API.
 
-Each kernel is a module (`softmax`, `softmax_backward`, `norm_backward`, `linear`, `norm_linear`,
-`attention`, `attention_backward`) with three functions that take the same operands and options:
+`rows/`, `matmul/` and `attention/` each hold one schedule and the kernels that use it. A kernel's
+entry module, such as `rows/softmax.py`, has these four names. The functions all take the same
+operands and options.
 
-- `why_unsupported(..., gpu)` gives the reason that the kernel cannot take the call, or None;
-- `candidates(..., gpu)` gives the configurations worth timing, best guess first;
+- `why_unsupported(..., gpu)` gives the reason that the kernel cannot take the call, or None.
+- `candidates(..., gpu)` gives the configurations worth timing, best guess first.
 - `run(..., config, interpret)` launches one of them.
+- `VERSION` is part of the autotuning cache's key. Raise it whenever the kernel's code changes.
 
-The first two read only shapes and dtypes. Only `run` imports Mosaic, so that importing these
-modules is cheap, and safe on a JAX too old for the kernels.
+The first two read only shapes and dtypes. Only `run` imports Mosaic, so that importing an entry
+module is cheap, and safe on a JAX too old for the kernels.
 """
 
 from pallas_kernels.support import H100, Gpu
 
-# Part of the key of a cached trial: raise it whenever a schedule or a list of candidates changes.
-KERNEL_VERSION = 3
-
-__all__ = ["H100", "KERNEL_VERSION", "Gpu"]
+__all__ = ["H100", "Gpu"]

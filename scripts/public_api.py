@@ -12,12 +12,11 @@ import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
-from jaxops import cli
-from jaxops.batching.serving.stats import Stats
-from jaxops.corpus.tokenizing import Summary
-from jaxops.explain import Explanation, Group, NearMiss
+from jaxops import batching, cli, corpus
+from jaxops.explain import Explanation, Group
+from jaxops.fusion.notes import NearMiss
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, RECORD = ROOT / "docs" / "api.md", ROOT / "tests" / "released" / "api.json"
@@ -37,8 +36,10 @@ _UNNAMED = {
     "jaxops.explain()": Explanation,
     "jaxops.explain().groups[]": Group,
     "jaxops.explain().near_misses[]": NearMiss,
-    "jaxops.batching.DynamicBatcher.stats()": Stats,
-    "jaxops.corpus.tokenize_files()": Summary,
+    "jaxops.batching.DynamicBatcher.stats()": get_type_hints(batching.DynamicBatcher.stats)[
+        "return"
+    ],
+    "jaxops.corpus.tokenize_files()": get_type_hints(corpus.tokenize_files)["return"],
 }
 
 

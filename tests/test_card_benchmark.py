@@ -60,7 +60,7 @@ def test_only_takes_parts_and_kernels():
 def test_an_h100_declines_nothing_by_accident_and_each_kernel_lowers(kernel, monkeypatch):
     monkeypatch.setattr(kernels, "get_default_device", lambda: H100)
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr("jaxops.ops.attention.cudnn._library_version", lambda: 91000)
+    monkeypatch.setattr("jaxops._jax_compat.cudnn_version", lambda: 91000)
     tasks = [task for task in FULL.tasks([kernel]) if task.kernel == kernel]
     for task in tasks:
         has_offset = "query_offset" in task.call.names

@@ -2,15 +2,15 @@
 
 import argparse
 
+import jaxops
 from jaxops.cli import benchmark, check, devices, tokenize
-from jaxops.cli.check.machine import jaxops_version
 
 COMMANDS = {"benchmark": benchmark, "check": check, "devices": devices, "tokenize": tokenize}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxops")
-    parser.add_argument("--version", action="version", version=jaxops_version())
+    parser.add_argument("--version", action="version", version=jaxops.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         summary = module.SUMMARY

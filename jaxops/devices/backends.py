@@ -1,18 +1,15 @@
 """Starting JAX's backends so that one that fails does not take the others with it."""
 
-import functools
-import re
 import threading
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from jax.extend import backend
 
-GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
+from jaxops import _jax_compat
 
-# JAX raises a plain RuntimeError, so its words are all that names the backend.
-_FAILURE = re.compile(r"Unable to initialize backend '(.+?)': (.*?)(?: \([^(]*\))?$", re.DOTALL)
+GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
 
 _lock = threading.Lock()
 failures: dict[str, str] = {}  # Why each backend that was left out did not start.
@@ -46,11 +43,11 @@ def _start() -> dict[str, Any]:
                 "device. Unset it to use what there is."
             ) from None
         except RuntimeError as error:
-            match = _FAILURE.match(str(error))
+            failure = _jax_compat.failed_backend(error)
             # The processes of a job exchange their devices only once.
-            if not match or match[1] in left_out or jax.distributed.is_initialized():
+            if not failure or failure[0] in left_out or jax.distributed.is_initialized():
                 raise
-            name, reason = match.groups()
+            name, reason = failure
             if not _leave_out(name, reason):
                 raise
         left_out.add(name)
@@ -62,8 +59,7 @@ def _leave_out(name: str, reason: str) -> bool:
     """Make the next start skip this backend. False if that would leave none."""
     if not jax.config.jax_platforms:
         if name != "cpu":
-            fail = functools.partial(_fail, reason)
-            backend.register_backend_factory(name, fail, fail_quietly=True)
+            _jax_compat.disable_backend(name, reason)
         return name != "cpu"
     named = jax.config.jax_platforms.split(",")
     spelled_out = (each for one in named for each in (GPU_PLATFORMS if one == "gpu" else [one]))
@@ -71,7 +67,3 @@ def _leave_out(name: str, reason: str) -> bool:
     if others:
         jax.config.update("jax_platforms", ",".join(others))
     return bool(others)
-
-
-def _fail(reason: str) -> NoReturn:
-    raise RuntimeError(reason)

@@ -9,7 +9,6 @@ from jaxops.dispatch.implementation import requested, use_implementation
 from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
 from jaxops.dispatch.primitive import bind, result_types
 from jaxops.dispatch.sharding import align, align_labelled, broadcast_alike, vary_alike, vary_over
-from jaxops.explain import explain, tune
 
 __all__ = [
     "Call",
@@ -22,11 +21,9 @@ __all__ = [
     "align_labelled",
     "bind",
     "broadcast_alike",
-    "explain",
     "requested",
     "result_types",
     "sample_mask",
-    "tune",
     "use_implementation",
     "vary_alike",
     "vary_over",

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature, stem
+from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
 
 Labels = tuple[str | None, ...]
+# The labels that `Call.labels` makes up. The space keeps them apart from those of any signature.
+_ROW, _VMAP = "row ", "vmap "
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,10 @@ class Call:
         cls, op: Op, options: Any, implementation: str | None, operands: Mapping[str, Any]
     ) -> tuple["Call", list[jax.Array]]:
         """An unmapped call, and its operands that are not None, in the signature's order."""
-        order = list(op.signature(options).operands)
+        signature = op.signature(options)
+        order = list(signature.operands)
         present = [name for name, operand in operands.items() if operand is not None]
-        names = tuple(sorted(present, key=lambda name: (order.index(stem(name)), name)))
+        names = tuple(sorted(present, key=lambda name: (order.index(signature.entry(name)), name)))
         return cls(op, options, implementation, names), [operands[name] for name in names]
 
     def __repr__(self) -> str:
@@ -55,6 +58,11 @@ class Call:
         """The positions of the operands that all rows share, such as a weight or a norm's scale."""
         return [at for at, name in enumerate(self.names) if self.signature.of(name)[0] != "..."]
 
+    @property
+    def linear_operand(self) -> str | None:
+        """The operand that `op.transpose` replaces, if the op has one."""
+        return (self.op.linear_operand or self.names[0]) if self.op.transpose else None
+
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
 
@@ -63,10 +71,10 @@ class Call:
         signature, first = self.signature, self.names[0]
 
         def vmap_labels(name: str) -> list[str]:
-            return [f"vmap{depth}" for depth, names in enumerate(self.mapped) if name in names]
+            return [f"{_VMAP}{depth}" for depth, names in enumerate(self.mapped) if name in names]
 
         row_rank = operands[0].ndim - len(vmap_labels(first)) - len(signature.of(first)) + 1
-        rows = [f"row{axis}" for axis in range(row_rank)]
+        rows = [f"{_ROW}{axis}" for axis in range(row_rank)]
 
         def spelled_out(labels: list[str]) -> list[str]:
             return rows + labels[1:] if labels[0] == "..." else labels
@@ -78,7 +86,7 @@ class Call:
             of_operands.append(tuple(None if size == 1 else label for label, size in sized))
 
         known = {label for labels in of_operands for label in labels}
-        vmaps = [f"vmap{depth}" for depth in range(len(self.mapped))]
+        vmaps = [f"{_VMAP}{depth}" for depth in range(len(self.mapped))]
         of_results: list[Labels] = [
             tuple(label if label in known else None for label in vmaps + spelled_out(text.split()))
             for text in signature.results
@@ -153,7 +161,7 @@ class _Launched(Exception):
 
 def is_row(label: str | None) -> bool:
     """Whether `Call.labels` gave this label to an axis of independent rows, or to a mapped one."""
-    return label is not None and stem(label) in ("row", "vmap")
+    return label is not None and label.startswith((_ROW, _VMAP))
 
 
 def shape_of(value: Any) -> jax.ShapeDtypeStruct:

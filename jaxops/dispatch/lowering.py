@@ -13,9 +13,9 @@ import jax
 from jax.extend.backend import get_default_device
 from jax.interpreters import mlir
 
+from jaxops import _jax_compat
 from jaxops.dispatch import partition
-from jaxops.dispatch.autotuning import cache
-from jaxops.dispatch.autotuning import hosts as tuning
+from jaxops.dispatch.autotuning import cache, hosts
 from jaxops.dispatch.autotuning.choice import Choice, Target, choose
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.interpreter import interpreted
@@ -87,7 +87,7 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence
         return mlir.lower_fun(call.xla)(ctx, *operands)
 
     if call.implementation != "interpret" and target.placement is not Placement.TYPED:
-        ctx = partition.with_stand_in_devices(ctx)
+        ctx = _jax_compat.with_stand_in_devices(ctx)
     function: Callable[..., Results]
     if choice is None:
         key = _compilation_cache_key(call) if log is None else uuid.uuid4().hex
@@ -122,7 +122,7 @@ def _compilation_cache_key(call: Call) -> str:
         )
     versions = [kernel.versions for kernel in call.op.kernels]
     facts = (call.op.name, call, call.implementation, versions, cache.trials_enabled())
-    return hashlib.sha256(repr((facts, sorted(tuning.tuned(call).items()))).encode()).hexdigest()
+    return hashlib.sha256(repr((facts, sorted(hosts.tuned(call).items()))).encode()).hexdigest()
 
 
 def _target_of(ctx: mlir.LoweringRuleContext, call: Call) -> Target:
@@ -134,7 +134,7 @@ def _target_of(ctx: mlir.LoweringRuleContext, call: Call) -> Target:
         for_export=module.lowering_parameters.for_export,
         placement=partition.placement_of(ctx),
         splits_reduction=partition.splits_a_reduction(call, ctx.avals_in),
-        spans_hosts=jax.process_count() > 1 and partition.device_count(ctx) > 1,
+        spans_hosts=jax.process_count() > 1 and _jax_compat.device_count(ctx) > 1,
     )
 
 

@@ -4,6 +4,7 @@ Throughout, `options` is the op's own frozen dataclass of static arguments, `ope
 to the arrays that are present, and results are a tuple of arrays. An op never sees `vmap`.
 """
 
+import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,26 +20,33 @@ class Signature:
     """Labels for the axes of an op, as in einsum. Batching and sharding both follow from them.
 
     `...` stands for the leading axes, which the op treats as independent rows. The operands that
-    have them are of one rank, with size 1 where they broadcast. Numbered operands, such as
-    `captured0`, share the entry of their stem.
+    have them are of one rank, with size 1 where they broadcast.
 
     Attributes:
         operands: the labels of each operand, such as `{"x": "... k", "weight": "k n"}`. The first
             is the op's input, which every call has.
         results: the labels of each result, such as `("... n",)`.
         reduced: the labels of the axes that a kernel must see whole.
+        variadic: the operands of which a call may have any number. It names them by number, as
+            `captured0` and `captured1` for the entry `captured`.
     """
 
     operands: Mapping[str, str]
     results: tuple[str, ...]
     reduced: tuple[str, ...]
+    variadic: tuple[str, ...] = ()
+
+    def entry(self, name: str) -> str:
+        """The key in `operands` that describes the operand `name`."""
+        if name in self.operands:
+            return name
+        if (unnumbered := name.rstrip(string.digits)) in self.variadic:
+            return unnumbered
+        raise TypeError(f"`{name}` is not among the op's operands, {list(self.operands)}.")
 
     def of(self, name: str) -> list[str]:
-        return self.operands[stem(name)].split()
-
-
-def stem(name: str) -> str:
-    return name.rstrip("0123456789")
+        """The labels of the operand `name`."""
+        return self.operands[self.entry(name)].split()
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +96,10 @@ class Op:
             is what a kernel must agree with.
         jvp: `(call, operands, tangents) -> (results, their tangents)`, where `tangents` holds only
             those that are not zero. It may bind other ops. None differentiates the XLA form.
-        transpose: for an op that is linear in its operand `tangent`, returns the op that is its
-            transpose. That one takes the same options and operands.
+        transpose: for an op with one result that is linear in one operand, returns the op that is
+            its transpose. That one takes the same options and operands, with the result's cotangent
+            in place of the linear operand.
+        linear_operand: the name of that operand. By default it is the first in the signature.
         transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
             `(cotangents, *operands, call) -> a cotangent or None for each operand`.
         kernels: the rivals to the XLA form.
@@ -106,6 +116,7 @@ class Op:
     xla: Callable[..., Results]
     jvp: Callable[..., tuple[Results, Results]] | None = None
     transpose: "Callable[[], Op] | None" = None
+    linear_operand: str | None = None
     transpose_rule: Callable[..., Sequence[Any]] | None = None
     kernels: tuple[Kernel, ...] = ()
     sample: Callable[[Any, jax.Array, Operands], Operands] = lambda options, key, operands: operands

@@ -18,10 +18,10 @@ from jax.experimental.custom_partitioning import (
     custom_partitioning,
 )
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import sharding as xla_sharding
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
+from jaxops import _jax_compat
 from jaxops.dispatch.call import Call, Labels, is_row
 from jaxops.dispatch.op import Results
 from jaxops.dispatch.sharding import Splits, mesh_of, spec_for, splits_of
@@ -42,19 +42,14 @@ def placement_of(ctx: mlir.LoweringRuleContext) -> Placement:
         if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
             return Placement.MIXED
         return Placement.LOCAL if mesh.are_all_axes_manual else Placement.TYPED
-    return Placement.LOCAL if device_count(ctx) == 1 else Placement.AUTOMATIC
+    return Placement.LOCAL if _jax_compat.device_count(ctx) == 1 else Placement.AUTOMATIC
 
 
-def device_count(ctx: mlir.LoweringRuleContext) -> int:
-    """The number of devices that the whole program runs on."""
-    axis_context: Any = ctx.module_context.axis_context
-    if hasattr(axis_context, "mesh"):  # Inside `shard_map` or `pmap`.
-        return axis_context.mesh.size
-    return getattr(axis_context, "num_devices", 1)
-
-
-def uses_shardy() -> bool:
-    return jax.config.values.get("jax_use_shardy_partitioner", True)
+def why_no_automatic_axes() -> str | None:
+    """Why no kernel can be partitioned over automatic mesh axes, if none can."""
+    if not jax.config.values.get("jax_use_shardy_partitioner", True):
+        return "kernels on automatic mesh axes need the Shardy partitioner, which is switched off"
+    return _jax_compat.why_shardings_are_unreadable()
 
 
 def _mesh_of(ctx: mlir.LoweringRuleContext) -> Any:
@@ -123,19 +118,6 @@ def over_typed_shards(
     return sharded
 
 
-def with_stand_in_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """A context in which `custom_partitioning` lowers: ours, or the one inside cuDNN's calls.
-
-    It wants devices, which JAX withholds from a lowering rule. Only their number matters.
-    """
-    axis_context = ctx.module_context.axis_context
-    if not isinstance(axis_context, mlir.ShardingContext):  # Inside `shard_map` it needs none.
-        return ctx
-    count = axis_context.num_devices
-    stand_ins = mlir.ShardingContext(count, (jax.local_devices()[0],) * count)
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=stand_ins))
-
-
 def over_automatic_shards(
     kernel_for: Callable[[Sequence[Any], bool], Callable[..., Results] | None],
     call: Call,
@@ -151,7 +133,7 @@ def over_automatic_shards(
     Args:
         kernel_for: `(types of a shard, whether a reduction is split) -> the kernel, or None`.
         call: one that names its kernel gets no XLA form beside it.
-        ctx: from `with_stand_in_devices`.
+        ctx: from `_jax_compat.with_stand_in_devices`.
         cache_key: goes into the program, where the kernel is not until it has been compiled.
     """
     operand_labels, result_labels = call.labels(ctx.avals_in)
@@ -164,6 +146,9 @@ def over_automatic_shards(
     def unused(types: Sequence[Any]) -> Callable[..., Any]:
         return lambda *_: (tuple(jnp.zeros(t.shape, t.dtype) for t in types), jnp.array(False))
 
+    def shard_types_of(arrays: Any, shardings: Any) -> list[jax.ShapeDtypeStruct]:
+        return [_shard_type(*pair, count) for pair in zip(arrays, shardings, strict=True)]
+
     def partition(mesh: Any, operands: Any, offered: Any) -> Any:
         # The compiler may offer a split reduction whatever the rule says, so every sharding is
         # derived here from the first result's, less any such split.
@@ -174,14 +159,14 @@ def over_automatic_shards(
             tuple(_sharding_over(grid, kept, labels, devices) for labels in group)
             for group in (operand_labels, result_labels)
         )
-        replicated = xla_sharding.GSPMDSharding.get_replicated(devices)
+        replicated = _jax_compat.sharding_from_grid(grid, [], devices)
 
-        shards = list(map(_shard_type, operands, of_operands))
+        shards = shard_types_of(operands, of_operands)
         kernel = kernel_for(shards, _reduces_across_devices(call, operands, results, count))
         if kernel is not None:
             return mesh, used(kernel), (of_results, replicated), of_operands
         of_operands, of_results = (tuple(x.sharding for x in xs) for xs in (operands, results))
-        function = unused(list(map(_shard_type, results, of_results)))
+        function = unused(shard_types_of(results, of_results))
         return mesh, function, (of_results, replicated), of_operands
 
     partitioned = custom_partitioning(unused(ctx.avals_out))
@@ -228,10 +213,9 @@ def _reduces_across_devices(call: Call, operands: Any, results: Any, count: int)
     return False
 
 
-def _shard_type(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+def _shard_type(array: Any, sharding: Sharding, device_count: int) -> jax.ShapeDtypeStruct:
     """Where the devices do not divide an axis, XLA pads it."""
-    tiling = sharding._to_xla_hlo_sharding(array.ndim)
-    counts = tiling.tile_assignment_dimensions() if tiling.is_tiled() else [1] * array.ndim
+    counts = _jax_compat.device_grid(sharding, array.ndim, device_count).shape
     shape = [-(-size // count) for size, count in zip(array.shape, counts, strict=False)]
     return jax.ShapeDtypeStruct(shape, array.dtype)
 
@@ -242,7 +226,8 @@ def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
     whole = (None, *call.signature.reduced)
 
     def mapping(labels: Labels) -> ArrayMapping:
-        return ArrayMapping(*(next(unrelated) if label in whole else label for label in labels))
+        factors = (next(unrelated) if label in whole else str(label) for label in labels)
+        return ArrayMapping(*(factor.replace(" ", "_") for factor in factors))
 
     of_operands, of_results = call.labels(types)
     of_results.append(())  # Whether a kernel was chosen.
@@ -251,11 +236,7 @@ def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
 
 def _device_grid(array: Any, labels: Labels, count: int) -> tuple[np.ndarray, Labels]:
     """Device numbers laid out as `array`'s shards are, with its copies along a last axis."""
-    tiling = array.sharding._to_xla_hlo_sharding(array.ndim)
-    if not tiling.is_tiled():
-        return np.arange(count), (None,)
-    shape = (*tiling.tile_assignment_dimensions()[: array.ndim], -1)
-    return np.reshape(tiling.tile_assignment_devices(), shape), (*labels, None)
+    return _jax_compat.device_grid(array.sharding, array.ndim, count), (*labels, None)
 
 
 def _sharding_over(
@@ -266,16 +247,6 @@ def _sharding_over(
         grid_labels.index(label) if label and label in grid_labels else None for label in labels
     ]
     counts = [1 if axis is None else grid.shape[axis] for axis in axes]
-    if math.prod(counts) == 1:
-        return xla_sharding.GSPMDSharding.get_replicated(devices)
-
     splitting = [axis for axis in axes if axis is not None]
-    copies = grid.size // math.prod(counts)
-    proto = xla_sharding.get_op_sharding_from_serialized_proto(b"")
-    proto.type = type(proto).Type.OTHER
-    proto.replicate_on_last_tile_dim = copies > 1
-    proto.tile_assignment_dimensions = [*counts, copies] if copies > 1 else counts
-    proto.tile_assignment_devices = (
-        np.moveaxis(grid, splitting, range(len(splitting))).ravel().tolist()
-    )
-    return xla_sharding.GSPMDSharding(devices, proto)
+    order = np.moveaxis(grid, splitting, range(len(splitting)))
+    return _jax_compat.sharding_from_grid(order, counts, devices)

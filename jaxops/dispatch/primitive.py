@@ -78,8 +78,8 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, ca
 
     moved, mapped = [], []
     for name, operand, dim in zip(call.names, operands, dims, strict=True):
-        # The transpose rule swaps the tangent for a result's cotangent, so their shapes must match.
-        if dim is not None or name == "tangent":
+        # Transposing swaps the linear operand for the result's cotangent, so both are mapped.
+        if dim is not None or name == call.linear_operand:
             operand = batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
             mapped.append(name)
         moved.append(operand)
@@ -111,7 +111,8 @@ def _jvp_of_xla_form(call: Call, operands: Operands, tangents: Operands) -> tupl
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Sequence[Any]:
     assert call.op.transpose is not None
+    assert call.linear_operand is not None
     (cotangent,) = cotangents
-    known = call.named(operands) | {"tangent": ad.instantiate_zeros(cotangent)}
+    known = call.named(operands) | {call.linear_operand: ad.instantiate_zeros(cotangent)}
     (result,) = _bind(replace(call, op=call.op.transpose()), *known.values())
-    return [result if name == "tangent" else None for name in call.names]
+    return [result if name == call.linear_operand else None for name in call.names]

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import dispatch
-from jaxops._checks import accumulator_dtype, cast
 from jaxops.fusion.reading import masks
 from jaxops.fusion.totals import numbered, total_bias, total_mask, total_scale
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.attention import api as attention
 from jaxops.ops.attention.op import ATTENTION
 from jaxops.ops.attention.options import AttentionOptions, FilledOptions

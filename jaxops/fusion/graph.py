@@ -5,7 +5,6 @@ Plain `jit` calls are dissolved, because patterns cross them all the time: `jnp.
 
 import collections
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +12,8 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxops import _jax_compat
 from jaxops.fusion.notes import notes_on
-
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-NN_FILE = jax.nn.gelu.__code__.co_filename
 
 # A jitted function of more equations than this that is called repeatedly is taken for a layer. It
 # is rewritten once, not once a call, at the price that no pattern crosses its edge.
@@ -133,19 +130,19 @@ def _expand(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], call: Node |
         return Value(atom.aval, known=atom.val) if isinstance(atom, Literal) else values[atom]
 
     # JAX traces its own functions once, so their equations point at whoever called them first.
-    borrowed = call.traceback if call is not None and _is_by_jax(inner) else None
+    borrowed = call.traceback if call is not None and _jax_compat.is_defined_by_jax(inner) else None
     within = None if call is None else call.within
-    if call is not None and within is None and f" at {NN_FILE}" in inner.debug_info.func_src_info:
-        within = inner.debug_info.func_name
+    if call is not None and within is None and _jax_compat.is_defined_by_jax_nn(inner):
+        within = _jax_compat.function_name(inner)
     calls = collections.Counter(id(equation.params.get("jaxpr")) for equation in inner.eqns)
     for equation in inner.eqns:
-        source = equation.source_info
+        scope = _jax_compat.name_stack(equation)
         node = Node(
             equation.primitive.name,
             equation,
             [read(atom) for atom in equation.invars],
-            borrowed or source.traceback,
-            source.name_stack if call is None else call.scope + source.name_stack,
+            borrowed or _jax_compat.traceback_of(equation),
+            scope if call is None else call.scope + scope,
             within,
         )
         if node.name == "jit" and _dissolves(equation, calls[id(equation.params["jaxpr"])]):
@@ -180,15 +177,11 @@ def _look_inside(node: Node) -> None:
     """Name a custom derivative that JAX itself defines. One that a user defined stays opaque."""
     function = node.params["call_jaxpr"]
     if len(node.outputs) != 1 or not all(
-        map(_is_by_jax, (opened(function), node.params["jvp_jaxpr_fun"]))
+        map(_jax_compat.is_defined_by_jax, (opened(function), node.params["jvp_jaxpr_fun"]))
     ):
         return
     inside: list[Node] = []
     (body,) = _expand(function, node.inputs, inside, node)
     # A user's rule around one of JAX's functions takes that function's name and address.
     if all(each.equation.primitive is not node.equation.primitive for each in inside):
-        node.name, node.body = f"jax.{opened(function).debug_info.func_name}", body
-
-
-def _is_by_jax(function: Any) -> bool:
-    return f" at {JAX_FOLDER}" in function.debug_info.func_src_info
+        node.name, node.body = f"jax.{_jax_compat.function_name(opened(function))}", body

@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from jaxops import _jax_compat
+
 # Set on a fused function, whose arguments are static unless they are arrays.
 FUSED = "_jaxops_fused"
 
@@ -25,6 +27,18 @@ class Fusion:
     operands: dict[str, jax.ShapeDtypeStruct] | None
 
 
+@dataclass(frozen=True)
+class NearMiss:
+    """Code that resembles a pattern of `fuse` and was left as it is: which, where and why."""
+
+    pattern: str
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"near miss: {self.pattern}\n  {self.source}: {self.reason}"
+
+
 class Note(str):
     """A scope's name. Its `subject` is a `Fusion`, or the report on a whole fused function."""
 
@@ -38,5 +52,4 @@ class Note(str):
 
 def notes_on(equation: Any) -> list[Any]:
     """The subjects of the notes on an equation, outermost first."""
-    scopes = equation.source_info.name_stack.stack
-    return [scope.name.subject for scope in scopes if isinstance(scope.name, Note)]
+    return [name.subject for name in _jax_compat.scope_names(equation) if isinstance(name, Note)]

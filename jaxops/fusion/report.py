@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops.explain import NearMiss
+from jaxops import _jax_compat
 from jaxops.fusion import drawing
 from jaxops.fusion.constants import uniform
-from jaxops.fusion.graph import JAX_FOLDER, Graph, Node, Value
+from jaxops.fusion.graph import Graph, Node, Value
 from jaxops.fusion.match import Match
-from jaxops.fusion.notes import Fusion, Note
+from jaxops.fusion.notes import Fusion, NearMiss, Note
 from jaxops.fusion.views import MOVES
 
-_OURS = (JAX_FOLDER, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_OURS = (_jax_compat.jax_folder(), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 class Miss(NamedTuple):
@@ -66,12 +66,12 @@ class Report:
 def source_line(traceback: Any) -> str:
     """The innermost line of the user's own code; or, of a model that is installed, of that."""
     libraries = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "stdlib"))
-    frames = traceback.frames if traceback else []
+    lines = (f"{file}:{line}" for file, line in _jax_compat.source_lines(traceback))
     # Beyond the innermost frame of `fuse` is the code that called the model.
-    inside = itertools.takewhile(lambda f: os.path.dirname(__file__) not in f.file_name, frames)
-    candidates = [frame for frame in inside if not frame.file_name.startswith(_OURS)]
-    own = [frame for frame in candidates if not frame.file_name.startswith(libraries)]
-    return next((f"{frame.file_name}:{frame.line_num}" for frame in own + candidates), "unknown")
+    inside = itertools.takewhile(lambda line: os.path.dirname(__file__) not in line, lines)
+    candidates = [line for line in inside if not line.startswith(_OURS)]
+    own = [line for line in candidates if not line.startswith(libraries)]
+    return next(iter(own + candidates), "unknown")
 
 
 def _bytes(values: Sequence[Value]) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
+from jaxops import _jax_compat
 from jaxops.dispatch import Call
 from jaxops.fusion import patterns, report
 from jaxops.fusion.config import FusionConfig
@@ -54,18 +54,14 @@ class _Rewriter:
         def read(value: Value) -> Any:
             return arrays[value] if value.known is None else value.known
 
-        outer_scope = source_info_util.current_name_stack()
         for step in _schedule(graph, matches):
             node = step.anchor if isinstance(step, Match) else step
-            scope = outer_scope + node.scope
+            scope = node.scope
             if isinstance(step, Match):
                 scope = scope.extend(notes[step])
             elif node in note_of:
                 scope = scope.extend(note_of[node])
-            with (
-                source_info_util.user_context(node.traceback, name_stack=scope),
-                node.equation.ctx.manager,
-            ):
+            with _jax_compat.tracing_as(node.traceback, scope), node.equation.ctx.manager:
                 if isinstance(step, Match):
                     arrays[step.result] = fused(
                         step.replacement, *map(read, step.operands.values())

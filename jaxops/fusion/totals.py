@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._checks import accumulator_dtype
+from jaxops.ops.arrays import accumulator_dtype
 
 
 def numbered(stem: str, arrays: dict[str, jax.Array]) -> list[jax.Array]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
+from jaxops.ops.arrays import accumulator_dtype, axis_labels, cast
 from jaxops.ops.moments import moments
 
 Statistics = tuple[jax.Array, jax.Array]
@@ -64,16 +65,16 @@ def batch_norm(
         if value is not None
     }
     operands = {"x": x} | parameters
-    labels = [_checks.axis_labels(x), *[tuple(map(str, features))] * len(parameters)]
-    if (keep := _checks.mask_for("batch_norm", where, x)) is not None:
+    labels = [axis_labels(x), *[tuple(map(str, features))] * len(parameters)]
+    if (keep := _checks.where("batch_norm", where, x)) is not None:
         operands["keep"] = keep
-        labels.append(_checks.axis_labels(keep))
+        labels.append(axis_labels(keep))
 
     y, updated = _batch_norm(
         dispatch.align_labelled(operands, labels),
         _momentum(momentum),
         training=training,
-        epsilon=_checks.epsilon("batch_norm", epsilon),
+        epsilon=_checks.number("batch_norm", "epsilon", epsilon, least=0),
         over=tuple(each for each in range(-x.ndim, 0) if each not in features),
         axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name,
     )
@@ -90,18 +91,18 @@ def _batch_norm(
     over: tuple[int, ...],
     axis_name: Any,
 ) -> tuple[jax.Array, Statistics | None]:
-    dtype, keep = _checks.accumulator_dtype(operands["x"].dtype), operands.get("keep")
-    x = _checks.cast(operands["x"], dtype)
+    dtype, keep = accumulator_dtype(operands["x"].dtype), operands.get("keep")
+    x = cast(operands["x"], dtype)
     if keep is not None:  # Masked entries are normalised too, but a NaN would spoil the gradients.
         x = jnp.where(keep | jnp.isfinite(x), x, 0)
 
     def spread(name: str) -> jax.Array:
-        return jax.lax.expand_dims(_checks.cast(operands[name], dtype), over)
+        return jax.lax.expand_dims(cast(operands[name], dtype), over)
 
     def blended(name: str, new: jax.Array) -> jax.Array:
         weight = jnp.asarray(momentum).astype(dtype)
         mixed = jnp.where(count > 0, weight * spread(name) + (1 - weight) * new, spread(name))
-        return _checks.cast(jax.lax.squeeze(mixed, over), operands[name].dtype)
+        return cast(jax.lax.squeeze(mixed, over), operands[name].dtype)
 
     if training:
         count, pivot, excess, variance = moments(x, over, keep, axis_name)
@@ -113,12 +114,12 @@ def _batch_norm(
     gain = jax.lax.rsqrt(variance + epsilon)
     y = centred * (gain * spread("scale") if "scale" in operands else gain)
     y = y + spread("offset") if "offset" in operands else y
-    return _checks.cast(y, operands["x"].dtype), updated
+    return cast(y, operands["x"].dtype), updated
 
 
 def _running(value: Any, training: bool, x: jax.Array, features: tuple[int, ...]) -> dict[str, Any]:
     if value is None and training:
-        shape, dtype = [x.shape[axis] for axis in features], _checks.accumulator_dtype(x.dtype)
+        shape, dtype = [x.shape[axis] for axis in features], accumulator_dtype(x.dtype)
         value = jnp.zeros(shape, dtype), jnp.ones(shape, dtype)
     if value is None:
         raise ValueError(

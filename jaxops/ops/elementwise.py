@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import user_functions
+from jaxops.ops.arrays import axis_labels, cast, widened, with_rank
 
 
 def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
@@ -34,12 +35,12 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     named = {f"arrays[{index}]": value for index, value in enumerate(arrays)}
     operands = {name: _checks.array("elementwise", name, each) for name, each in named.items()}
     shape = _common_shape(operands)
-    labels = [_checks.axis_labels(each) for each in operands.values()]
+    labels = [axis_labels(each) for each in operands.values()]
     values = list(dispatch.align_labelled(operands, labels).values())
 
     on_scalars = functools.partial(user_functions.call, fn)
     types = _result_types(on_scalars, values)
-    wide = [_checks.with_rank(_checks.widened(each), len(shape)) for each in values]
+    wide = [with_rank(widened(each), len(shape)) for each in values]
     if any(jax.typeof(each).sharding.mesh.explicit_axes for each in wide):
         wide = dispatch.broadcast_alike(*wide)  # A mapped `cond` needs them split alike.
     results = _mapped(lambda *scalars: jax.tree.map(jnp.asarray, on_scalars(*scalars)), shape, wide)
@@ -48,7 +49,7 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
             "elementwise: `fn` gets half precision as float32, and of that it makes no scalar, as "
             "with a bitcast to 16 bits. Cast its argument back first, with astype."
         )
-    return jax.tree.map(lambda result, each: _checks.cast(result, each.dtype), results, types)
+    return jax.tree.map(lambda result, each: cast(result, each.dtype), results, types)
 
 
 def _mapped(fn: Callable[..., Any], shape: Sequence[Any], values: Sequence[jax.Array]) -> Any:

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import eager
+from jaxops.ops.arrays import accumulator_dtype, axis_labels, cast, with_rank
 from jaxops.ops.linear.op import MATMUL
 from jaxops.ops.linear.xla import LinearOptions
 
@@ -49,7 +50,7 @@ def matmul(
     compute_dtype = _dtype("compute_dtype", compute_dtype, common)
     if _kind(compute_dtype) > _kind(common):
         common = compute_dtype
-    result = _checks.accumulator_dtype(common) if _kind(common) == _INTEGER else common
+    result = accumulator_dtype(common) if _kind(common) == _INTEGER else common
     out_dtype = _dtype("out_dtype", out_dtype, result)
     options = LinearOptions(None, None, False, _checks.precision("matmul", precision), out_dtype)
     return _compute(options, implementation, compute_dtype, (a, b))
@@ -64,8 +65,8 @@ def _compute(
 ) -> jax.Array:
     a, b = operands
     vector_axes = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
-    a = _checks.cast(a[None] if a.ndim == 1 else a, compute_dtype)
-    b = _checks.cast(b[:, None] if b.ndim == 1 else b, compute_dtype)
+    a = cast(a[None] if a.ndim == 1 else a, compute_dtype)
+    b = cast(b[:, None] if b.ndim == 1 else b, compute_dtype)
 
     def product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
         return dispatch.bind(MATMUL, options, implementation, x=rows, weight=matrix)[0]
@@ -76,8 +77,8 @@ def _compute(
 
 def _aligned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     labels = [
-        (*_checks.axis_labels(a)[:-1], "k"),
-        (*_checks.axis_labels(b)[:-2], "k", "n"),
+        (*axis_labels(a)[:-1], "k"),
+        (*axis_labels(b)[:-2], "k", "n"),
     ]
     operands = dispatch.vary_alike(dispatch.align_labelled({"a": a, "b": b}, labels, ("k",)))
     return operands["a"], operands["b"]
@@ -88,7 +89,7 @@ def _over_the_batch(product: Any, a: jax.Array, b: jax.Array) -> jax.Array:
 
     So nothing is broadcast in memory, and the kernel is launched once for each matrix of `b`.
     """
-    a = _checks.with_rank(a, max(a.ndim, b.ndim))
+    a = with_rank(a, max(a.ndim, b.ndim))
     if b.ndim == 2:
         return product(a, b)
     axis = a.ndim - b.ndim

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxops.dispatch import Kernel, Results
-from pallas_kernels import H100, KERNEL_VERSION, Gpu
+from pallas_kernels import H100, Gpu
 
 
 def mosaic_kernel(module: ModuleType, adapt: Callable[..., Results]) -> Kernel:
@@ -20,7 +20,7 @@ def mosaic_kernel(module: ModuleType, adapt: Callable[..., Results]) -> Kernel:
     return Kernel(
         name="pallas",
         platform="cuda",
-        version=KERNEL_VERSION,
+        version=module.VERSION,
         adapt=adapt,
         why_unsupported=for_device(module.why_unsupported),
         candidates=for_device(module.candidates),

@@ -1,13 +1,13 @@
 """An exact tokenizer made of pure JAX functions. Only the names listed here are public."""
 
-from jaxops.text.batch import TextBatch, from_strings, to_strings
 from jaxops.text.decode import decode
 from jaxops.text.encode import encode
 from jaxops.text.host.detokenize import detokenize
+from jaxops.text.host.strings import from_strings, to_strings
 from jaxops.text.host.tokenize import tokenize, tokenize_ragged
 from jaxops.text.load.api import load_tokenizer
 from jaxops.text.tokenizer import Tokenizer
-from jaxops.text.types import Encoding
+from jaxops.text.types import Encoding, TextBatch
 
 __all__ = [
     "Encoding",

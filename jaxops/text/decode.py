@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.text.batch import TextBatch
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, neighbours, put, take
 from jaxops.text.core.rowwise import map_rows
@@ -17,6 +16,7 @@ from jaxops.text.layout import check_integer
 from jaxops.text.stages.decoders.plan import Strip
 from jaxops.text.stages.decoders.tables import REPLACEMENT, DecoderTables, are_shown
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
+from jaxops.text.types import TextBatch
 
 
 def decode(

@@ -1,8 +1,23 @@
-"""The result of tokenizing."""
+"""The arrays that go into the tokenizer and come out of it."""
 
 from typing import Any
 
 from jaxops.text.core.struct import struct
+
+
+@struct
+class TextBatch:
+    """UTF-8 text in rows of equal width. A pytree.
+
+    Attributes:
+        data: uint8 `[..., width]`. What follows a row's text is ignored.
+        lengths: int32 `[...]`: the bytes of text in each row.
+        truncated: bool `[...]`, from `decode`: the row's text was longer than `width`.
+    """
+
+    data: Any
+    lengths: Any
+    truncated: Any = None
 
 
 @struct

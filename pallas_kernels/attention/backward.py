@@ -21,6 +21,8 @@ from pallas_kernels.attention.problem import (
 )
 from pallas_kernels.support import Gpu
 
+VERSION = 3
+
 
 def why_unsupported(*operands: Any, saved: Any, gpu: Gpu, **options: Any) -> str | None:
     return why_no_schedule(Problem(*operands, **options), gpu)

@@ -10,6 +10,8 @@ from pallas_kernels.matmul.plan import MatmulConfig, schedules, why_no_schedule
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.support import Gpu, Shaped
 
+VERSION = 3
+
 
 def describe(
     x: Shaped,

@@ -11,6 +11,8 @@ from pallas_kernels.rows.plan import RowConfig, schedules, why_no_schedule
 from pallas_kernels.rows.program import RowProgram, Statistics
 from pallas_kernels.support import Gpu, Shaped, why_no_kernel
 
+VERSION = 3
+
 if TYPE_CHECKING:
     from pallas_kernels.rows.tile import Tile
 

@@ -12,9 +12,10 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 import pallas_kernels
 from jaxops import cli
-from jaxops.cli.check import command, machine
+from jaxops.cli.check import command
 from jaxops.cli.check.cases import CASES
 from jaxops.cli.check.kernels import XLA, KernelTask
 from jaxops.cli.check.machine import Machine
@@ -84,14 +85,10 @@ def test_the_command_runs_in_a_checkout_that_is_not_installed(start, tmp_path):
             assert 0 < float(row["error"]) < 1e-2
 
 
-def test_the_version_of_a_checkout_that_is_not_installed(monkeypatch, capsys):
-    def missing(name):
-        raise machine.importlib.metadata.PackageNotFoundError(name)
-
-    monkeypatch.setattr(machine.importlib.metadata, "version", missing)
+def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--version"])
-    assert capsys.readouterr().out == "(not installed)\n"
+    assert capsys.readouterr().out == f"{jaxops.__version__}\n"
 
 
 @pytest.mark.parametrize("name", CASES)

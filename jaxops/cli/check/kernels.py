@@ -12,6 +12,7 @@ from jax.extend.backend import get_default_device
 from jax.extend.core import jaxprs_in_params
 
 import jaxops
+from jaxops import _jax_compat
 from jaxops.cli.check.cases import Arrays, Case
 from jaxops.cli.check.runner import Outcome
 from jaxops.dispatch import Call, Kernel, Results
@@ -207,8 +208,5 @@ def _paths_to(op: str, jaxpr: Any) -> Iterator[list[tuple[Any, Any]]]:
 def _operands_at(path: list[tuple[Any, Any]], values: list[jax.Array]) -> list[jax.Array]:
     """Evaluate each jaxpr as far as its equation. Those of `jit` and `checkpoint` pass all on."""
     for jaxpr, equation in path:
-        before = jaxpr.eqns[: [each is equation for each in jaxpr.eqns].index(True)]
-        info = jaxpr.debug_info._replace(result_paths=None)
-        part = jaxpr.replace(eqns=before, outvars=equation.invars, debug_info=info)
-        values = jax.core.eval_jaxpr(part, [], *values)
+        values = jax.core.eval_jaxpr(_jax_compat.jaxpr_up_to(jaxpr, equation), [], *values)
     return values

@@ -1,6 +1,5 @@
 """What a run takes place on, as a worker sees it."""
 
-import importlib.metadata
 import os
 import platform
 import re
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 import jax
 import jaxlib
 
+import jaxops
 from jaxops import devices
 from jaxops.cli.check.process import Worker, WorkerError
 from jaxops.devices import nvidia
@@ -94,15 +94,8 @@ def find_machine(
     raise UnusableMachine("\n".join(filter(None, lines)))
 
 
-def jaxops_version() -> str:
-    try:
-        return importlib.metadata.version("jaxops")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def software() -> str:
     return (
-        f"jaxops {jaxops_version()}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
+        f"jaxops {jaxops.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
         f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )

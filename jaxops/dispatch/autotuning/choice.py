@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxops import _jax_compat
 from jaxops.dispatch import partition
 from jaxops.dispatch.autotuning import cache, hosts
 from jaxops.dispatch.autotuning.cache import Request
@@ -49,7 +50,7 @@ class Target:
 
     @property
     def has_real_device(self) -> bool:
-        return self.device is not None and self.device.client.runtime_type != "compile_only_runtime"
+        return self.device is not None and not _jax_compat.is_compile_only(self.device)
 
 
 @dataclass(frozen=True)
@@ -170,8 +171,8 @@ def _why_only_xla(call: Call, types: Sequence[Any], target: Target) -> str | Non
         return _EMPTY
     if target.placement is Placement.MIXED:
         return _MIXED_AXES
-    if target.placement is Placement.AUTOMATIC and not partition.uses_shardy():
-        return "kernels on automatic mesh axes need the Shardy partitioner, which is switched off"
+    if target.placement is Placement.AUTOMATIC and (reason := partition.why_no_automatic_axes()):
+        return reason
     if target.splits_reduction:
         return "the reduced axis is sharded, and a kernel would have to gather it"
     return None

@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax.lax import Precision
 
-from jaxops._checks import accumulator_dtype
 from jaxops.dispatch.sharding import mesh_axes_by_axis
 from jaxops.fusion.attend import Attend, surely_hiding
 from jaxops.fusion.axes import Axis, Mismatch, among, leaves, size_of, without
@@ -21,6 +20,7 @@ from jaxops.fusion.reading.products import DOT, Product, widest
 from jaxops.fusion.reading.softmax import ANCHORS, Softmax, read_softmax
 from jaxops.fusion.search import Pattern, Search, needed_elsewhere
 from jaxops.fusion.views import MOVES, View, is_float_cast, moved, source
+from jaxops.ops.arrays import accumulator_dtype
 
 _ON_THE_WAY = ELEMENTWISE | MOVES | {"name", "sharding_constraint", "stop_gradient"}
 _MOST_PADDING = 2  # Keys and values of different widths are padded to one, up to this factor.

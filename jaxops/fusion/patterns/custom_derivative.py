@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from jaxops import _jax_compat
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.graph import Node, equations_in, opened
 from jaxops.fusion.match import Match
@@ -12,7 +13,8 @@ from jaxops.fusion.search import Pattern, Search
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
     body = opened(node.params["call_jaxpr"])
     if any(equation.primitive.name in (DOT, "reduce_max") for equation in equations_in(body)):
-        raise Mismatch(f"`{body.debug_info.func_name}` has a derivative of its own, which is kept")
+        name = _jax_compat.function_name(body)
+        raise Mismatch(f"`{name}` has a derivative of its own, which is kept")
     return iter(())
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import dispatch
-from jaxops._checks import accumulator_dtype, cast
 from jaxops.fusion.axes import Mismatch, among, flat, without
 from jaxops.fusion.graph import Node
 from jaxops.fusion.match import Match, Operand
@@ -20,6 +19,7 @@ from jaxops.fusion.reading.products import DOT, Product
 from jaxops.fusion.search import Pattern, Search, needed_elsewhere
 from jaxops.fusion.totals import numbered, total_scale
 from jaxops.fusion.views import CAST, MOVES, View, moved, source
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.linear import activation
 from jaxops.ops.linear import op as forward
 from jaxops.ops.norm.xla import Norm

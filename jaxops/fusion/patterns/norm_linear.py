@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from jaxops._checks import accumulator_dtype
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.constants import FLOATS
 from jaxops.fusion.graph import Node, Value
@@ -12,6 +11,7 @@ from jaxops.fusion.reading.norm import Normalized, read_norm
 from jaxops.fusion.reading.products import DOT, Product
 from jaxops.fusion.search import Pattern, Search
 from jaxops.fusion.views import MOVES, View, is_float_cast
+from jaxops.ops.arrays import accumulator_dtype
 
 
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:

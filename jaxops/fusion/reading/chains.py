@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops import _jax_compat
 from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.constants import FLOATS, uniform
-from jaxops.fusion.graph import NN_FILE, Node, Value, equations_in
+from jaxops.fusion.graph import Node, Value, equations_in
 from jaxops.fusion.views import CAST, MOVES, View, moved, source
 
 # JAX's own custom derivatives are bound to a shape, so they are called again by name.
@@ -66,9 +67,7 @@ class Chain(NamedTuple):
 
 
 def _function_of(node: Node) -> str | None:
-    codes = node.traceback.raw_frames()[0] if node.traceback else ()
-    names = [code.co_name for code in codes if code.co_filename == NN_FILE]
-    return names[-1] if names else node.within
+    return _jax_compat.jax_nn_function_in(node.traceback) or node.within
 
 
 def chains_after(

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import DotAlgorithmPreset, Precision
 
-from jaxops._checks import accumulator_dtype
 from jaxops.fusion.axes import Axis, Mismatch, flat, fresh
 from jaxops.fusion.constants import FLOATS
 from jaxops.fusion.graph import Node
 from jaxops.fusion.views import View
+from jaxops.ops.arrays import accumulator_dtype
 
 DOT = "dot_general"
 

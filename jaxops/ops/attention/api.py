@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
+from jaxops.ops.arrays import accumulator_dtype
 from jaxops.ops.attention import checks, heads
 from jaxops.ops.attention.op import ATTENTION, check_interpreter
 from jaxops.ops.attention.options import AttentionOptions
@@ -105,7 +106,7 @@ def attention(  # type: ignore[misc]  # The overloads leave the keywords to be l
         after = 0
     scale = checks.scale(scale, head_size)
     if isinstance(scale, jax.Array):
-        wide = _checks.accumulator_dtype(query.dtype)
+        wide = accumulator_dtype(query.dtype)
         query, scale = (query.astype(wide) * scale.astype(wide)).astype(query.dtype), 1.0
 
     operands = {"query": query, "key": key, "value": value}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import _checks
+from jaxops.ops.arrays import cast, with_rank
 
 _OP = "attention"
 _WIDEST_WINDOW = 2**30  # Wider than any sequence, and still safe to add to a position in int32.
@@ -31,7 +32,7 @@ def query_key_value(query: Any, key: Any, value: Any) -> list[jax.Array]:
                 f"{given['query'].dtype}. Cast it, as in {name}.astype(query.dtype)."
             )
 
-    query, key, value = (_checks.with_rank(each, 4) for each in given.values())
+    query, key, value = (with_rank(each, 4) for each in given.values())
     shapes = {name: each.shape for name, each in given.items()}
     if (key.shape[0], key.shape[3]) != (query.shape[0], query.shape[3]):
         raise ValueError(
@@ -80,7 +81,7 @@ def mask(value: Any, scores: tuple[Any, ...]) -> jax.Array:
             "keys] or [queries, keys]. Pass mask[:, None, None, :] for the first, or "
             "mask[None, None] for the second."
         )
-    return _against_scores("mask", _checks.cast(converted, bool), scores)
+    return _against_scores("mask", cast(converted, bool), scores)
 
 
 def _against_scores(name: str, x: jax.Array, scores: tuple[Any, ...]) -> jax.Array:
@@ -91,7 +92,7 @@ def _against_scores(name: str, x: jax.Array, scores: tuple[Any, ...]) -> jax.Arr
             f"keys], which is {scores}. Axes line up from the right: for [batch, keys], pass "
             f"{name}[:, None, None, :]."
         )
-    return _checks.with_rank(x, 4)
+    return with_rank(x, 4)
 
 
 def per_row(name: str, value: Any, batch: Any) -> jax.Array:
@@ -102,7 +103,7 @@ def per_row(name: str, value: Any, batch: Any) -> jax.Array:
             f"{_OP}: `{name}` has shape {converted.shape}, but must be a scalar or have shape "
             f"({batch},): one value for each row of the batch."
         )
-    return _checks.with_rank(converted, 1)
+    return with_rank(converted, 1)
 
 
 def segment_ids(value: Any, batch: Any, queries: Any, keys: Any) -> list[jax.Array]:
@@ -121,7 +122,7 @@ def segment_ids(value: Any, batch: Any, queries: Any, keys: Any) -> list[jax.Arr
                 f"{_OP}: `segment_ids` has shape {ids.shape}, but for the {side} must have shape "
                 f"({batch}, {length}) or ({length},).{fix}"
             )
-    return [_checks.with_rank(ids, 2) for ids in pair]
+    return [with_rank(ids, 2) for ids in pair]
 
 
 def _integers(name: str, value: Any) -> jax.Array:
@@ -133,7 +134,7 @@ def _integers(name: str, value: Any) -> jax.Array:
             f"{_OP}: `{name}` has dtype {converted.dtype}, but must hold integers. "
             "Cast it with .astype(jnp.int32)."
         )
-    return _checks.cast(converted, jnp.int32)
+    return cast(converted, jnp.int32)
 
 
 def window(value: Any) -> tuple[int, int] | tuple[None, None]:

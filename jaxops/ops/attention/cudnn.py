@@ -4,15 +4,14 @@ It has no segments, offset or soft cap. It adds a large negative number in place
 under a mask or a bias a query that sees nothing would not give zeros.
 """
 
-import contextlib
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxops import _jax_compat
 from jaxops.dispatch import Kernel, Operands, Results
 from jaxops.ops.attention.layouts import FlatCall
 from jaxops.ops.attention.options import AttentionOptions
@@ -27,15 +26,6 @@ _UNSUPPORTED = {
     "query_segments": "segment_ids",
     "residual_cotangent": "gradient of the residual",
 }
-
-
-@functools.cache
-def _library_version() -> int | None:
-    """The version of the cuDNN that `jax.nn` would call, which only JAX's CUDA plugin can tell."""
-    for plugin in ("jax_cuda13_plugin", "jax_cuda12_plugin"):
-        with contextlib.suppress(Exception):  # Without cuDNN: a RuntimeError or a SystemError.
-            return importlib.import_module(f"{plugin}._versions").cudnn_get_version()
-    return None
 
 
 def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands) -> str | None:
@@ -59,12 +49,12 @@ def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands)
 
     if device is None:
         return "`jax.nn` asks the local GPU what cuDNN can do, and there is none"
-    if _library_version() is None:
+    if _jax_compat.cudnn_version() is None:
         return "cuDNN is not installed"
     gpu = Gpu.of(device)
     if gpu.compute_capability < (8, 0):
         return f"cuDNN's attention needs compute capability 8.0 or more, and this is {gpu}"
-    is_real = device.client.runtime_type != "compile_only_runtime"  # Or `jax.nn` assumes Ampere.
+    is_real = not _jax_compat.is_compile_only(device)  # Or `jax.nn` assumes Ampere.
     widest = 256 if is_real and gpu.compute_capability >= (9, 0) else 128
     if size % 8 or size > widest:
         return f"the head size is {size}, and on this GPU must be a multiple of 8 up to {widest}"
@@ -96,28 +86,15 @@ def _run_forward(options: AttentionOptions, operands: Operands, **config: Any) -
     attend, arrays = _attend(options, operands), [operands[name] for name in _ATTENDED]
     if not options.residual:
         return (attend(*arrays),)
-    # `jax.nn` rounds the log-sum-exp that it returns to half precision, which is too coarse to
-    # recompute weights from. The one that it saves for its own gradient is float32.
     output, pull_back = jax.vjp(attend, *arrays)
-    (residual,) = (each for each in jax.tree.leaves(pull_back) if _is_residual(each, output))
-    return output, residual
+    return output, _jax_compat.cudnn_saved_residual(pull_back, output)
 
 
 def _run_backward(options: AttentionOptions, operands: Operands, **config: Any) -> Results:
     output, pull_back = jax.vjp(_attend(options, operands), *(operands[name] for name in _ATTENDED))
-
-    def saved(each: jax.Array) -> jax.Array:
-        """With the results that the forward op saved in their place, it does not run again."""
-        if _is_residual(each, output):
-            return jnp.where(operands["residual"] == -jnp.inf, 0, operands["residual"])
-        return operands["output"] if each is output else each
-
-    return jax.tree.map(saved, pull_back)(operands["cotangent"])
-
-
-def _is_residual(saved: jax.Array, output: jax.Array) -> bool:
-    batch, queries, heads, _ = output.shape
-    return (saved.shape, saved.dtype) == ((batch, heads, queries), jnp.float32)
+    residual = jnp.where(operands["residual"] == -jnp.inf, 0, operands["residual"])
+    saved = _jax_compat.with_cudnn_saved_results(pull_back, output, operands["output"], residual)
+    return saved(operands["cotangent"])
 
 
 def _sees_keys(operands: Operands) -> jax.Array:
@@ -179,7 +156,7 @@ def _kernel(adapt: Callable[..., Results], run: Callable[..., Results]) -> Kerne
         why_unsupported=_why_unsupported,
         candidates=lambda device, options, operands: ("default",),
         run=run,
-        library_version=_library_version,
+        library_version=lambda: _jax_compat.cudnn_version(),
         trusted=True,
     )
 

@@ -15,7 +15,7 @@ from jaxops.dispatch import Kernel, Operands, Results
 from jaxops.ops.attention import xla
 from jaxops.ops.attention.layouts import FlatCall
 from jaxops.ops.attention.options import AttentionOptions, FilledOptions
-from jaxops.ops.softmax.for_fuse import SWAMPING_BIAS
+from jaxops.ops.softmax.masked_fill import SWAMPING_BIAS
 
 # This far below the log-sum-exp of up to 2**31 keys, a logit has no weight in float32.
 _MARGIN = 150.0

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._checks import accumulator_dtype
 from jaxops.dispatch import Operands
+from jaxops.ops.arrays import accumulator_dtype
 from jaxops.ops.attention.blocks import Block, Blocks, Carry, cut
 from jaxops.ops.attention.options import AttentionOptions, FilledOptions, lengths_of
 from jaxops.ops.attention.visibility import Visibility, seen_keys
-from jaxops.ops.softmax.for_fuse import add_bias
+from jaxops.ops.softmax.masked_fill import add_bias
 
 
 def for_each_strip(

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import accumulator_dtype
 from jaxops.dispatch import Operands, Results
+from jaxops.ops.arrays import accumulator_dtype
 from jaxops.ops.attention.options import AttentionOptions
 from jaxops.ops.attention.tiles import Strip, Tile, for_each_strip
 from jaxops.ops.attention.visibility import Visibility

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import user_functions
+from jaxops.ops.arrays import axis_labels, cast
 from jaxops.ops.conv.geometry import Geometry
 from jaxops.ops.conv.xla import affine
 
@@ -64,7 +65,7 @@ def conv2d(
     y = affine(geometry, _precision(precision), compute_dtype, **operands)
     if activation is not None:
         y = user_functions.activated("conv2d", activation, y)
-    return _checks.cast(y, x.dtype)
+    return cast(y, x.dtype)
 
 
 def _precision(value: Any) -> Any:
@@ -86,7 +87,7 @@ def _aligned(
     """The parameters stay split only by their outputs, and over mesh axes that `x` leaves free."""
     operands = {"x": x, "kernel": kernel}
     labels = [
-        _checks.axis_labels(x),
+        axis_labels(x),
         tuple("O" if axis == "O" else None for axis in geometry.kernel_layout),
     ]
     if bias is not None:

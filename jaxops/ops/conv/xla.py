@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops import _checks
 from jaxops.dispatch.call import shape_of
 from jaxops.dispatch.sharding import mesh_axes_by_axis, mesh_of
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.conv.geometry import PADDING_MODES, Geometry
 
 
@@ -24,13 +24,13 @@ def affine(
     bias: jax.Array | None = None,
 ) -> jax.Array:
     """The convolution and the bias, in the accumulator's dtype."""
-    wide = _checks.accumulator_dtype(dtype)
+    wide = accumulator_dtype(dtype)
     # bfloat16 is summed in float32 anyway, and asking for that as the result's dtype would make
     # the operands float32 too, here and in the backward pass. float16 could overflow.
     result_dtype = dtype if x.dtype == dtype == jnp.bfloat16 else wide
     convolve = functools.partial(_convolve, geometry, precision, result_dtype)
     y = _partitioned(geometry, convolve, x.astype(dtype), kernel.astype(dtype))
-    y = _checks.cast(y, wide)
+    y = cast(y, wide)
     if bias is None:
         return y
     others = [axis for axis in range(-y.ndim, 0) if axis != geometry.layout.index("C") - 4]

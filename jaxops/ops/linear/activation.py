@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxops._checks import with_rank
+from jaxops.ops.arrays import with_rank
 from jaxops.ops.epilogue import Activation, NotElementwise, is_plain_broadcast
 from jaxops.ops.user_functions import call_activation
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import eager, user_functions
+from jaxops.ops.arrays import accumulator_dtype, cast, with_rank
 from jaxops.ops.epilogue import NotElementwise
 from jaxops.ops.linear import activation as activations
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
@@ -93,7 +94,7 @@ def layer_norm_linear(
     """
     return _apply(
         LAYER_NORM_LINEAR,
-        Norm(True, _checks.epsilon("layer_norm_linear", epsilon)),
+        Norm(True, _checks.number("layer_norm_linear", "epsilon", epsilon, least=0)),
         {
             "x": x,
             "scale": scale,
@@ -129,7 +130,7 @@ def rms_norm_linear(
     """`linear(rms_norm(x, scale), weight, bias, ...)` as one op. See `layer_norm_linear`."""
     return _apply(
         RMS_NORM_LINEAR,
-        Norm(False, _checks.epsilon("rms_norm_linear", epsilon)),
+        Norm(False, _checks.number("rms_norm_linear", "epsilon", epsilon, least=0)),
         {"x": x, "scale": scale, "weight": weight, "bias": bias, "residual": residual},
         activation,
         transpose_weight,
@@ -178,7 +179,7 @@ def _compute(
 ) -> jax.Array:
     uncast = ("residual",) if options.norm is None else ("residual", "x")
     operands = {
-        name: operand if name in uncast else _checks.cast(operand, compute_dtype)
+        name: operand if name in uncast else cast(operand, compute_dtype)
         for name, operand in operands.items()
     }
     operands = dispatch.align(op, options, **operands)
@@ -198,7 +199,7 @@ def _with_activation(
     operands: dispatch.Operands,
 ) -> jax.Array:
     dtype = operands["weight"].dtype
-    affine = replace(options, out_dtype=_checks.accumulator_dtype(dtype))
+    affine = replace(options, out_dtype=accumulator_dtype(dtype))
     before = {name: operand for name, operand in operands.items() if name != "residual"}
 
     def unfused() -> jax.Array:
@@ -273,4 +274,4 @@ def _residual(op: str, value: Any, shape: tuple[Any, ...]) -> jax.Array | None:
             f"{op}: `residual` has shape {residual.shape}, but must broadcast to {shape}, "
             "the shape of the result."
         )
-    return _checks.with_rank(residual, len(shape))
+    return with_rank(residual, len(shape))

@@ -8,8 +8,8 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import accumulator_dtype, cast
 from jaxops.dispatch import Call, Operands, Results, bind
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.linear.xla import captured_in, finish, product
 from jaxops.ops.norm import op as norm_derivative
 from jaxops.ops.norm.xla import normalize, per_feature

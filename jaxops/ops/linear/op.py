@@ -26,7 +26,7 @@ def _signature(options: LinearOptions) -> Signature:
         "captured": "... n",
     }
     count = options.norm.statistics_count if options.norm and options.statistics else 0
-    return Signature(operands, ("... n", *("...",) * count), ("k",))
+    return Signature(operands, ("... n", *("...",) * count), ("k",), variadic=("captured",))
 
 
 def _epilogue_arguments(options: LinearOptions, operands: Operands) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._checks import accumulator_dtype, cast
 from jaxops.dispatch import Operands, Results
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.epilogue import Activation
 from jaxops.ops.norm.xla import Norm, normalize, per_feature
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, dispatch
 from jaxops.dispatch import Call, Op, Operands, Results, Signature
 from jaxops.ops import eager
+from jaxops.ops.arrays import cast
 from jaxops.ops.norm import op as derivative
 from jaxops.ops.norm.xla import Norm, normalize
 
@@ -72,7 +73,9 @@ def _apply(op: Op, x: Any, scale: Any, offset: Any, epsilon: Any) -> jax.Array:
     per = f"feature of `x`, whose shape is {x.shape}"
     scale = _checks.vector(op.name, "scale", scale, x.shape[-1], per)
     offset = _checks.vector(op.name, "offset", offset, x.shape[-1], per)
-    options = NormOptions(Norm(op is _LAYER_NORM, _checks.epsilon(op.name, epsilon)))
+    options = NormOptions(
+        Norm(op is _LAYER_NORM, _checks.number(op.name, "epsilon", epsilon, least=0))
+    )
     # There is no forward kernel, since XLA makes one pass of a norm; the backward op has one.
     implementation = dispatch.requested(op, None)
     return _compute(op, options, implementation, {"x": x, "scale": scale, "offset": offset})
@@ -109,7 +112,7 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
     # forward pass where that is cheaper.
     tangent_of = functools.partial(derivative.tangent_of, call.implementation)
     y_tangent = jax.checkpoint(tangent_of, prevent_cse=False)(operands, statistics, tangents)
-    y_tangent = _checks.cast(y_tangent, y.dtype)
+    y_tangent = cast(y_tangent, y.dtype)
     if not call.options.statistics:
         return (y,), (y_tangent,)
     of_statistics = derivative.tangents_of_statistics(operands["x"], statistics, tangents)

@@ -98,12 +98,14 @@ def _tangent_op(norm_name: str) -> Op:
         _signature,
         functools.partial(_xla, backward=False),
         transpose=lambda: backward,
+        linear_operand="tangent",
     )
     backward = Op(
         f"{norm_name}_backward",
         _signature,
         functools.partial(_xla, backward=True),
         transpose=lambda: tangent,
+        linear_operand="tangent",
         kernels=(mosaic_kernel(backward_kernel, _adapt),),
     )
     return tangent

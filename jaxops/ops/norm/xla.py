@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import accumulator_dtype, with_rank
+from jaxops.ops.arrays import accumulator_dtype, with_rank
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
+from jaxops.ops.arrays import axis_labels
 from jaxops.ops.reduce.folding import fold
 from jaxops.ops.reduce.xla import NAMES, by_name, range_of
 
@@ -51,7 +52,7 @@ def reduce(
     if op in ("max", "min") and jnp.iscomplexobj(x):
         raise TypeError(f'reduce: `x` has dtype {x.dtype}, but "{op}" needs real numbers.')
     axes = _checks.axes("reduce", axis, x.shape)
-    keep = _checks.mask_for("reduce", where, x)
+    keep = _checks.where("reduce", where, x)
     keepdims = _checks.flag("reduce", "keepdims", keepdims)
     start, ddof = _initial(op, initial, x), _ddof(op, ddof)
 
@@ -59,7 +60,7 @@ def reduce(
     operands = {name: each for name, each in given.items() if each is not None}
     gathered = {str(axis) for axis in axes} if callable(op) else set()  # Slices cannot be split.
     labels = [
-        tuple(None if label in gathered else label for label in _checks.axis_labels(each))
+        tuple(None if label in gathered else label for label in axis_labels(each))
         for each in operands.values()
     ]
     aligned = dispatch.align_labelled(operands, labels)

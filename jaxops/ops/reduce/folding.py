@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import cast, widened
 from jaxops.dispatch import broadcast_alike
+from jaxops.ops.arrays import cast, widened
 from jaxops.ops.user_functions import call
 
 Flagged = tuple[jax.Array, jax.Array | None]  # None means that all are present.

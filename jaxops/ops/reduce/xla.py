@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import accumulator_dtype, cast, widened
+from jaxops.ops.arrays import accumulator_dtype, cast, widened
 from jaxops.ops.moments import average, count_of, masked, moments
 
 NAMES = ("sum", "mean", "max", "min", "var", "std")

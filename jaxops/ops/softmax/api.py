@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import eager
+from jaxops.ops.arrays import with_rank
 from jaxops.ops.softmax.op import LOG_SOFTMAX, SOFTMAX, FilledOptions, SoftmaxOptions
 
 
@@ -137,7 +138,7 @@ def _compute(
     x, others = given["x"], {name: each for name, each in given.items() if name != "x"}
     if options.queries is not None:
         others["positions"] = jax.lax.broadcasted_iota(jnp.int32, (options.queries, 1), 0)
-    operands = {name: _checks.with_rank(other, len(shape)) for name, other in others.items()}
+    operands = {name: with_rank(other, len(shape)) for name, other in others.items()}
     operands["x"] = x if x.shape == shape else jnp.broadcast_to(x, shape)
     (y,) = dispatch.bind(op, options, implementation, **dispatch.align(op, options, **operands))
     return y

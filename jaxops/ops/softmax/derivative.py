@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import accumulator_dtype
 from jaxops.dispatch import Op, Results, Signature, bind
+from jaxops.ops.arrays import accumulator_dtype
 from jaxops.ops.mosaic import mosaic_kernel
 from jaxops.ops.softmax import xla as forms
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
@@ -68,7 +68,14 @@ def _tangent_op(forward_name: str) -> Op:
     def jacobian(suffix: str, transpose: Callable[[], Op], *, backward: bool) -> Op:
         kernel = mosaic_kernel(backward_kernel, functools.partial(_adapt, backward=backward))
         xla = functools.partial(_xla, backward=backward)
-        return Op(forward_name + suffix, _signature, xla, transpose=transpose, kernels=(kernel,))
+        return Op(
+            forward_name + suffix,
+            _signature,
+            xla,
+            transpose=transpose,
+            linear_operand="tangent",
+            kernels=(kernel,),
+        )
 
     tangent: Op = jacobian("_tangent", lambda: backward, backward=False)
     backward: Op = jacobian("_backward", lambda: tangent, backward=True)

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._checks import accumulator_dtype, cast
 from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind, sample_mask
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.mosaic import mosaic_kernel
 from jaxops.ops.softmax import derivative, xla
-from jaxops.ops.softmax.for_fuse import SWAMPING_BIAS, add_bias
+from jaxops.ops.softmax.masked_fill import SWAMPING_BIAS, add_bias
 from jaxops.ops.softmax.rows import along_last_axis, signature_over
 from pallas_kernels.rows import softmax as softmax_kernel
 

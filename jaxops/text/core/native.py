@@ -12,13 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
+from jaxops import _jax_compat
 from jaxops.text.core.arrays import State, on_cpu, once, take
 
 WORD = 32  # Masks are packed in words of this many bits, so their sizes are multiples of it.
-_SPLITS_CONCURRENT_LOOPS = jax.__version_info__ >= (0, 12, 2)
 _LOOP_BODIES = {"while": "body_jaxpr", "scan": "jaxpr"}  # The parameter of each primitive.
 
 
@@ -39,14 +38,8 @@ def native_loop(count: int, body: Callable[[jax.Array, State], State], state: St
         mixed = sum(each.ravel()[0].astype(jnp.int32) for each in operands)
         return jax.core.eval_jaxpr(loop.jaxpr, operands, ((mixed | 1) & 1) - 1)
 
-    results = _small_call(kernel, lax.optimization_barrier(list(loop.consts)))
+    results = _jax_compat.as_one_cpu_kernel(kernel, lax.optimization_barrier(list(loop.consts)))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-def _small_call(function: Callable[..., list[jax.Array]], *operands: Any) -> list[jax.Array]:
-    """Call `function` with the mark that asks XLA:CPU to compile it to one kernel."""
-    results = jax.jit(function)(*operands)
-    return set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
 
 
 def with_whole_loops(function: Callable[[], State]) -> State:
@@ -57,7 +50,7 @@ def with_whole_loops(function: Callable[[], State]) -> State:
     table. It does not apply that rule to the top level of a marked call, and the call then counts
     as a single kernel. So each such body and branch becomes a marked call, which LLVM inlines.
     """
-    if not (on_cpu() and _SPLITS_CONCURRENT_LOOPS):
+    if not (on_cpu() and _jax_compat.splits_concurrent_loops()):
         return function()
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
     results = jaxpr_as_fun(_mark_bodies(program, in_loop=False))()
@@ -99,7 +92,7 @@ def _as_small_call(body: ClosedJaxpr) -> ClosedJaxpr:
     compute = jaxpr_as_fun(ClosedJaxpr(body.jaxpr.replace(outvars=computed), body.consts))
 
     def call(*operands: jax.Array) -> list[Any]:
-        results = _small_call(compute, *operands)
+        results = _jax_compat.as_one_cpu_kernel(compute, *operands)
         values = dict(zip([*inputs, *computed], [*operands, *results], strict=True))
         return [each.val if isinstance(each, Literal) else values[each] for each in outputs]
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops import _jax_compat
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.native import with_whole_loops
 from jaxops.text.core.scans import compact, positions_of
@@ -24,12 +25,6 @@ _USUAL_SIZE = {"cpu": 1 << 19, "other": 1 << 24}
 # entries, and the host fetches only those in use.
 _SLICE = 1 << 21
 _FEEDERS = 4  # Threads that pack an accelerator's next chunks and unpack its last.
-# Each core has a chunk of its own, so an op that is spread over all of them only waits.
-_ONE_CORE = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_experimental_ynn_fusion_type": "",
-}
 
 HostFields = dict[str, np.ndarray]
 
@@ -90,18 +85,10 @@ def _fetch(slices: list[jax.Array], count: int) -> np.ndarray:
     return field
 
 
-def _if_accepted(options: dict[str, Any]) -> dict[str, Any]:
-    """XLA's options come and go, and results never need these."""
-    try:
-        jax.jit(lambda: None, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
-
-
 @functools.cache
 def _program(platform: str) -> Callable[..., Any]:
-    options = _if_accepted(_ONE_CORE) if platform == "cpu" else {}
+    # Each core has a chunk of its own, so an op that is spread over all of them only waits.
+    options = _jax_compat.single_core_options() if platform == "cpu" else {}
     static = "platform", "split_special_tokens", "offsets"
     return jax.jit(_tokenize_chunk, static_argnames=static, compiler_options=options)
 

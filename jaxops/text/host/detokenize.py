@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxops.batching.ragged import run_indices
-from jaxops.text.batch import as_list
 from jaxops.text.decode import known_ids
+from jaxops.text.host.strings import as_list
 from jaxops.text.stages.decoders.tables import DecoderTables, are_shown
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 

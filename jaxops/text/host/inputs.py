@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxops.batching.ragged import run_indices
-from jaxops.text.batch import as_list, to_utf8
 from jaxops.text.host.assembly import Column
 from jaxops.text.host.chunks import Tokenized
 from jaxops.text.host.copying import runs
+from jaxops.text.host.strings import as_list, to_utf8
 
 
 @dataclasses.dataclass(frozen=True)

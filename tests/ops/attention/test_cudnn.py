@@ -12,6 +12,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
+from jaxops import _jax_compat
 from jaxops.dispatch import Call, lowering
 from jaxops.dispatch.autotuning import cache, choice, trial
 from jaxops.dispatch.autotuning.markers import Markers
@@ -47,7 +48,7 @@ def assert_cudnn_is_right(keywords, dtype):
 @pytest.fixture
 def cudnn_is_installed(monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "_library_version", lambda: 91000)
+    monkeypatch.setattr(_jax_compat, "cudnn_version", lambda: 91000)
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def test_with_nothing_timed_the_default_makes_the_calls_of_jax_nn(
 
 
 def test_without_cudnn_the_default_is_xla_and_the_name_is_an_error(lower_for_an_a100, monkeypatch):
-    monkeypatch.setattr(cudnn, "_library_version", lambda: None)
+    monkeypatch.setattr(_jax_compat, "cudnn_version", lambda: None)
     assert not cudnn_calls(lower_for_an_a100(lambda arrays: jaxops.attention(**arrays), ARRAYS))
     with pytest.raises(NotImplementedError, match="cuDNN is not installed"):
         lower_for_an_a100(lambda arrays: jaxops.attention(**arrays, implementation="cudnn"), ARRAYS)

@@ -5,23 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.text.core.struct import struct
 from jaxops.text.layout import check_integer
-
-
-@struct
-class TextBatch:
-    """UTF-8 text in rows of equal width. A pytree.
-
-    Attributes:
-        data: uint8 `[..., width]`. What follows a row's text is ignored.
-        lengths: int32 `[...]`: the bytes of text in each row.
-        truncated: bool `[...]`, from `decode`: the row's text was longer than `width`.
-    """
-
-    data: Any
-    lengths: Any
-    truncated: Any = None
+from jaxops.text.types import TextBatch
 
 
 def as_list(items: Any, name: str, of: str) -> list[Any]:
