@@ -19,7 +19,7 @@ not modelled raises `Unsupported` when a thread reaches it.
 | `scheduler` | branches, and the order in which warpgroups run |
 | `host_code`, `capture` | from a JAX function to each kernel's PTX and launch |
 
-docs/kernels.md lists what this does not model. Emulated code has not run on a GPU.
+docs/contributing/kernels.md lists what this does not model. Emulated code has not run on a GPU.
 """
 
 from tests.emulator.capture import Emulation, emulate
