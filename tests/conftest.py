@@ -26,22 +26,20 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-_TINY = {
-    "attention",
-    "cli",
-    "devices",
-    "dispatch",
-    "fusion",
-    "ops",
-    "test_generate.py",
-    "test_train.py",
-}
+_TINY = {"cli", "devices", "dispatch", "fusion", "ops", "test_generate.py", "test_train.py"}
 
 
 @pytest.fixture(autouse=True)
 def _quick_compiles(request):
-    """Tests that compile many tiny programs spend their time in LLVM's optimiser, so skip it."""
-    is_tiny = "one_jax" in request.keywords or not _TINY.isdisjoint(request.path.parts[-2:])
+    """Tests that compile many tiny programs spend their time in LLVM's optimiser, so skip it.
+
+    Users have it on, so each area marks some of its tests `optimized`.
+    """
+    parts = request.path.relative_to(Path(__file__).parent).parts
+    is_tiny = "one_jax" in request.keywords or not _TINY.isdisjoint(parts)
     for_gpu = absent_gpu.needs_cross_compiler.mark in request.node.iter_markers()
-    quick = is_tiny and not for_gpu and jax.default_backend() == "cpu"
+    optimized = request.node.get_closest_marker("optimized") is not None
+    if optimized and jax.config.values["jax_disable_most_optimizations"]:
+        jax.clear_caches()  # The setting is not part of their keys.
+    quick = is_tiny and not (optimized or for_gpu) and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", quick)
