@@ -13,12 +13,14 @@ from benchmarks.card import __main__ as card
 from benchmarks.card import plan, record, tables, text
 from benchmarks.card.plan import Plan
 from benchmarks.card.record import Record
-from jaxops.cli.check import cases, kernels
-from jaxops.cli.check.cases import CASES
+from jaxops.cli.check import kernels
+from jaxops.cli.check.command import CASES
 from jaxops.cli.check.kernels import KernelTask
 from jaxops.cli.check.machine import Machine
 from jaxops.cli.check.runner import TIMING, Outcome
 from jaxops.dispatch.autotuning.timing import Workload
+from jaxops.ops.attention import cases as attention_cases
+from jaxops.ops.linear import cases as linear_cases
 from tests import absent_gpu
 from tests.cli.fake_tasks import FakeTask
 from tests.cli.test_check import tables as read_tables
@@ -40,7 +42,7 @@ def test_the_plan_is_in_order_of_value_and_a_rehearsal_has_all_of_it():
     assert set(CASES) < set(order)
     firsts = "softmax", "layer_norm_linear", "tokenizer BPE", "attention", "softmax_backward"
     assert [each for each in order if each in firsts] == list(firsts)
-    assert order[-1] == "default"
+    assert order.index("default") > max(map(order.index, plan.TIMED))
 
     def kinds(tasks):
         return {(task.key[0], type(task)) for task in tasks if task.is_timed}
@@ -89,7 +91,7 @@ def test_small_products_are_timed_in_chains_on_cold_weights(monkeypatch):
         return dict.fromkeys(programs, 1.0)
 
     monkeypatch.setattr(Workload, "seconds", record_weights)
-    case = cases.product("linear", 3, 72, 40)
+    case = linear_cases.case("linear", 3, 72, 40)
     task = plan.BoundedTask("linear", case, "bfloat16", is_timed=True)
     outcome = task.time([])
     assert (task.links, task.check("xla").status) == (8, "ok")
@@ -98,8 +100,8 @@ def test_small_products_are_timed_in_chains_on_cold_weights(monkeypatch):
 
 
 def test_the_operations_of_attention():
-    assert cases.attention("attention", 2, 8, 8, 3, 2, 16, is_causal=False).operations == 49152
-    assert cases.attention("attention_backward", 1, 3, 5, 1, 1, 8).operations == 5 * 2 * 12 * 8
+    assert attention_cases.case("attention", 2, 8, 8, 3, 2, 16, is_causal=False).flops == 49152
+    assert attention_cases.case("attention_backward", 1, 3, 5, 1, 1, 8).flops == 5 * 2 * 12 * 8
 
 
 def test_the_default_is_checked_and_timed():

@@ -8,11 +8,15 @@ import jax
 
 import jaxops
 from benchmarks.card.text import TokenizerTask
-from jaxops.cli.check import cases
-from jaxops.cli.check.cases import CASES, Case
+from jaxops.cli.check.command import CASES
 from jaxops.cli.check.kernels import XLA, Function, KernelTask
 from jaxops.cli.check.runner import Outcome, Task
 from jaxops.dispatch import Results, bind
+from jaxops.ops.attention import cases as attention_cases
+from jaxops.ops.check_case import CheckCase
+from jaxops.ops.linear import cases as linear_cases
+from jaxops.ops.norm import cases as norm_cases
+from jaxops.ops.softmax import cases as softmax_cases
 
 COPY, PRODUCT, DEFAULT, TOKENIZER = "copy", "bare product", "default", "tokenizer"
 
@@ -28,20 +32,25 @@ PARTS = {
     ),
     DEFAULT: (DEFAULT,),
 }
+# A kernel that has no part above is checked and timed last, on its cases from `jaxops check`.
+PARTS |= {name: (name,) for name in CASES if not any(name in part for part in PARTS.values())}
 NAMES = list(dict.fromkeys(name for part, kernels in PARTS.items() for name in (part, *kernels)))
 
 
-def _rows(op: str, columns: int) -> Case:
+def _rows(op: str, columns: int) -> CheckCase:
     """256 MiB in half precision, which is five times an H100's L2 cache."""
-    return replace(cases.rows(op, columns, elements=2**27), sampled={"m": 64})
+    case = norm_cases.case if "norm" in op else softmax_cases.case
+    return replace(case(op, columns, elements=2**27), sampled={"m": 64})
 
 
-def _product(op: str, m: int, k: int, n: int) -> Case:
-    return replace(cases.product(op, m, k, n), sampled={"m": 256})
+def _product(op: str, m: int, k: int, n: int) -> CheckCase:
+    return replace(linear_cases.case(op, m, k, n), sampled={"m": 256})
 
 
-def _attention(op: str, batch: int, tokens: int, heads: int, size: int, is_causal: bool) -> Case:
-    case = cases.attention(op, batch, tokens, tokens, heads, 1, size, is_causal=is_causal)
+def _attention(
+    op: str, batch: int, tokens: int, heads: int, size: int, is_causal: bool
+) -> CheckCase:
+    case = attention_cases.case(op, batch, tokens, tokens, heads, 1, size, is_causal=is_causal)
     return replace(case, sampled={"b": 1, "h": 1})
 
 
@@ -92,15 +101,15 @@ class BoundedTask(KernelTask):
             named = self.call.named(operands)
             return (named["x"] @ named["weight"],)
 
-        if "weight" in self.case.operands:
+        if {"x", "weight"} <= self.case.operands.keys():
             return super().baselines() | {PRODUCT: product}
-        return super().baselines() | ({} if self.case.operations else {COPY: copy})
+        return super().baselines() | ({} if self.case.flops else {COPY: copy})
 
     def time(self, names: Sequence[str]) -> Outcome:
         outcome, first = super().time(names), self.types[0]
         work = {
             "first": next(iter(self.functions)),  # Which "pallas" takes when nothing is tuned.
-            "operations": self.case.operations,
+            "operations": self.case.flops,
             "copied_bytes": 2 * first.size * first.dtype.itemsize,
         }
         return replace(outcome, figures=outcome.figures | work)
@@ -153,7 +162,7 @@ class Plan:
         return list({task.key: task for each in kernels for task in self._tasks_of(each)}.values())
 
     def _tasks_of(self, kernel: str) -> Iterator[Task]:
-        def task(kind: Callable[..., Task], case: Case, is_timed: bool) -> Task:
+        def task(kind: Callable[..., Task], case: CheckCase, is_timed: bool) -> Task:
             case = case.shrunk() if self.is_rehearsal else case
             return kind(kernel, case, self.dtype, self.is_rehearsal, is_timed)
 
@@ -162,6 +171,8 @@ class Plan:
                 yield TokenizerTask(source, self.texts, self.is_rehearsal)
         elif kernel == DEFAULT:
             yield from (task(DefaultTask, case, True) for case in AUTOTUNED)
+        elif kernel not in TIMED:
+            yield from (task(BoundedTask, case, True) for case in CASES[kernel])
         else:
             yield from (task(KernelTask, case, False) for case in CASES[kernel])
             yield from (task(BoundedTask, case, True) for case in TIMED[kernel])

@@ -16,7 +16,7 @@ import jaxops
 import pallas_kernels
 from jaxops import cli
 from jaxops.cli.check import command
-from jaxops.cli.check.cases import CASES
+from jaxops.cli.check.command import CASES
 from jaxops.cli.check.kernels import XLA, KernelTask
 from jaxops.cli.check.machine import Machine
 from jaxops.devices import nvidia

@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Mapping
 
-from jaxops.cli.check.cases import CASES
 from jaxops.cli.check.kernels import XLA, KernelTask
 from jaxops.cli.check.machine import UnusableMachine, find_machine, software
 from jaxops.cli.check.runner import LISTING, TIMING, Outcome, Runner, Step
+from jaxops.ops.check_case import all_cases
 
 SUMMARY = "Run each kernel on this machine's GPU, against float64 and against XLA's time."
+
+CASES = all_cases()
 
 _CHECKS = {"kernel": 20, "case": 28, "result": 8, "error": 7, "candidate and note": 0}
 _TIMES = {"kernel": 20, "case": 28, "us": 9, "XLA us": 9, "candidate": 0}

@@ -13,7 +13,6 @@ from jax.extend.core import jaxprs_in_params
 
 import jaxops
 from jaxops import _jax_compat
-from jaxops.cli.check.cases import Arrays, Case
 from jaxops.cli.check.runner import Outcome
 from jaxops.dispatch import Call, Kernel, Results
 from jaxops.dispatch.autotuning.accuracy import relative_error
@@ -21,13 +20,14 @@ from jaxops.dispatch.autotuning.choice import Declined
 from jaxops.dispatch.autotuning.timing import MOST_LINKS, Workload
 from jaxops.dispatch.call import shape_of
 from jaxops.dispatch.interpreter import interpreted
+from jaxops.ops.check_case import Arrays, CheckCase
 
 XLA = "xla"
 
 # A few roundings, and less than 3%. Products of float32 are taken in tf32, which rounds as float16.
 _TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4}
 # A call with less to move and to multiply takes under 0.1 ms on an H100, and is timed in a chain.
-_SHORT_BYTES, _SHORT_OPERATIONS = 300e6, 6e10
+_SHORT_BYTES, _SHORT_FLOPS = 300e6, 6e10
 _ROUNDS = 15
 
 Function = Callable[..., Results]
@@ -43,7 +43,7 @@ class KernelTask:
     """
 
     kernel: str
-    case: Case
+    case: CheckCase
     dtype: str
     interpret: bool = False
     is_timed: bool = False
@@ -71,12 +71,12 @@ class KernelTask:
     @property
     def links(self) -> int:
         """The calls in a program. A timing could tell, but programs are compiled before any."""
-        is_short = self.bytes < _SHORT_BYTES and self.case.operations < _SHORT_OPERATIONS
+        is_short = self.bytes < _SHORT_BYTES and self.case.flops < _SHORT_FLOPS
         return MOST_LINKS if self.is_timed and is_short and not self.interpret else 1
 
     @property
     def tolerance(self) -> float:
-        is_tf32 = self.dtype == "float32" and self.case.operations > 0
+        is_tf32 = self.dtype == "float32" and self.case.flops > 0
         return _TOLERANCE["float16" if is_tf32 else self.dtype]
 
     @functools.cached_property
