@@ -43,16 +43,16 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
     ours = whole(jaxops.attention)
     compiled, compile_seconds = compile_timed(ours, *arguments)
     plain, _ = compile_timed(whole(jax.nn.dot_product_attention), *arguments)
-    rivals = {
+    contenders = {
         "jaxops": functools.partial(compiled, *arguments),
         "jax.nn": functools.partial(plain, *arguments),
     }
     if jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
-        rivals["PyTorch"] = _pytorch(arrays, is_causal, gradients)
-    for name in rivals.keys() - {"jaxops"}:
-        _check_agreement(f"{name} at {shape}", rivals["jaxops"](), rivals[name](), tokens)
+        contenders["PyTorch"] = _pytorch(arrays, is_causal, gradients)
+    for name in contenders.keys() - {"jaxops"}:
+        _check_agreement(f"{name} at {shape}", contenders["jaxops"](), contenders[name](), tokens)
     rounds = next((count for longest, count in _ROUNDS.items() if tokens <= longest), 5)
-    seconds = time_interleaved(rivals, rounds)
+    seconds = time_interleaved(contenders, rounds)
 
     operations = attention_operations(shape, is_causal, gradients)
     implementations = (group.implementation for group in jaxops.explain(ours, *arguments).groups)

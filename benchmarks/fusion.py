@@ -57,10 +57,12 @@ def _block(apply: Any, params: Any, x: jax.Array, gradients: bool) -> dict[str, 
 
     functions = {"Flax": whole(apply), "fused": whole(jaxops.fuse(apply))}
     compiled = {name: compile_timed(each, params, x)[0] for name, each in functions.items()}
-    rivals = {name: functools.partial(each, params, x) for name, each in compiled.items()}
+    contenders = {name: functools.partial(each, params, x) for name, each in compiled.items()}
     # Of the gradients, that of `x` has been through every op.
-    check_equal("the block", *([jax.tree.leaves(rival())[-1]] for rival in rivals.values()))
-    seconds = time_interleaved(rivals, rounds=3 if gradients else 7)
+    check_equal(
+        "the block", *([jax.tree.leaves(contender())[-1]] for contender in contenders.values())
+    )
+    seconds = time_interleaved(contenders, rounds=3 if gradients else 7)
     memory = {name: each.memory_analysis().temp_size_in_bytes for name, each in compiled.items()}
     return {
         "case": f"block of {'x'.join(map(str, x.shape))}, {'gradient' if gradients else 'forward'}",

@@ -1,4 +1,4 @@
-"""Each op against the form that one would write with `jax.nn` and `jax.numpy`."""
+"""Each op against what one would write with `jax.nn` and `jax.numpy`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jaxops
 from benchmarks.timing import compile_timed, time_on_device
 
-# Of the whole array's norm. The plain forms round every intermediate, which the ops do not.
+# Of the whole array's norm. The plain versions round every intermediate, which the ops do not.
 _TOLERANCE = {"float32": 2e-3, "bfloat16": 3e-2, "float16": 5e-3}
 
 

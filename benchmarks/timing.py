@@ -1,4 +1,4 @@
-"""Timing rivals fairly, and printing the results."""
+"""Timing contenders fairly, and printing the results."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxops.dispatch.autotuning.timing import chained, links_for
+from jaxops.dispatch.autotuning.timing import chain_length_for, chained
 
 _BURST_SECONDS = 0.01  # Calls are queued for about this long, so one wait is spread over many.
 
@@ -21,26 +21,30 @@ def compile_timed(function: Callable[..., Any], *args: Any) -> tuple[Callable[..
     return compiled, time.perf_counter() - start
 
 
-def time_interleaved(rivals: Mapping[str, Callable[[], Any]], rounds: int = 15) -> dict[str, float]:
-    """The median seconds of one call of each rival.
+def time_interleaved(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int = 15
+) -> dict[str, float]:
+    """The median seconds of one call of each contender.
 
-    Rivals take turns, in an order that flips each round, so that drift in the machine's speed and
+    They take turns, in an order that flips each round, so that drift in the machine's speed and
     whatever one leaves in the caches fall on all alike.
     """
 
-    def burst(rival: Callable[[], Any], calls: int) -> float:
+    def burst(contender: Callable[[], Any], calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls - 1):
-            rival()
-        jax.block_until_ready(rival())
+            contender()
+        jax.block_until_ready(contender())
         return (time.perf_counter() - start) / calls
 
-    quickest = min(burst(rival, 1) for rival in rivals.values() for _ in range(2))  # Warms up, too.
+    quickest = min(
+        burst(contender, 1) for contender in contenders.values() for _ in range(2)
+    )  # Warms up, too.
     calls = math.ceil(_BURST_SECONDS / quickest)
-    times: dict[str, list[float]] = {name: [] for name in rivals}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
-        for name in list(rivals)[:: -1 if turn % 2 else 1]:
-            times[name].append(burst(rivals[name], calls))
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            times[name].append(burst(contenders[name], calls))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
@@ -48,14 +52,18 @@ def time_on_device(
     functions: Mapping[str, Callable[..., Any]], arrays: Sequence[Any], rounds: int = 15
 ) -> dict[str, float]:
     """`time_interleaved` under `jit`. Short calls on an accelerator go several to a program."""
-    links = links_for(jax.jit(next(iter(functions.values()))), arrays, jax.devices()[0])
-    rivals = {
-        name: functools.partial(jax.jit(chained(each)), *[arrays] * links)
-        if links > 1
+    chain_length = chain_length_for(
+        jax.jit(next(iter(functions.values()))), arrays, jax.devices()[0]
+    )
+    contenders = {
+        name: functools.partial(jax.jit(chained(each)), *[arrays] * chain_length)
+        if chain_length > 1
         else functools.partial(jax.jit(each), *arrays)
         for name, each in functions.items()
     }
-    return {name: each / links for name, each in time_interleaved(rivals, rounds).items()}
+    return {
+        name: each / chain_length for name, each in time_interleaved(contenders, rounds).items()
+    }
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:

@@ -1,17 +1,18 @@
-"""The one place that picks an implementation, measures, caches and partitions. Not public API.
+"""Ops as JAX primitives: choosing an implementation, autotuning and sharding. Not public API.
 
 An op describes itself as an `Op` and calls `bind`; the rest happens when it is lowered.
 """
 
 from jaxops.dispatch.autotuning.accuracy import sample_mask
 from jaxops.dispatch.call import Call
-from jaxops.dispatch.implementation import requested, use_implementation
+from jaxops.dispatch.implementation import Implementation, requested, use_implementation
 from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
 from jaxops.dispatch.primitive import bind, result_types
 from jaxops.dispatch.sharding import align, align_labelled, broadcast_alike, vary_alike, vary_over
 
 __all__ = [
     "Call",
+    "Implementation",
     "Kernel",
     "Op",
     "Operands",

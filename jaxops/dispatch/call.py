@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
+from jaxops.dispatch.op import ArrayType, Kernel, Op, Operands, Results, Signature
 
 Labels = tuple[str | None, ...]
 # The labels that `Call.labels` makes up. The space keeps them apart from those of any signature.
@@ -76,19 +76,21 @@ class Call:
         row_rank = operands[0].ndim - len(vmap_labels(first)) - len(signature.of(first)) + 1
         rows = [f"{_ROW}{axis}" for axis in range(row_rank)]
 
-        def spelled_out(labels: list[str]) -> list[str]:
+        def with_row_axes(labels: list[str]) -> list[str]:
             return rows + labels[1:] if labels[0] == "..." else labels
 
         of_operands: list[Labels] = []
         for name, operand in self.named(operands).items():
-            labels = vmap_labels(name) + spelled_out(signature.of(name))
+            labels = vmap_labels(name) + with_row_axes(signature.of(name))
             sized = zip(labels, operand.shape, strict=True)
             of_operands.append(tuple(None if size == 1 else label for label, size in sized))
 
         known = {label for labels in of_operands for label in labels}
         vmaps = [f"{_VMAP}{depth}" for depth in range(len(self.mapped))]
         of_results: list[Labels] = [
-            tuple(label if label in known else None for label in vmaps + spelled_out(text.split()))
+            tuple(
+                label if label in known else None for label in vmaps + with_row_axes(text.split())
+            )
             for text in signature.results
         ]
         return of_operands, of_results
@@ -110,11 +112,15 @@ class Call:
         launch = functools.partial(kernel.run, config=config, interpret=interpret)
         return functools.partial(self._launch, kernel, launch)
 
-    def why_unsupported(self, kernel: Kernel, device: Any, types: Sequence[Any]) -> str | None:
+    def why_unsupported(
+        self, kernel: Kernel, device: jax.Device | None, types: Sequence[ArrayType]
+    ) -> str | None:
         args, kwargs = self._launch_arguments(kernel, types)
         return kernel.why_unsupported(device, *args, **kwargs)
 
-    def candidates(self, kernel: Kernel, device: Any, types: Sequence[Any]) -> Sequence[Any]:
+    def candidates(
+        self, kernel: Kernel, device: jax.Device | None, types: Sequence[ArrayType]
+    ) -> Sequence[Any]:
         args, kwargs = self._launch_arguments(kernel, types)
         return kernel.candidates(device, *args, **kwargs)
 
@@ -139,7 +145,7 @@ class Call:
             {name: named[name] for name in self.mapped[0]},
         )
 
-    def _launch_arguments(self, kernel: Kernel, types: Sequence[Any]) -> Any:
+    def _launch_arguments(self, kernel: Kernel, types: Sequence[ArrayType]) -> Any:
         """The `(args, kwargs)` that `kernel` would be launched with, as shapes and dtypes."""
 
         def describe(value: Any) -> Any:
@@ -156,7 +162,7 @@ class Call:
 
 
 class _Launched(Exception):
-    """Ends the trace of an adapter at its launch, whose results nobody can make up."""
+    """Stops the trace of an adapter at its launch, since only the launch's arguments are wanted."""
 
 
 def is_row(label: str | None) -> bool:
@@ -169,7 +175,7 @@ def shape_of(value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, value.dtype)
 
 
-def describe_types(names: Sequence[str], types: Sequence[Any]) -> str:
+def describe_types(names: Sequence[str], types: Sequence[ArrayType]) -> str:
     """Such as `x: float32[8,128], where: bool[1,128]`."""
     return ", ".join(
         f"{name}: {value.dtype.name}[{','.join(map(str, value.shape))}]"

@@ -1,17 +1,19 @@
 """Which implementation the caller asked for."""
 
 from contextlib import AbstractContextManager
+from typing import Literal, get_args
 
 import jax
 
+from jaxops import _checks
 from jaxops.dispatch.op import Op
 
-_NAMES = ("xla", "pallas", "interpret", "cudnn")
+Implementation = Literal["xla", "pallas", "interpret", "cudnn"]
 
 _default = jax.make_user_context(None)
 
 
-def use_implementation(name: str | None) -> AbstractContextManager[None]:
+def use_implementation(name: Implementation | None) -> AbstractContextManager[None]:
     """Set the default `implementation` of every op that is traced within a `with` block.
 
     The setting is part of the `jit` cache key, so a jitted function is traced again under it. An
@@ -21,11 +23,9 @@ def use_implementation(name: str | None) -> AbstractContextManager[None]:
     Args:
         name: "xla", "pallas", "interpret", "cudnn", or None for the fastest.
     """
-    if name is not None and name not in _NAMES:
-        raise ValueError(
-            f"use_implementation: `name` is {name!r}, but must be None or one of {_NAMES}."
-        )
-    return _default(name)
+    return _default(
+        _checks.choice("use_implementation", "name", name, (None, *get_args(Implementation)))
+    )
 
 
 def requested(op: Op, implementation: str | None) -> str | None:
@@ -35,11 +35,6 @@ def requested(op: Op, implementation: str | None) -> str | None:
     """
     if implementation is None:
         return _default.value
-    if implementation != "xla" and op.kernel_for(implementation) is None:
-        rivals = (*(kernel.name for kernel in op.kernels), "interpret")
-        known = ("xla", *(name for name in rivals if op.kernel_for(name)))
-        raise ValueError(
-            f"{op.name}: `implementation` is {implementation!r}, "
-            f"but must be None or one of {known}."
-        )
-    return implementation
+    kernels = (*(kernel.name for kernel in op.kernels), "interpret")
+    choices = (None, "xla", *filter(op.kernel_for, kernels))
+    return _checks.choice(op.name, "implementation", implementation, choices)

@@ -19,7 +19,7 @@ from jaxops.dispatch.autotuning import cache, hosts
 from jaxops.dispatch.autotuning.choice import Choice, Target, choose
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.interpreter import interpreted
-from jaxops.dispatch.op import Results
+from jaxops.dispatch.op import ArrayType, Results
 from jaxops.dispatch.partition import Placement
 
 
@@ -28,7 +28,7 @@ class Decision:
     """A choice, and what it was made for. On automatic mesh axes, `types` are a shard's."""
 
     call: Call
-    types: tuple[Any, ...]
+    types: tuple[ArrayType, ...]
     target: Target
     choice: Choice
 
@@ -65,7 +65,7 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence
     target, log, global_types = _target_of(ctx, call), _log.get(), tuple(ctx.avals_in)
     is_tuning = log is not None and log.tuning
 
-    def decide(types: Sequence[Any], target: Target) -> Choice | None:
+    def decide(types: Sequence[ArrayType], target: Target) -> Choice | None:
         # `tune` needs the shards even where, until it has run, the hosts could take only XLA.
         target_now = replace(target, spans_hosts=False) if is_tuning else target
         choice = choose(call, types, target_now, measure=not is_tuning)
@@ -75,7 +75,9 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence
                 decisions.append(Decision(call, tuple(types), target, choice))
         return choice
 
-    def for_shard(shards: Sequence[Any], splits_reduction: bool) -> Callable[..., Results] | None:
+    def for_shard(
+        shards: Sequence[ArrayType], splits_reduction: bool
+    ) -> Callable[..., Results] | None:
         known = replace(target, placement=Placement.LOCAL, splits_reduction=splits_reduction)
         choice = decide(shards, known)
         if log is not None or choice is None or choice.kernel is None:

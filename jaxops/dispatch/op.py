@@ -13,6 +13,8 @@ import jax
 
 Operands = dict[str, jax.Array]
 Results = tuple[jax.Array, ...]
+# A shape and a dtype: a `jax.ShapeDtypeStruct`, or JAX's abstract value, which has a sharding too.
+ArrayType = Any
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,12 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A rival to an op's XLA form.
+    """An implementation of an op other than XLA's, such as a Pallas kernel or a library call.
 
     Attributes:
         name: the `implementation` that asks for it.
         platform: where it runs, as JAX names platforms when lowering: "cuda", "cpu".
-        version: part of the key of a cached trial.
+        version: part of the autotuning cache's key.
         adapt: `(launch, options, **operands) -> results`. Calls `launch` once, with the operands in
             the kernel's own terms. The three functions below receive the arguments of that call.
         why_unsupported: `(device, *arguments) -> reason or None`, from shapes and dtypes alone.
@@ -64,9 +66,9 @@ class Kernel:
         candidates: `(device, *arguments) -> configurations`, best guess first, each with a stable
             `repr`.
         run: `(*arguments, config, interpret) -> what adapt expects of launch`.
-        library_version: `() -> version` of the library that it calls, if any. It is part of the key
-            of a cached trial too.
-        trusted: whether the default may take it where no trial can run. That suits a vendor's
+        library_version: `() -> version` of the library that it calls, if any. It is part of the
+            cache's key too.
+        trusted: whether the default may take it where nothing can be timed. That suits a vendor's
             library, which is known to be right and fast.
     """
 
@@ -95,19 +97,19 @@ class Op:
         xla: `(options, **operands) -> results`, in plain JAX. It defines the results' types, and it
             is what a kernel must agree with.
         jvp: `(call, operands, tangents) -> (results, their tangents)`, where `tangents` holds only
-            those that are not zero. It may bind other ops. None differentiates the XLA form.
+            those that are not zero. It may bind other ops. None differentiates `xla`.
         transpose: for an op with one result that is linear in one operand, returns the op that is
             its transpose. That one takes the same options and operands, with the result's cotangent
             in place of the linear operand.
         linear_operand: the name of that operand. By default it is the first in the signature.
         transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
             `(cotangents, *operands, call) -> a cotangent or None for each operand`.
-        kernels: the rivals to the XLA form.
-        sample: `(options, random key, operands) -> operands` for a trial. Floats and booleans come
-            as noise. Integers come as `jax.ShapeDtypeStruct`s, which it must replace: only the op
-            knows which values they can take.
-        compared: `(results) -> what a trial compares`, where that is not the results themselves.
-        tolerance: `(options) -> relative error` that a trial allows, where that is more than the
+        kernels: its other implementations.
+        sample: `(options, random key, operands) -> operands` for autotuning. Floats and booleans
+            arrive as noise. Integers arrive as `jax.ShapeDtypeStruct`s, which it must replace: only
+            the op knows which values they can take.
+        compared: `(results) -> what autotuning compares`, if not the results themselves.
+        tolerance: `(options) -> relative error` that autotuning allows, where that is more than the
             operands' dtypes suggest.
     """
 

@@ -23,7 +23,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from jaxops import _jax_compat
 from jaxops.dispatch.call import Call, Labels, is_row
-from jaxops.dispatch.op import Results
+from jaxops.dispatch.op import ArrayType, Results
 from jaxops.dispatch.sharding import Splits, mesh_of, spec_for, splits_of
 
 
@@ -57,7 +57,7 @@ def _mesh_of(ctx: mlir.LoweringRuleContext) -> Any:
     return mesh_of(ctx.avals_in) if in_context.empty else in_context
 
 
-def splits_a_reduction(call: Call, types: Sequence[Any]) -> bool:
+def splits_a_reduction(call: Call, types: Sequence[ArrayType]) -> bool:
     mesh = mesh_of(types)
     if not mesh.explicit_axes:
         return False
@@ -65,7 +65,7 @@ def splits_a_reduction(call: Call, types: Sequence[Any]) -> bool:
     return any(mesh.shape[axis] > 1 for label in reduced for axis in splits.get(label, ()))
 
 
-def shard_types(call: Call, types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+def shard_types(call: Call, types: Sequence[ArrayType]) -> list[jax.ShapeDtypeStruct]:
     """What one device's kernel receives, as far as the types tell."""
     mesh, splits = mesh_of(types), _kernel_splits(call, types)
 
@@ -77,7 +77,7 @@ def shard_types(call: Call, types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return list(map(shard, types, call.labels(types)[0]))
 
 
-def smallest_shard_types(call: Call, types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+def smallest_shard_types(call: Call, types: Sequence[ArrayType]) -> list[jax.ShapeDtypeStruct]:
     """The operands of one row, which a kernel may support where the whole arrays are too large."""
 
     def one_row(each: Any, labels: Labels) -> jax.ShapeDtypeStruct:
@@ -87,7 +87,7 @@ def smallest_shard_types(call: Call, types: Sequence[Any]) -> list[jax.ShapeDtyp
     return list(map(one_row, types, call.labels(types)[0]))
 
 
-def _kernel_splits(call: Call, types: Sequence[Any]) -> Splits:
+def _kernel_splits(call: Call, types: Sequence[ArrayType]) -> Splits:
     reduced = call.signature.reduced
     return {label: axes for label, axes in splits_of(call, types).items() if label not in reduced}
 
@@ -126,13 +126,13 @@ def over_automatic_shards(
 ) -> Callable[..., Results]:
     """`call` with a kernel that is chosen while compiling, when the shards are known.
 
-    The program holds both a `custom_partitioning` call and the XLA form, and selects between them
-    by a constant that the first returns. XLA then removes the other. So where no kernel is chosen,
-    XLA still partitions and fuses its own form, as if nothing else had been there.
+    The program holds both a `custom_partitioning` call and the XLA implementation, and selects
+    between them by a constant that the first returns. XLA then removes the other. So where no
+    kernel is chosen, XLA partitions and fuses its own code as if nothing else had been there.
 
     Args:
         kernel_for: `(types of a shard, whether a reduction is split) -> the kernel, or None`.
-        call: one that names its kernel gets no XLA form beside it.
+        call: one that names its kernel gets no XLA implementation beside it.
         ctx: from `_jax_compat.with_stand_in_devices`.
         cache_key: goes into the program, where the kernel is not until it has been compiled.
     """
@@ -143,7 +143,7 @@ def over_automatic_shards(
     def used(kernel: Callable[..., Results]) -> Callable[..., Any]:
         return lambda *shards: (kernel(*shards), jnp.array(True))
 
-    def unused(types: Sequence[Any]) -> Callable[..., Any]:
+    def unused(types: Sequence[ArrayType]) -> Callable[..., Any]:
         return lambda *_: (tuple(jnp.zeros(t.shape, t.dtype) for t in types), jnp.array(False))
 
     def shard_types_of(arrays: Any, shardings: Any) -> list[jax.ShapeDtypeStruct]:
@@ -220,7 +220,7 @@ def _shard_type(array: Any, sharding: Sharding, device_count: int) -> jax.ShapeD
     return jax.ShapeDtypeStruct(shape, array.dtype)
 
 
-def _sharding_rule(call: Call, types: Sequence[Any]) -> SdyShardingRule:
+def _sharding_rule(call: Call, types: Sequence[ArrayType]) -> SdyShardingRule:
     """Shardings spread between axes of one label, except along reductions and broadcasts."""
     unrelated = (f"whole{number}" for number in itertools.count())
     whole = (None, *call.signature.reduced)

@@ -65,7 +65,7 @@ def _run_eagerly(*operands: jax.Array, call: Call) -> Results:
 
 
 def _result_types(*types: Any, call: Call) -> Sequence[Any]:
-    """Tracing the XLA form gives shardings and varying axes too, by JAX's own rules."""
+    """Tracing the XLA implementation gives shardings and varying axes too, by JAX's own rules."""
     traced = jax.make_jaxpr(call.xla)(*types)
     return [result.update(weak_type=False) for result in traced.out_avals]
 
@@ -96,12 +96,12 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any
     if not nonzero:  # As when differentiating with respect to a mask alone.
         results = _bind(call, *operands)
         return list(results), [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
-    rule = functools.partial(call.op.jvp or _jvp_of_xla_form, call)
+    rule = functools.partial(call.op.jvp or _jvp_of_xla, call)
     results, result_tangents = call.vmapped(rule, call.named(operands), nonzero)
     return list(results), list(result_tangents)
 
 
-def _jvp_of_xla_form(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
+def _jvp_of_xla(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
     def xla(varied: Operands) -> Results:
         return call.op.xla(call.options, **(operands | varied))
 

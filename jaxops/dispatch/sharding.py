@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.dispatch.call import Call, Labels
-from jaxops.dispatch.op import Op, Operands
+from jaxops.dispatch.op import ArrayType, Op, Operands
 
 Splits = dict[str | None, tuple[str, ...]]  # The mesh axes that split the axes of each label.
 
@@ -21,7 +21,9 @@ def align(op: Op, options: Any, **operands: jax.Array | None) -> dict[str, Any]:
     like the batch (FSDP) is gathered. Inside `shard_map` all come to vary over the same axes.
     """
     call, values = Call.of(op, options, None, operands)
-    if all(jax.typeof(value).sharding.mesh.empty for value in values):  # Spares the labelling.
+    if all(
+        jax.typeof(value).sharding.mesh.empty for value in values
+    ):  # The usual case, made quick.
         return call.named(values)
     aligned = align_labelled(call.named(values), call.labels(values)[0], call.signature.reduced)
     return vary_alike(aligned)
@@ -72,12 +74,14 @@ def vary_over(x: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def splits_of(call: Call, types: Sequence[Any]) -> Splits:
+def splits_of(call: Call, types: Sequence[ArrayType]) -> Splits:
     """How explicit mesh axes split each label, with earlier operands taking precedence."""
     return _splits(types, call.labels(types)[0], call.signature.reduced)
 
 
-def _splits(types: Sequence[Any], of_operands: Sequence[Labels], reduced: Sequence[str]) -> Splits:
+def _splits(
+    types: Sequence[ArrayType], of_operands: Sequence[Labels], reduced: Sequence[str]
+) -> Splits:
     splits: Splits = {}
     for index, (each, labels) in enumerate(zip(types, of_operands, strict=True)):
         for label, mesh_axes in zip(labels, mesh_axes_by_axis(each.sharding.spec), strict=True):
@@ -99,7 +103,7 @@ def mesh_axes_by_axis(spec: PartitionSpec) -> list[tuple[str, ...]]:
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
 
-def mesh_of(types: Sequence[Any]) -> Any:
+def mesh_of(types: Sequence[ArrayType]) -> Any:
     """The mesh of the first operand that has one, or else the mesh in context, maybe empty."""
     meshes = (each.sharding.mesh for each in types if not each.sharding.mesh.empty)
     return next(meshes, jax.sharding.get_abstract_mesh())

@@ -85,7 +85,7 @@ def test_explain_and_tune_report_on_the_shard(monkeypatch):
     compiled(x)
     assert choice(double, x) == (
         "xla",
-        "JAXOPS_TRIALS switches trials off, and none is cached for this call "
+        "JAXOPS_TRIALS switches autotuning off, and nothing is cached for this call "
         "(for a shard of x: float32[4,32])",
     )
     assert "the reduced axis is sharded" in choice(double, sharded(None, "data"))[1]
@@ -103,14 +103,14 @@ def test_equal_calls_that_are_sharded_differently_each_get_their_own_choice():
     function = jax.jit(lambda *arrays: [double(x) for x in arrays])
     np.testing.assert_array_equal(function(*arrays), [2 * X] * 2)
     text = str(jaxops.explain(function, *arrays))
-    assert "rival: fastest in the trial" in text
+    assert "rival: fastest in autotuning" in text
     assert "xla: the reduced axis is sharded" in text
 
 
 def test_a_kernel_that_supports_only_a_shard_is_used():
     double = Contest("quick", why_unsupported=lambda x: "too large" if len(x) > 4 else None)
     assert choice(double, sharded("data"))[0] == "rival"
-    assert choice(double, sharded())[1] == "rival declines: too large"
+    assert choice(double, sharded())[1] == "rival does not support the call: too large"
 
 
 def test_a_call_that_no_kernel_supports_is_not_put_off():

@@ -55,7 +55,7 @@ def assert_the_next_process_skips_it(cache_folder, monkeypatch):
 def test_a_hung_kernel_is_reported_and_the_process_can_exit(cache_folder, monkeypatch):
     done = run_program("threading.Event().wait()")
     assert done.returncode == 0, done.stderr
-    assert "('xla', \"no kernel passed the trial: rival 'bad' did not finish" in done.stdout
+    assert "('xla', \"no kernel passed autotuning: rival 'bad' did not finish" in done.stdout
     assert "the kernel rival 'bad' has not finished" in done.stderr
     assert_the_next_process_skips_it(cache_folder, monkeypatch)
 
@@ -83,7 +83,7 @@ def test_a_trusted_kernel_that_crashed_is_not_trusted_again(monkeypatch):
     monkeypatch.setenv("JAXOPS_TRIALS", "0")
     implementation, reason = choice(Contest("bad", forms={"bad": quick}, trusted=True))
     assert implementation == "xla"
-    assert "hung or crashed in an earlier trial (delete" in reason
+    assert "hung or crashed in earlier autotuning (delete" in reason
 
 
 def test_no_trial_starts_behind_a_hung_kernel_and_one_that_ends_is_forgiven(

@@ -17,7 +17,7 @@ def test_two_processes_agree_after_tune(cache_folder):
     ]
     try:
         first, second = (
-            [line for line in output_of(process).splitlines() if "fastest in the trial" in line]
+            [line for line in output_of(process).splitlines() if "fastest in autotuning" in line]
             for process in processes
         )
     finally:

@@ -21,16 +21,18 @@ def test_a_chain_makes_each_of_its_calls():
 
 
 @pytest.mark.parametrize(
-    ("platform", "seconds", "links"),
-    [("gpu", 2e-5, timing.MOST_LINKS), ("gpu", 1e-3, 1), ("cpu", 2e-5, 1)],
+    ("platform", "seconds", "chain_length"),
+    [("gpu", 2e-5, timing.CHAIN_LENGTH), ("gpu", 1e-3, 1), ("cpu", 2e-5, 1)],
 )
-def test_only_short_calls_on_an_accelerator_are_chained(platform, seconds, links, monkeypatch):
+def test_only_short_calls_on_an_accelerator_are_chained(
+    platform, seconds, chain_length, monkeypatch
+):
     monkeypatch.setattr(timing, "time_in_turns", lambda each, *_: dict.fromkeys(each, seconds))
-    assert timing.links_for(print, [], SimpleNamespace(platform=platform)) == links
+    assert timing.chain_length_for(print, [], SimpleNamespace(platform=platform)) == chain_length
 
 
 def test_a_trial_of_chains_checks_them_and_records_single_calls(monkeypatch):
-    monkeypatch.setattr(timing, "links_for", lambda *_: 4)
+    monkeypatch.setattr(timing, "chain_length_for", lambda *_: 4)
     monkeypatch.setattr(timing, "time_in_turns", lambda each, *_: dict.fromkeys(each, 4.0))
     jaxops.tune(Contest("wrong", "quick"), X)
 
@@ -49,7 +51,7 @@ def addresses_of_calls(platform, monkeypatch, **keywords):
     monkeypatch.setattr(timing, "_COLD_BYTES", 16 << 10)
     operands = jax.device_put([np.ones((2, 16), np.float32), np.eye(16, dtype=np.float32) * 3])
     device = SimpleNamespace(platform=platform)
-    monkeypatch.setattr(timing, "links_for", lambda *_: 4)
+    monkeypatch.setattr(timing, "chain_length_for", lambda *_: 4)
     workload = timing.Workload.of(jax.numpy.matmul, operands, device, weights=[1], **keywords)
     np.testing.assert_array_equal(workload.compile(jax.numpy.matmul)(), np.full((2, 16), 3))
 

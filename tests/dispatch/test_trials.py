@@ -30,9 +30,12 @@ def test_the_fastest_of_those_that_are_right_wins():
     ("contest", "reason"),
     [
         (lambda: Contest("slow", xla=quick), "no kernel was clearly faster"),
-        (lambda: Contest("wrong"), "no kernel passed the trial: rival 'wrong' is off by"),
+        (lambda: Contest("wrong"), "no kernel passed autotuning: rival 'wrong' is off by"),
         (lambda: Contest("broken"), "failed with RuntimeError: ptxas fell over"),
-        (lambda: Contest("quick", why_unsupported=lambda x: "too odd"), "rival declines: too odd"),
+        (
+            lambda: Contest("quick", why_unsupported=lambda x: "too odd"),
+            "rival does not support the call: too odd",
+        ),
         (lambda: Contest("quick", why_unsupported=lambda x: 1 / 0), "ZeroDivisionError"),
     ],
 )
@@ -97,7 +100,7 @@ class TestATrustedKernel:
         monkeypatch.setenv("JAXOPS_TRIALS", "0")
         double = Contest("quick", trusted=True)
         assert choice(double)[0] == "rival"
-        assert "trusted untimed, as JAXOPS_TRIALS" in choice(double)[1]
+        assert "taken without timing, since JAXOPS_TRIALS" in choice(double)[1]
         np.testing.assert_array_equal(double(X), 2 * X)
 
     def test_is_taken_where_a_trial_would_not_fit(self, monkeypatch):
@@ -168,7 +171,7 @@ def test_a_trial_stops_at_its_deadline_and_tune_finishes_it(monkeypatch):
 
     monkeypatch.setenv("JAXOPS_TRIAL_SECONDS", "0.2")
     try:
-        assert choice(double) == ("xla", "no kernel passed the trial: the trial ran out of time")
+        assert choice(double) == ("xla", "no kernel passed autotuning: autotuning ran out of time")
     finally:
         released.set()
     assert jaxops.tune(double, X).groups[0].implementation == "rival"

@@ -14,10 +14,10 @@ from jax.extend.core import jaxprs_in_params
 import jaxops
 from jaxops import _jax_compat
 from jaxops.cli.check.runner import Outcome
-from jaxops.dispatch import Call, Kernel, Results
+from jaxops.dispatch import Call, Implementation, Kernel, Results
 from jaxops.dispatch.autotuning.accuracy import relative_error
 from jaxops.dispatch.autotuning.choice import Declined
-from jaxops.dispatch.autotuning.timing import MOST_LINKS, Workload
+from jaxops.dispatch.autotuning.timing import CHAIN_LENGTH, Workload
 from jaxops.dispatch.call import shape_of
 from jaxops.dispatch.interpreter import interpreted
 from jaxops.ops.check_case import Arrays, CheckCase
@@ -69,10 +69,10 @@ class KernelTask:
         return sum(each.aval.size * each.aval.dtype.itemsize for each in variables)
 
     @property
-    def links(self) -> int:
+    def chain_length(self) -> int:
         """The calls in a program. A timing could tell, but programs are compiled before any."""
         is_short = self.bytes < _SHORT_BYTES and self.case.flops < _SHORT_FLOPS
-        return MOST_LINKS if self.is_timed and is_short and not self.interpret else 1
+        return CHAIN_LENGTH if self.is_timed and is_short and not self.interpret else 1
 
     @property
     def tolerance(self) -> float:
@@ -141,7 +141,7 @@ class KernelTask:
         return float(relative_error(sampled, self._expected))
 
     def _error(self, name: str, measure: Callable[[Results], Any]) -> float:
-        chain = self._compiled[name](*[self.operands] * self.links)
+        chain = self._compiled[name](*[self.operands] * self.chain_length)
         error = float(measure(chain[-1]))
         jax.block_until_ready(_overwritten(chain))
         return error
@@ -154,14 +154,14 @@ class KernelTask:
                 return refusal.reason
         return self.call.why_unsupported(kernel, device, self.types)
 
-    def _trace(self, implementation: str) -> Any:
+    def _trace(self, implementation: Implementation) -> Any:
         with jaxops.use_implementation(implementation):
             trace = jax.make_jaxpr(lambda operands: self.case.function(**operands))
             return trace(self.case.types(self.dtype))
 
     @functools.cached_property
     def _path(self) -> list[tuple[Any, Any]]:
-        traced = self._trace(XLA)
+        traced = self._trace("xla")
         assert not traced.consts
         (path,) = _paths_to(self.case.op, traced.jaxpr)
         return path
@@ -186,7 +186,7 @@ class KernelTask:
         """With cold weights. It gets a function that does nothing, so that it times nothing yet."""
         weights = self.call.weights if self.is_timed else ()
         cold = Workload.of(lambda *_: (), self.operands, get_default_device(), weights=weights)
-        return replace(cold, links=self.links)
+        return replace(cold, chain_length=self.chain_length)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,4 +1,4 @@
-"""How a trial tells a right kernel from a wrong one: sample operands, an error and a tolerance."""
+"""How autotuning detects a wrong kernel: sample operands, a measure of error and a tolerance."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +77,7 @@ def _root_mean_square(x: jax.Array) -> jax.Array:
 def tolerance(call: Call, arrays: Sequence[Any]) -> float:
     """A few roundings in the narrowest dtype, and room for float32 sums in another order.
 
-    In bfloat16 that is 2%. Two right forms of attention's gradient differ by up to 1.5%.
+    In bfloat16 that is 2%. Two correct versions of attention's gradient differ by up to 1.5%.
     """
     floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
     epsilon = max(float(jnp.finfo(dtype).eps) for dtype in floats)

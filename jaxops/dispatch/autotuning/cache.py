@@ -1,4 +1,4 @@
-"""Trials, remembered in memory and on disk so that each runs once.
+"""The autotuning cache: trials, kept in memory and on disk so that each runs once.
 
 A trial is one small JSON file, named by a hash of its key and replaced atomically. Writers then
 need no lock, and whatever cannot be read or written only costs a trial. Only results that will
@@ -37,7 +37,7 @@ class Request:
 
     call: Call
     types: tuple[jax.ShapeDtypeStruct, ...]
-    device: Any
+    device: jax.Device
     candidates: tuple[Candidate, ...]
 
     def __str__(self) -> str:
@@ -105,7 +105,7 @@ def snapshot() -> dict[Path, Trial]:
 def trials_enabled() -> bool:
     value = os.environ.get("JAXOPS_TRIALS", "").strip().lower()
     if value not in ("", "1", "true", "on", "yes", "0", "false", "off", "no"):
-        raise ValueError(f"JAXOPS_TRIALS is {value!r}, but must be 1 (run trials) or 0 (do not).")
+        raise ValueError(f"JAXOPS_TRIALS is {value!r}, but must be 1 (autotune) or 0 (do not).")
     return value in ("", "1", "true", "on", "yes")
 
 
@@ -128,13 +128,13 @@ def _read(path: Path, key: dict[str, Any]) -> Trial | None:
         with path.open("rb") as file:
             stored = json.loads(file.read(_LARGEST_FILE))
         trial = Trial(stored["seconds"], stored["rejections"])
-        if stored["key"] == key and _is_sound(trial):
+        if stored["key"] == key and _is_valid(trial):
             trial.summary().encode()  # It will be printed, which a lone surrogate cannot be.
             return trial
     return None
 
 
-def _is_sound(trial: Trial) -> bool:
+def _is_valid(trial: Trial) -> bool:
     return (
         (type(trial.seconds), type(trial.rejections)) == (dict, dict)
         and all(type(each) is float and 0 < each < math.inf for each in trial.seconds.values())

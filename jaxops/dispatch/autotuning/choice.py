@@ -1,4 +1,4 @@
-"""The one place that picks an implementation."""
+"""Choosing the implementation of a call, from its name or from autotuning."""
 
 import functools
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from jaxops.dispatch.autotuning.cache import Request
 from jaxops.dispatch.autotuning.markers import Markers
 from jaxops.dispatch.autotuning.trial import Candidate, Trial, describe_failure
 from jaxops.dispatch.call import Call, describe_types, shape_of
-from jaxops.dispatch.op import Kernel
+from jaxops.dispatch.op import ArrayType, Kernel
 from jaxops.dispatch.partition import Placement
 
-# A kernel must beat XLA by this factor. Below it the difference is noise, and the XLA form has an
-# advantage that no trial sees: it fuses with its neighbours.
+# A kernel must beat XLA by this factor. Below it the difference is noise, and XLA has an
+# advantage that timing one op does not show: it fuses the op with its neighbours.
 _LEAST_SPEEDUP = 1.03
 
 _EMPTY = "an operand is empty, so there is nothing to launch"
@@ -42,7 +42,7 @@ class Target:
     """
 
     platforms: tuple[str, ...]
-    device: Any
+    device: jax.Device | None
     for_export: bool
     placement: Placement
     splits_reduction: bool
@@ -69,7 +69,7 @@ class Declined(NotImplementedError):
     reason: str
 
 
-def declined(call: Call, types: Sequence[Any], reason: str) -> Declined:
+def declined(call: Call, types: Sequence[ArrayType], reason: str) -> Declined:
     error = Declined(
         f'{call.op.name}: implementation "{call.implementation}" cannot take this call '
         f'({describe_types(call.names, types)}): {reason}. "xla" takes every call.'
@@ -78,7 +78,9 @@ def declined(call: Call, types: Sequence[Any], reason: str) -> Declined:
     return error
 
 
-def choose(call: Call, types: Sequence[Any], target: Target, *, measure: bool) -> Choice | None:
+def choose(
+    call: Call, types: Sequence[ArrayType], target: Target, *, measure: bool
+) -> Choice | None:
     """Pick how to compute `call` on operands of these types. `measure` lets it start a trial.
 
     Returns:
@@ -91,7 +93,7 @@ def choose(call: Call, types: Sequence[Any], target: Target, *, measure: bool) -
     return _default(call, types, target, measure)
 
 
-def request_for(call: Call, types: Sequence[Any], target: Target) -> Request | None:
+def request_for(call: Call, types: Sequence[ArrayType], target: Target) -> Request | None:
     """The trial that would bear on this choice, if one could run."""
     if call.implementation in ("xla", "interpret") or _why_only_xla(call, types, target):
         return None
@@ -100,7 +102,7 @@ def request_for(call: Call, types: Sequence[Any], target: Target) -> Request | N
     return _request(call, _shards(call, types, target), target)[0]
 
 
-def _named(call: Call, kernel: Kernel, types: Sequence[Any], target: Target) -> Choice | None:
+def _named(call: Call, kernel: Kernel, types: Sequence[ArrayType], target: Target) -> Choice | None:
     assert call.implementation is not None
     interpret = call.implementation == "interpret"
     device = None if interpret else target.device
@@ -114,31 +116,33 @@ def _named(call: Call, kernel: Kernel, types: Sequence[Any], target: Target) -> 
     if target.placement is Placement.MIXED:
         raise declined(call, types, _MIXED_AXES)
     shards = _shards(call, types, target)
-    refusal = call.why_unsupported(kernel, device, shards)
+    unsupported = call.why_unsupported(kernel, device, shards)
     if target.placement is Placement.AUTOMATIC and not interpret:
         smallest = partition.smallest_shard_types(call, types)
-        if not (refusal and call.why_unsupported(kernel, device, smallest)):
+        if not (unsupported and call.why_unsupported(kernel, device, smallest)):
             return None
-    if refusal:
-        raise declined(call, shards, refusal)
+    if unsupported:
+        raise declined(call, shards, unsupported)
 
     candidates = [Candidate(kernel, config) for config in call.candidates(kernel, device, shards)]
     request = request_for(call, types, target)
-    trial = request and _trial(request, target, measure=False)  # A name starts no trial.
+    trial = request and _trial(request, target, measure=False)  # A name never autotunes.
     if trial and (best := trial.fastest(candidates)):
-        reason = "asked for by name, in the configuration that a trial found fastest"
+        reason = "asked for by name, in the configuration that autotuning found fastest"
         return Choice(call.implementation, reason, kernel, best.config)
     return Choice(call.implementation, "asked for by name", kernel, candidates[0].config)
 
 
-def _default(call: Call, types: Sequence[Any], target: Target, measure: bool) -> Choice | None:
+def _default(
+    call: Call, types: Sequence[ArrayType], target: Target, measure: bool
+) -> Choice | None:
     if reason := _why_only_xla(call, types, target):
         return Choice("xla", reason)
-    request, refusals = _request(call, _shards(call, types, target), target)
+    request, reasons = _request(call, _shards(call, types, target), target)
     if target.placement is Placement.AUTOMATIC and not request.candidates:
         request = _request(call, partition.smallest_shard_types(call, types), target)[0]
     if not request.candidates:
-        return Choice("xla", "; ".join(refusals))
+        return Choice("xla", "; ".join(reasons))
 
     if target.placement is Placement.AUTOMATIC:
         # Putting off the choice has its costs, so it is done only where a kernel has a chance.
@@ -152,19 +156,19 @@ def _default(call: Call, types: Sequence[Any], target: Target, measure: bool) ->
         return _untimed(request, request.candidates, target, _why_no_trial(target))
     best = trial.fastest(request.candidates)
     if best is None:
-        reason = f"no kernel passed the trial: {trial.summary()}"
+        reason = f"no kernel passed autotuning: {trial.summary()}"
         return _untimed(request, trial.untried(request.candidates), target, reason)
     seconds, xla_seconds = trial.seconds[str(best)], trial.seconds["xla"]
     times = f"{best.kernel.name} took {seconds * 1e6:.1f} us and XLA {xla_seconds * 1e6:.1f} us"
     if seconds * _LEAST_SPEEDUP > xla_seconds:
-        return Choice("xla", f"no kernel was clearly faster in the trial: {times}")
-    return Choice(best.kernel.name, f"fastest in the trial: {times}", best.kernel, best.config)
+        return Choice("xla", f"no kernel was clearly faster in autotuning: {times}")
+    return Choice(best.kernel.name, f"fastest in autotuning: {times}", best.kernel, best.config)
 
 
-def _why_only_xla(call: Call, types: Sequence[Any], target: Target) -> str | None:
+def _why_only_xla(call: Call, types: Sequence[ArrayType], target: Target) -> str | None:
     """Why the default can take no kernel here. Export comes first: its shapes may be symbolic."""
     if target.for_export:
-        return "an export is portable, so it holds XLA forms only"
+        return "an export is portable, so it holds no kernels"
     if not any((kernel.platform,) == target.platforms for kernel in call.op.kernels):
         return f"{call.op.name} has no kernel for {' and '.join(target.platforms)}"
     if _is_empty(types):
@@ -188,10 +192,10 @@ def _trial(request: Request, target: Target, *, measure: bool) -> Trial | None:
 
 def _why_no_trial(target: Target) -> str:
     if not target.has_real_device:
-        return f"there is no real {target.platforms[0]} device here to run a trial on"
+        return f"there is no real {target.platforms[0]} device here to autotune on"
     if target.spans_hosts:
-        return "the hosts of a job must agree, so only `jaxops.tune` on all of them runs a trial"
-    return "JAXOPS_TRIALS switches trials off, and none is cached for this call"
+        return "the hosts of a job must agree, so only `jaxops.tune` on all of them autotunes"
+    return "JAXOPS_TRIALS switches autotuning off, and nothing is cached for this call"
 
 
 def _untimed(
@@ -208,7 +212,9 @@ def _untimed(
             reason += f"; {candidate} {why_not}"
         else:
             kernel = candidate.kernel
-            return Choice(kernel.name, f"trusted untimed, as {reason}", kernel, candidate.config)
+            return Choice(
+                kernel.name, f"taken without timing, since {reason}", kernel, candidate.config
+            )
     return Choice("xla", reason)
 
 
@@ -227,33 +233,33 @@ def _why_not_compiling(request: Request, candidate: Candidate, x64: bool) -> str
     return describe_failure(error) if isinstance(error, Exception) else None
 
 
-def _request(call: Call, shards: Sequence[Any], target: Target) -> tuple[Request, list[str]]:
+def _request(call: Call, shards: Sequence[ArrayType], target: Target) -> tuple[Request, list[str]]:
     """Each configuration of each kernel that takes the call, and why the other kernels do not.
 
     Trusted kernels come first, so that a trial which runs out of time has reached them.
     """
     candidates: list[Candidate] = []
-    refusals = []
+    reasons = []
     for kernel in sorted(call.op.kernels, key=lambda kernel: not kernel.trusted):
         if (kernel.platform,) != target.platforms:
             continue
         try:
-            if refusal := call.why_unsupported(kernel, target.device, shards):
-                refusals.append(f"{kernel.name} declines: {refusal}")
+            if unsupported := call.why_unsupported(kernel, target.device, shards):
+                reasons.append(f"{kernel.name} does not support the call: {unsupported}")
                 continue
             configs = call.candidates(kernel, target.device, shards)
         except Exception as error:  # The default never fails where XLA would work.
-            refusals.append(f"{kernel.name} failed: {error!r}")
+            reasons.append(f"{kernel.name} failed: {error!r}")
             continue
         candidates += [Candidate(kernel, config) for config in configs]
-    return Request(call, tuple(shards), target.device, tuple(candidates)), refusals
+    return Request(call, tuple(shards), target.device, tuple(candidates)), reasons
 
 
-def _shards(call: Call, types: Sequence[Any], target: Target) -> list[jax.ShapeDtypeStruct]:
+def _shards(call: Call, types: Sequence[ArrayType], target: Target) -> list[jax.ShapeDtypeStruct]:
     if target.placement is Placement.TYPED:
         return partition.shard_types(call, types)
     return list(map(shape_of, types))
 
 
-def _is_empty(types: Sequence[Any]) -> bool:
+def _is_empty(types: Sequence[ArrayType]) -> bool:
     return any(size == 0 for each in types for size in each.shape)

@@ -44,7 +44,7 @@ class Markers:
                 while path.exists() and time.monotonic() < deadline:
                     time.sleep(0.02)
                 if path.exists():
-                    return f"hung or crashed in an earlier trial (delete {path} to try it again)"
+                    return f"hung or crashed in earlier autotuning (delete {path} to try it again)"
         return None
 
     def _prefix(self, candidate: str) -> str:

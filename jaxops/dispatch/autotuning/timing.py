@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-_ROUNDS = 7  # Each contender is timed once a round, so that drift falls on all alike.
+from jaxops.dispatch.op import ArrayType
+
+_ROUNDS = 7  # Each function is timed once a round, so that drift falls on all alike.
 _BURST_SECONDS = 2e-3  # Calls are queued for about this long, so that one wait is spread over many.
 _MOST_CALLS_IN_A_BURST = 50
 # Python takes tens of microseconds to start a call, which hides a shorter time on an accelerator.
-_SHORT_SECONDS, MOST_LINKS = 1e-4, 8
+_SHORT_SECONDS, CHAIN_LENGTH = 1e-4, 8
 # A weight is read again only after this many bytes of others: twice the largest L2 cache, a B200's.
 _COLD_BYTES = 256 << 20
 _MOST_COPIES = 2048  # Each costs a dispatch. Weights under 128 KiB may therefore stay in L2.
@@ -30,13 +32,13 @@ class Workload:
     find it in the L2 cache. So each call gets the copy of the weights that was used longest ago.
 
     Attributes:
-        links: the number of calls in a program.
+        chain_length: the number of calls in a program.
         types: of the operands of one call.
         operands: endless, the operands for each call in turn.
     """
 
-    links: int
-    types: Sequence[Any]
+    chain_length: int
+    types: Sequence[ArrayType]
     operands: Iterator[Sequence[Any]]
 
     @classmethod
@@ -44,7 +46,7 @@ class Workload:
         cls,
         compiled: Callable[..., Any],
         operands: Sequence[Any],
-        device: Any,
+        device: jax.Device,
         *,
         weights: Collection[int] = (),
         spare_bytes: float = math.inf,
@@ -59,8 +61,8 @@ class Workload:
             spare_bytes: the most memory that chained results and copies may take.
         """
         result_bytes = _bytes_of(compiled(*operands))
-        fits = MOST_LINKS * result_bytes <= spare_bytes / 2
-        links = links_for(compiled, operands, device) if fits else 1
+        fits = CHAIN_LENGTH * result_bytes <= spare_bytes / 2
+        chain_length = chain_length_for(compiled, operands, device) if fits else 1
 
         copies = [list(operands)]
         weight_bytes = _bytes_of([operands[index] for index in weights])
@@ -71,16 +73,18 @@ class Workload:
                 for _ in range(count)
             ]
         return cls(
-            links, jax.eval_shape(lambda *each: list(each), *operands), itertools.cycle(copies)
+            chain_length,
+            jax.eval_shape(lambda *each: list(each), *operands),
+            itertools.cycle(copies),
         )
 
     def lower(self, function: Callable[..., Any]) -> jax.stages.Lowered:
-        """A program of `links` calls of `function`, for `program` once it is compiled."""
-        return jax.jit(chained(function)).lower(*[self.types] * self.links)
+        """A program of `chain_length` calls of `function`, for `program` once it is compiled."""
+        return jax.jit(chained(function)).lower(*[self.types] * self.chain_length)
 
     def program(self, compiled: Callable[..., list[Any]]) -> Callable[[], Any]:
         """A function of no arguments that runs the chain, and returns its last call's results."""
-        return lambda: compiled(*itertools.islice(self.operands, self.links))[-1]
+        return lambda: compiled(*itertools.islice(self.operands, self.chain_length))[-1]
 
     def compile(self, function: Callable[..., Any]) -> Callable[[], Any]:
         return self.program(self.lower(function).compile())
@@ -90,7 +94,7 @@ class Workload:
     ) -> dict[str, float]:
         """The median time of one call in each of these programs."""
         totals = time_in_turns(programs, (), rounds)
-        return {name: total / self.links for name, total in totals.items()}
+        return {name: total / self.chain_length for name, total in totals.items()}
 
 
 def _bytes_of(arrays: Any) -> int:
@@ -119,11 +123,13 @@ def time_in_turns(
     return {name: statistics.median(each[name] for each in times) for name in functions}
 
 
-def links_for(compiled: Callable[..., Any], operands: Sequence[Any], device: Any) -> int:
+def chain_length_for(
+    compiled: Callable[..., Any], operands: Sequence[Any], device: jax.Device
+) -> int:
     """How long a chain of such calls must be for its time to be the device's, and not Python's."""
     if device.platform == "cpu":
         return 1
-    return MOST_LINKS if time_in_turns({"": compiled}, operands, 3)[""] < _SHORT_SECONDS else 1
+    return CHAIN_LENGTH if time_in_turns({"": compiled}, operands, 3)[""] < _SHORT_SECONDS else 1
 
 
 def chained(function: Callable[..., Any]) -> Callable[..., list[Any]]:

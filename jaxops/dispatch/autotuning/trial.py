@@ -1,4 +1,7 @@
-"""A trial: run XLA and each candidate on one call, drop the wrong ones, and time the rest."""
+"""A trial is the autotuning of one call: check each candidate against XLA, and time the right ones.
+
+A candidate is a kernel in one configuration.
+"""
 
 import atexit
 import contextlib
@@ -36,7 +39,7 @@ _SWITCH_OFF = "Later processes skip this kernel, and JAXOPS_TRIALS=0 switches au
 
 
 class DeviceFault(RuntimeError):
-    """A candidate left the device unusable, so that not even XLA's form can run any more."""
+    """A candidate left the device unusable, so that not even XLA can run on it any more."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Trial:
-    """What a trial found, by contender: "xla", or `str` of a `Candidate`.
+    """What a trial found, by name: "xla", or `str` of a `Candidate`.
 
     Attributes:
         seconds: the time of one call, for XLA and for each candidate that agreed with it.
@@ -80,14 +83,14 @@ class Trial:
     def summary(self) -> str:
         reasons = [f"{name} {why}" for name, why in (self.rejections | self.failures).items()]
         return "; ".join(
-            [*reasons, f"the trial {self.interruption}"] if self.interruption else reasons
+            [*reasons, f"autotuning {self.interruption}"] if self.interruption else reasons
         )
 
 
 def run_trial(
     call: Call,
     types: Sequence[jax.ShapeDtypeStruct],
-    device: Any,
+    device: jax.Device,
     candidates: Sequence[Candidate],
     budget_seconds: float,
     markers: Markers | None = None,
@@ -98,7 +101,7 @@ def run_trial(
     Returns what is known after `budget_seconds`, or as soon as a launch under way then has ended.
 
     Raises:
-        DeviceFault: the only error, since after any other the XLA form can still run.
+        DeviceFault: the only error, since after any other XLA can still run.
     """
     so_far = so_far or Trial()
     if any(runner.has_hung() for runner in _runners if runner.device == device):
@@ -119,7 +122,7 @@ class _Runner(threading.Thread):
         self,
         call: Call,
         types: Sequence[jax.ShapeDtypeStruct],
-        device: Any,
+        device: jax.Device,
         candidates: Sequence[Candidate],
         markers: Markers | None,
         so_far: Trial,
@@ -151,7 +154,7 @@ class _Runner(threading.Thread):
         trial = self.trial
         if launch := self.launch:
             warnings.warn(
-                f"{self.describe(launch[0])} has not finished in its trial, and was dropped. If "
+                f"{self.describe(launch[0])} has not finished in autotuning, and was dropped. If "
                 f"the device stays busy with it, restart the program. {_SWITCH_OFF}",
                 RuntimeWarning,
                 stacklevel=2,
@@ -288,12 +291,12 @@ class _Reference:
 
     @classmethod
     def of(
-        cls, call: Call, types: Sequence[jax.ShapeDtypeStruct], device: Any, spare_bytes: int
+        cls, call: Call, types: Sequence[jax.ShapeDtypeStruct], device: jax.Device, spare_bytes: int
     ) -> "_Reference":
         operands = jax.jit(functools.partial(accuracy.sample_operands, call, types))()
         xla = jax.jit(call.xla).lower(*types).compile()
         workload = Workload.of(xla, operands, device, weights=call.weights, spare_bytes=spare_bytes)
-        if workload.links == 1:
+        if workload.chain_length == 1:
             program = workload.program(lambda operands: [xla(*operands)])
         else:
             program = workload.compile(call.xla)
@@ -320,7 +323,7 @@ def _bytes_needed(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> int:
     return 4 * sum(each.size * each.dtype.itemsize for each in arrays)
 
 
-def _bytes_allowed(device: Any) -> int:
+def _bytes_allowed(device: jax.Device) -> int:
     """Half of what is free, which leaves room for whatever else the program is doing."""
     free = allocatable_bytes(memory_stats(device))
     return _BYTES_IF_UNKNOWN if free is None else free // 2
@@ -328,5 +331,5 @@ def _bytes_allowed(device: Any) -> int:
 
 def describe_failure(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
-    telling = next(filter(_STICKY_ERROR.search, lines), lines[0])
-    return f"failed with {type(error).__name__}: {telling[:300]}"
+    most_useful = next(filter(_STICKY_ERROR.search, lines), lines[0])
+    return f"failed with {type(error).__name__}: {most_useful[:300]}"
