@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.batching.padded import Padded
 from jaxops.batching.ragged import Ragged
 
 Sequences = Ragged | Iterable[Any] | Mapping[str, Ragged | Iterable[Any]]
@@ -65,9 +64,14 @@ def as_given(arrays: dict[Any, np.ndarray]) -> Any:
 
 def is_a_series(items: Any) -> bool:
     """Whether iterating gives entries in order, and not characters, keys or a `Padded`'s fields."""
-    if isinstance(items, str | bytes | Mapping | Set | Padded):
+    if isinstance(items, str | bytes | Mapping | Set) or iterates_over_fields(items):
         return False
     return isinstance(items, Iterable) and getattr(items, "shape", None) != ()
+
+
+def iterates_over_fields(items: Any) -> bool:
+    """True for a `Padded`, which unpacks as `values, mask`."""
+    return hasattr(type(items), "_iterates_over_fields")
 
 
 def kind_of(items: Any) -> str:

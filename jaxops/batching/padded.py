@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -21,6 +21,8 @@ class Padded:
     values: Any
     mask: Any
     truncated: Any = None
+
+    _iterates_over_fields: ClassVar[bool] = True  # So it is refused as a list of sequences.
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.values, self.mask))

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxops.batching.arguments import check_count, generator_for
-from jaxops.batching.fields import UNNAMED, Fields, as_row, concatenated, kind_of
+from jaxops.batching.fields import (
+    UNNAMED,
+    Fields,
+    as_row,
+    concatenated,
+    iterates_over_fields,
+    kind_of,
+)
 from jaxops.batching.packed import Packed, fill_rows
-from jaxops.batching.padded import Padded
 from jaxops.batching.planning import (
     Overflow,
     PackingStrategy,
@@ -89,7 +95,9 @@ def pack_stream(
 
 def _is_a_stream(sequences: Any) -> bool:
     """Some datasets can only be indexed, which is enough for `iter`."""
-    if isinstance(sequences, Mapping | str | bytes | Padded) or kind_of(sequences) == "scalar":
+    if isinstance(sequences, Mapping | str | bytes) or iterates_over_fields(sequences):
+        return False
+    if kind_of(sequences) == "scalar":
         return False
     return hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
 
