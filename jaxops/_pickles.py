@@ -6,6 +6,9 @@ from types import ModuleType
 
 # Each module that a release had, and where its classes are now.
 _MOVED = {
+    "jaxops.batching.packed": "jaxops.batching.packing.api",
+    "jaxops.batching.padded": "jaxops.batching.padding",
+    "jaxops.batching.planning": "jaxops.batching.packing.placement",
     "jaxops.batching.stats": "jaxops.batching.serving.stats",
     "jaxops.dispatch.inspection": "jaxops.explain",
     "jaxops.text.batch": "jaxops.text.types",

@@ -1,13 +1,10 @@
 """Sequences of different lengths, in arrays of fixed shapes. Only the names here are public."""
 
-from jaxops.batching.grouping import group_by_length
-from jaxops.batching.packed import Packed, unpack
-from jaxops.batching.packing import pack
-from jaxops.batching.padded import Padded
-from jaxops.batching.padding import pad
+from jaxops.batching.packing.api import Packed, pack, unpack
+from jaxops.batching.packing.stream import pack_stream
+from jaxops.batching.padding import Padded, group_by_length, pad
 from jaxops.batching.ragged import Ragged
 from jaxops.batching.serving.batcher import DynamicBatcher
-from jaxops.batching.streaming import pack_stream
 
 __all__ = [
     "DynamicBatcher",

@@ -1,6 +1,6 @@
 """Finding devices, picking one, and running work across them."""
 
-from jaxops.devices.configuration import configure
+from jaxops.devices.configure import configure
 from jaxops.devices.discovery import DeviceInfo, list_devices, select_device
 from jaxops.devices.memory import MemoryStats, memory_stats
 from jaxops.devices.parallel import data_parallel

@@ -1,14 +1,78 @@
-"""Which devices there are, and picking one."""
+"""Starting JAX's backends, listing their devices, and picking one."""
 
+import threading
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.extend import backend
 
-from jaxops.devices import arguments, backends, host, nvidia
+from jaxops import _jax_compat
+from jaxops.devices import arguments, memory, nvidia
 from jaxops.devices.memory import allocatable_bytes, format_bytes, is_local, memory_stats
 
-_ALIASES = {"gpu": (*backends.GPU_PLATFORMS, "sycl", "metal", "mps")}
+GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
+
+_lock = threading.Lock()
+failures: dict[str, str] = {}  # Why each backend that was left out did not start.
+
+
+def started() -> dict[str, Any]:
+    """Each backend that runs, by its name in lower case: "cpu", "cuda", "metal"."""
+    with _lock:
+        known = set(failures)
+        named = jax.config.jax_platforms
+        try:
+            clients = _start()
+        finally:
+            if jax.config.jax_platforms != named:
+                jax.config.update("jax_platforms", named)
+    for name in sorted(failures.keys() - known):
+        message = f"JAX's {name} backend did not start, and is left out: {failures[name]}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return {name.lower(): client for name, client in clients.items()}
+
+
+def _start() -> dict[str, Any]:
+    """JAX stops at the first plugin that fails, so start again without it until none does."""
+    left_out: set[str] = set()
+    while True:
+        try:
+            return backend.backends()
+        except AssertionError:  # JAX skips CUDA where there is no card, then finds itself empty.
+            raise RuntimeError(
+                f"JAX_PLATFORMS is {jax.config.jax_platforms!r}, but this machine has no such "
+                "device. Unset it to use what there is."
+            ) from None
+        except RuntimeError as error:
+            failure = _jax_compat.failed_backend(error)
+            # The processes of a job exchange their devices only once.
+            if not failure or failure[0] in left_out or jax.distributed.is_initialized():
+                raise
+            name, reason = failure
+            if not _leave_out(name, reason):
+                raise
+        left_out.add(name)
+        failures[name.lower()] = reason
+        backend.clear_backends()  # Nothing is lost: until now there was no device to hold it.
+
+
+def _leave_out(name: str, reason: str) -> bool:
+    """Make the next start skip this backend. False if that would leave none."""
+    if not jax.config.jax_platforms:
+        if name != "cpu":
+            _jax_compat.disable_backend(name, reason)
+        return name != "cpu"
+    named = jax.config.jax_platforms.split(",")
+    spelled_out = (each for one in named for each in (GPU_PLATFORMS if one == "gpu" else [one]))
+    others = [each for each in spelled_out if each != name]
+    if others:
+        jax.config.update("jax_platforms", ",".join(others))
+    return bool(others)
+
+
+_ALIASES = {"gpu": (*GPU_PLATFORMS, "sycl", "metal", "mps")}
 _KNOWN = ("cpu", "tpu", "gpu", *_ALIASES["gpu"])
 _ONLY_BY_PLUGIN = {
     "vulkan": "Vulkan",
@@ -94,8 +158,8 @@ def preference(info: DeviceInfo) -> tuple[bool, int, float]:
 
 
 def _every_device() -> list[DeviceInfo]:
-    clients = sorted(backends.started().items(), key=lambda item: item[0] == "cpu")
-    host_memory = host.memory()  # Once, so that CPU devices tie.
+    clients = sorted(started().items(), key=lambda item: item[0] == "cpu")
+    host_memory = memory.memory()  # Once, so that CPU devices tie.
     return [
         _describe(device, platform, host_memory)
         for platform, client in clients
@@ -111,7 +175,7 @@ def _describe(device: Any, platform: str, host_memory: tuple[int | None, int | N
     if platform == "cpu" and is_local(device):
         total, free = host_memory
     # Despite its name, XLA's GPU client fills this attribute with the size of the card.
-    if platform in backends.GPU_PLATFORMS and getattr(device, "device_memory_bytes_limit", 0) > 0:
+    if platform in GPU_PLATFORMS and getattr(device, "device_memory_bytes_limit", 0) > 0:
         total = device.device_memory_bytes_limit
     capability = getattr(device, "compute_capability", None)
     return DeviceInfo(
@@ -136,7 +200,7 @@ def _on_platform(function: str, found: list[DeviceInfo], platform: Any) -> list[
         )
     name = platform.lower()
     matches = [info for info in found if info.platform in _ALIASES.get(name, (name,))]
-    if matches or name in _KNOWN or name in backends.failures:
+    if matches or name in _KNOWN or name in failures:
         return matches
     if name in _ONLY_BY_PLUGIN:
         raise ValueError(
@@ -157,7 +221,7 @@ def _inventory(found: list[DeviceInfo]) -> str:
     ]
     if len(found) > len(local):
         lines.append(f"{len(found) - len(local)} of other processes")
-    lines += [f"{name} did not start: {why}" for name, why in backends.failures.items()]
+    lines += [f"{name} did not start: {why}" for name, why in failures.items()]
     if jax.config.jax_platforms:
         lines.append(f"no others, since JAX_PLATFORMS is {jax.config.jax_platforms!r}")
     return "\n  ".join(["Found:", *lines])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops.batching import Ragged, pack, pack_stream, pad, unpack
-from jaxops.batching.planning import best_fit
+from jaxops.batching.packing.placement import best_fit
 
 LENGTHS = st.lists(st.integers(0, 20), max_size=30)
 STRATEGIES = st.sampled_from(["best_fit", "concat"])

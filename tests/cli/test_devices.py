@@ -6,7 +6,7 @@ import re
 import jax
 
 from jaxops.cli import main
-from jaxops.devices import backends, nvidia
+from jaxops.devices import discovery, nvidia
 from tests import absent_gpu
 from tests.devices.described import GIB, h100, machine
 
@@ -60,6 +60,6 @@ def test_when_nothing_starts(monkeypatch, capsys):
     def fail():
         raise RuntimeError("Unable to initialize backend 'cuda': no card")
 
-    monkeypatch.setattr(backends, "started", fail)
+    monkeypatch.setattr(discovery, "started", fail)
     assert main(["devices"]) == 1
     assert "JAX could not start: Unable to initialize" in capsys.readouterr().err

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import jax
 
-from jaxops.devices import backends, host, nvidia
+from jaxops.devices import discovery, memory, nvidia
 
 GIB = 2**30
 _CLIENT = SimpleNamespace(process_index=lambda: 0)
@@ -58,8 +58,8 @@ def machine(monkeypatch, cards=None, **platforms):
     """Make these the backends, beside a CPU with 100 GiB free. `cards` is the driver's view."""
     platforms = {"cpu": [device(0, "cpu")]} | platforms
     clients = {name: SimpleNamespace(devices=each.copy) for name, each in platforms.items()}
-    monkeypatch.setattr(backends, "backend", SimpleNamespace(backends=lambda: clients))
-    monkeypatch.setattr(host, "memory", lambda: (128 * GIB, 100 * GIB))
+    monkeypatch.setattr(discovery, "backend", SimpleNamespace(backends=lambda: clients))
+    monkeypatch.setattr(memory, "memory", lambda: (128 * GIB, 100 * GIB))
     monkeypatch.setattr(nvidia, "card", lambda ordinal: (cards or {}).get(ordinal, nvidia.Card()))
 
 

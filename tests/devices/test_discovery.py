@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxops.devices import MemoryStats, host, list_devices, memory_stats, nvidia, select_device
+from jaxops.devices import MemoryStats, list_devices, memory, memory_stats, nvidia, select_device
 from jaxops.devices.nvidia import Card
 from tests.devices.described import GIB, allocator, device, h100, machine, output_of, start_python
 
@@ -142,7 +142,7 @@ register_backend_factory("later", working, priority=-1)
 
 for named in ("cpu,broken,later", "broken,cpu,later", ""):
     jax.extend.backend.clear_backends()
-    devices.backends.failures.clear()
+    devices.discovery.failures.clear()
     jax.config.update("jax_platforms", named)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert [info.platform for info in devices.list_devices()] == ["later", "cpu"]
@@ -197,10 +197,10 @@ def test_host_memory(files, expected, tmp_path, monkeypatch):
     for name, text in (files | {"proc/meminfo": meminfo}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "_ROOT", tmp_path)
-    assert host.memory() == expected
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    assert memory.memory() == expected
     (tmp_path / "proc/meminfo").unlink()
-    assert host.memory()[1] is None
+    assert memory.memory()[1] is None
 
 
 def test_the_driver_is_asked_by_uuid(monkeypatch):

@@ -13,8 +13,8 @@ import pytest
 
 from jaxops.devices import list_devices, run_batched
 from jaxops.devices.run_batched import api
-from jaxops.devices.run_batched.lane import Cost, Lane
 from jaxops.devices.run_batched.rows import Rows
+from jaxops.devices.run_batched.worker import Cost, Lane
 
 STRATEGIES = ["cpu", "accelerator", "hybrid", "auto"]
 CPUS, ACCELERATORS = {0, 1}, {2, 3}

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxops.batching.arguments import check_count
-from jaxops.batching.fields import is_a_series, kind_of
+from jaxops.batching.ragged import is_a_series, kind_of
 from jaxops.batching.serving.request_queue import Request, RequestQueue
 from jaxops.batching.serving.stats import Recorder, Stats
 

@@ -10,10 +10,10 @@ import jax
 from jaxops.devices import arguments
 from jaxops.devices.discovery import DeviceInfo, list_devices, preference
 from jaxops.devices.memory import is_local
-from jaxops.devices.run_batched.lane import Lane, Limits
 from jaxops.devices.run_batched.program import Program
 from jaxops.devices.run_batched.rows import Rows
 from jaxops.devices.run_batched.scheduling import Scheduler
+from jaxops.devices.run_batched.worker import Lane, Limits
 
 _STRATEGIES = ("auto", "cpu", "accelerator", "hybrid")
 

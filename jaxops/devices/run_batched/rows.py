@@ -1,7 +1,8 @@
-"""The host's side of `run_batched`: chunks cut from the inputs, and results put in their place."""
+"""The host's side of `run_batched`: slicing the inputs into chunks, and storing the results."""
 
 import contextlib
 import math
+import mmap
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,9 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from jaxops.devices import arguments
-from jaxops.devices.run_batched import pages
 
 _UNLOCKED = contextlib.nullcontext()
 
@@ -72,10 +73,10 @@ class Rows:
         self._lock = threading.Lock()
         self._releasers, self.surplus_bytes = [], 0
         for leaf in [*leaves, *jax.tree.leaves(out)] if release_pages else []:
-            if release := pages.releaser(leaf):
+            if release := releaser(leaf):
                 self._releasers.append(release)
                 on_device = leaf[:1].size * _device_dtype(leaf).itemsize
-                self.surplus_bytes += pages.bytes_a_row(leaf) - on_device
+                self.surplus_bytes += bytes_a_row(leaf) - on_device
 
     def types(self, size: int) -> tuple[Any, ...]:
         """The arguments of `fn` for a chunk of `size` rows, as shapes and dtypes."""
@@ -193,3 +194,38 @@ def _overwrites_other_rows(target: Any, source: Any) -> bool:
     if target.strides[0] != source.strides[0]:  # Otherwise the first row speaks for all.
         pairs.append((target[1:], source[1:]))
     return any(np.shares_memory(*pair) for pair in pairs)
+
+
+# Touching a page maps its neighbours too, up to a huge page, even those that were just released.
+_NEIGHBOURHOOD = 2 << 20
+
+
+def releaser(array: Any) -> Callable[[int, int], None] | None:
+    """A function that unmaps the rows `start:stop` of `array`, if it views a file.
+
+    Nothing is lost: the pages stay in the file cache, written or not, and return when touched.
+    """
+    owner, mode = array, None
+    while isinstance(owner, np.ndarray):
+        owner, mode = owner.base, getattr(owner, "mode", mode)
+    # With mode "c" the pages are the only copy of what was written to them.
+    if not isinstance(owner, mmap.mmap) or mode not in ("r", "r+", "w+") or not array.size:
+        return None
+    if not array.ndim or not hasattr(mmap, "MADV_DONTNEED"):
+        return None
+    origin = np.frombuffer(owner, np.uint8).ctypes.data
+    (row_low, row_high), stride = byte_bounds(array[:1]), array.strides[0]
+
+    def release(start: int, stop: int) -> None:
+        ends = start * stride, (stop - 1) * stride  # The stride may be negative.
+        low, high = row_low + min(ends), row_high + max(ends)
+        first = max(low - low % _NEIGHBOURHOOD - origin, 0)
+        owner.madvise(mmap.MADV_DONTNEED, first, high - origin - first)
+
+    return release
+
+
+def bytes_a_row(array: np.ndarray) -> int:
+    """What touching a row maps: in a view that skips rows or columns, the gap as well."""
+    own = array[:1].nbytes
+    return max(own, min(abs(array.strides[0]), own + _NEIGHBOURHOOD))

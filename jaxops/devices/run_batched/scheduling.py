@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxops.devices.run_batched.lane import Cost, Lane
 from jaxops.devices.run_batched.program import OverBudgetError
 from jaxops.devices.run_batched.rows import Queue
+from jaxops.devices.run_batched.worker import Cost, Lane
 
 # The slower kind of device joins in if it has this share of the other's speed. Below it, the wait
 # for its last chunk and its load on the host outweigh what it adds.

@@ -1,4 +1,4 @@
-"""Packed rows: filling them from a plan, and taking them apart again."""
+"""`pack` and `unpack`: several sequences to a row, so that little of a batch is padding."""
 
 import dataclasses
 from typing import Any
@@ -6,9 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.batching.fields import as_given
-from jaxops.batching.planning import Pieces, count_up
-from jaxops.batching.ragged import Ragged, run_indices
+from jaxops.batching.arguments import check_count, generator_for
+from jaxops.batching.packing.placement import (
+    Overflow,
+    PackingStrategy,
+    Pieces,
+    check_options,
+    count_up,
+    kept_lengths,
+    plan,
+)
+from jaxops.batching.padding import round_up
+from jaxops.batching.ragged import Fields, Ragged, Sequences, as_given, run_indices
 
 # Rows are filled this many tokens at a time: few enough that the indices stay in the CPU's cache.
 _BLOCK_TOKENS = 1 << 15
@@ -133,3 +142,51 @@ def _columns(pieces: Pieces, rows: int) -> np.ndarray:
     tokens_before[slots + 1] = pieces.sizes
     tokens_before = tokens_before.cumsum()
     return tokens_before[slots] - tokens_before[row_splits[pieces.rows]]
+
+
+def pack(
+    sequences: Sequences,
+    length: int,
+    *,
+    strategy: PackingStrategy = "best_fit",
+    overflow: Overflow = "error",
+    rows_multiple_of: int = 1,
+    seed: int | None = None,
+    value: Any = 0,
+) -> Packed:
+    """Pack sequences into NumPy rows of `length`. Call it outside `jit`.
+
+    >>> packed = pack([[1], [2, 3], [4, 5, 6]], 4)
+    >>> packed.values.tolist(), packed.segment_ids.tolist()
+    ([[4, 5, 6, 1], [2, 3, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
+
+    Args:
+        sequences: a list of arrays `[length, ...]`, a `Ragged`, or a dict of those that line up.
+        length: of a row.
+        strategy: `"best_fit"` keeps sequences whole. `"concat"` lays them end to end in order and
+            cuts wherever a row ends, so only the last row has padding.
+        overflow: what to do with a sequence longer than a row: refuse it, `"split"` it into
+            segments, or `"truncate"` and flag it. `"concat"` splits unless asked to truncate.
+        rows_multiple_of: add rows of padding, at the end, up to a multiple of this.
+        seed: shuffles the rows. Without it, best fit puts the longest sequences first.
+        value: what to pad with. A dict gives one for each field it names; the others get 0.
+    """
+    length = check_count("length", length)
+    check_count("rows_multiple_of", rows_multiple_of)
+    check_options(strategy, overflow)
+    generator = generator_for(seed)
+    fields = Fields.read(sequences)
+    fills = fields.fills(value)
+
+    kept = kept_lengths(fields.lengths, length, strategy, overflow)
+    pieces = plan(kept, length, strategy)
+    if generator:
+        pieces = pieces._replace(rows=generator.permutation(pieces.row_count)[pieces.rows])
+    starts = fields.starts[pieces.sequences] + pieces.offsets
+    shape = round_up(pieces.row_count, rows_multiple_of), length
+    return Packed(
+        *fill_rows(fields.values, fills, starts, pieces, shape),
+        truncated=kept < fields.lengths,
+        sources=np.column_stack([np.arange(len(kept)), np.zeros_like(kept)]),
+        _pieces=pieces,
+    )

@@ -7,16 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxops.batching.arguments import check_count, generator_for
-from jaxops.batching.fields import (
-    UNNAMED,
-    Fields,
-    as_row,
-    concatenated,
-    iterates_over_fields,
-    kind_of,
-)
-from jaxops.batching.packed import Packed, fill_rows
-from jaxops.batching.planning import (
+from jaxops.batching.packing.api import Packed, fill_rows
+from jaxops.batching.packing.placement import (
     Overflow,
     PackingStrategy,
     Pieces,
@@ -24,7 +16,15 @@ from jaxops.batching.planning import (
     kept_lengths,
     plan,
 )
-from jaxops.batching.ragged import run_indices
+from jaxops.batching.ragged import (
+    UNNAMED,
+    Fields,
+    as_row,
+    concatenated,
+    iterates_over_fields,
+    kind_of,
+    run_indices,
+)
 
 # The emptiest rows of a buffer wait for sequences to fill them. More fills better; less is faster.
 _WAITING_SHARE = 0.25

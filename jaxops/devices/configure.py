@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxops.devices import arguments, backends
+from jaxops.devices import arguments, discovery
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -69,7 +69,7 @@ def configure(
     if "preallocate" in at_start:
         os.environ[_PREALLOCATE] = str(at_start["preallocate"]).lower()
     if "visible_devices" in at_start:
-        for option in {f"jax_{name}_visible_devices" for name in backends.GPU_PLATFORMS}:
+        for option in {f"jax_{name}_visible_devices" for name in discovery.GPU_PLATFORMS}:
             if option in jax.config.values:
                 jax.config.update(option, at_start["visible_devices"])
     if "cpu_devices" in at_start:
@@ -90,7 +90,7 @@ def _backends_have_started() -> bool:
 def _check_unchanged(wanted: dict[str, Any]) -> None:
     """Repeating what is in force is harmless, as when a notebook's cell runs twice."""
     fraction = os.environ.get(_FRACTION) or os.environ.get(_OLD_FRACTION)
-    cpu = backends.started().get("cpu")
+    cpu = discovery.started().get("cpu")
     in_force = {
         "memory_fraction": float(fraction) if fraction else None,
         "preallocate": os.environ.get(_PREALLOCATE) not in ("false", "False", "0"),

@@ -1,0 +1,1 @@
+"""Sequence packing: `pack`, `pack_stream` and `unpack`."""
