@@ -21,9 +21,9 @@ GPT2 = "openai-community/gpt2"
 ROW_LENGTH = 1024
 CORPUS_BYTES = 100_000_000, 1_000_000_000
 
-# For each median length, how many sequences. Ten million fit in memory only if they are short.
+# The numbers of sequences for each median length. Ten million fit in memory only if they are short.
 PACKING_CASES = {150: (50_000, 100_000, 1_000_000), 12: (1_000_000, 10_000_000)}
-_MOST_UNPACKED = 100_000
+_MAX_SEQUENCES_TO_CHECK = 100_000
 
 
 def run_packing() -> list[dict[str, object]]:
@@ -61,7 +61,7 @@ def _log_normal(count: int, median: int) -> batching.Ragged:
 
 def _checked_fill(sequences: batching.Ragged) -> float:
     packed = batching.pack(sequences, ROW_LENGTH)
-    if len(sequences) <= _MOST_UNPACKED:
+    if len(sequences) <= _MAX_SEQUENCES_TO_CHECK:
         unpacked = batching.unpack(packed, packed.values)
         if not all(itertools.starmap(np.array_equal, zip(unpacked, sequences, strict=True))):
             raise SystemExit("unpack did not give back what was packed")
@@ -69,7 +69,7 @@ def _checked_fill(sequences: batching.Ragged) -> float:
 
 
 def _median_seconds(function: Callable[[], object], rounds: int = 3) -> tuple[float, float]:
-    """On the clock, and of user CPU time."""
+    """The median wall time and the median user CPU time."""
     samples = []
     for _ in range(rounds):
         start, user_start = time.perf_counter(), os.times().user
@@ -134,7 +134,7 @@ def _run_command(documents: list[str], times: int, name: str) -> tuple[float, in
         path = Path(folder, "corpus.jsonl")
         with path.open("wb") as file:
             file.writelines(itertools.repeat(lines.encode(), times))
-            os.fsync(file.fileno())  # Or the command would wait for it at its own first save.
+            os.fsync(file.fileno())  # Or the command's first fsync would wait for this file too.
         command = [sys.executable, "-m", "jaxops", "tokenize", path, "--tokenizer", name]
         start = time.perf_counter()
         report = subprocess.check_output([*command, "--out", folder, "--no-progress"], text=True)

@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-# Each module that a release had, and where its classes are now.
+# Each module that a release had and that has moved, and where its classes are now.
 _MOVED = {
     "jaxops.batching.packed": "jaxops.batching.packing.api",
     "jaxops.batching.padded": "jaxops.batching.padding",

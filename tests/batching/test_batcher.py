@@ -7,14 +7,17 @@ import math
 import queue
 import sys
 import threading
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxops.batching import DynamicBatcher, pad
+from jaxops.batching.serving import request_queue
+from jaxops.batching.serving import stats as stats_module
 
-PATIENCE = 120  # Seconds after which a test has hung.
+TIMEOUT = 120  # Seconds after which a test has hung.
 
 
 def double(items):
@@ -25,20 +28,20 @@ def double(items):
 
 
 @contextlib.contextmanager
-def busy(**options):
-    """A batcher that is stuck in the item 0 until `release` is set, and the batches it got."""
+def busy_batcher(**options):
+    """A batcher that is stuck on item 0 until `release` is set, and the batches that `fn` got."""
     started, release, seen = threading.Event(), threading.Event(), []
 
     def fn(items):
         seen.append(items)
         started.set()
-        release.wait(PATIENCE)
+        release.wait(TIMEOUT)
         return double(items)
 
     with DynamicBatcher(fn, timeout_ms=0, **options) as batcher:
         try:
             running = batcher.submit(0)
-            assert started.wait(PATIENCE)
+            assert started.wait(TIMEOUT)
             assert not running.cancel()
             yield batcher, release, seen
         finally:
@@ -51,9 +54,9 @@ def test_32_threads_each_get_their_own_answer_or_error():
         items = [-item if item % 97 == 1 else item for item in range(first, 20_000, 32)]
         for item, future in [(item, batcher.submit(item)) for item in items]:
             if item < 0:
-                assert future.exception(PATIENCE).args == (item,)
+                assert future.exception(TIMEOUT).args == (item,)
             else:
-                assert future.result(PATIENCE) == 2 * item
+                assert future.result(TIMEOUT) == 2 * item
 
     with (
         DynamicBatcher(double, batch_sizes=[1, 8, 32], max_queue_size=100) as batcher,
@@ -66,17 +69,17 @@ def test_32_threads_each_get_their_own_answer_or_error():
 def test_it_flushes_when_full_or_after_the_timeout_or_on_close():
     with DynamicBatcher(double, max_batch_size=2, timeout_ms=math.inf) as batcher:
         futures = [batcher.submit(item) for item in (1, 2, 3)]
-        assert futures[1].result(PATIENCE) == 4
+        assert futures[1].result(TIMEOUT) == 4
         assert not futures[2].done()
     assert futures[2].result(0) == 6
     with DynamicBatcher(double, timeout_ms=1) as batcher:
-        assert batcher.submit(1).result(PATIENCE) == 2
+        assert batcher.submit(1).result(TIMEOUT) == 2
     with pytest.raises(RuntimeError, match="closed"):
         batcher.submit(1)
 
 
-def test_batches_and_their_halves_are_filled_up_and_counted():
-    with busy(batch_sizes=[4, 2]) as (batcher, _, seen):
+def test_batches_and_their_halves_are_padded_and_counted():
+    with busy_batcher(batch_sizes=[4, 2]) as (batcher, _, seen):
         assert batcher.stats().throughput is None
         futures = [batcher.submit(item) for item in (1, 2, -3, 4, 5, 6, 7)]
     assert seen == [[0, 0], [1, 2, -3, 4], [1, 2], [-3, 4], [-3, -3], [4, 4], [5, 6, 7, 7]]
@@ -88,13 +91,53 @@ def test_batches_and_their_halves_are_filled_up_and_counted():
     assert 0 < stats.throughput <= 8 / (stats.latency_p99_ms / 1e3)
 
 
-def test_a_jitted_function_compiles_once_a_size():
+@pytest.fixture
+def clock(monkeypatch):
+    """The batcher's time, in seconds. It stands still until a test sets `now`."""
+    clock = SimpleNamespace(now=1000.0)
+    for module in (request_queue, stats_module):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def percentiles(stats):
+    return stats.latency_p50_ms, stats.latency_p95_ms, stats.latency_p99_ms
+
+
+def test_percentiles_and_throughput_of_known_latencies(clock):
+    def take_that_long(items):
+        clock.now += sum(items) / 1000
+        return items
+
+    # Squares, so that the median is not the mean. Of 101 values, percentile p is the one at p.
+    milliseconds = np.random.default_rng(0).permutation(101) ** 2
+    with DynamicBatcher(take_that_long, max_batch_size=1) as batcher:
+        assert percentiles(batcher.stats()) == (None, None, None)
+        for item in milliseconds.tolist():
+            batcher.submit(item).result(TIMEOUT)
+    assert percentiles(batcher.stats()) == pytest.approx((50**2, 95**2, 99**2), rel=1e-9)
+    assert batcher.stats().throughput == pytest.approx(101 / (milliseconds.sum() / 1000), rel=1e-9)
+
+
+def test_percentiles_include_queueing_and_cover_the_last_10000_items(clock):
+    count = 10_500
+    with DynamicBatcher(double, max_batch_size=count + 1, timeout_ms=math.inf) as batcher:
+        for item in range(count):  # One a second, and all are answered by `close`.
+            batcher.submit(item)
+            clock.now += 1
+    # The last 10,000 waited from 1 to 10,000 seconds, so percentile p is 1 + 99.99 p seconds.
+    expected = 5_000_500, 9_500_050, 9_900_010
+    assert percentiles(batcher.stats()) == pytest.approx(expected, rel=1e-9)
+    assert (batcher.stats().items, batcher.stats().throughput) == (count, 1)
+
+
+def test_a_jitted_function_compiles_once_per_size():
     shapes = []
     negate = jax.jit(lambda x: shapes.append(x.shape) or -x)
     with DynamicBatcher(lambda items: negate(np.array(items)), batch_sizes=[4, 16]) as batcher:
         for count in range(1, 12):
             futures = [batcher.submit(item) for item in range(count)]
-            assert [-future.result(PATIENCE) for future in futures] == list(range(count))
+            assert [-future.result(TIMEOUT) for future in futures] == list(range(count))
     assert sorted(shapes) in ([(4,)], [(4,), (16,)])
 
 
@@ -112,23 +155,23 @@ def test_a_jitted_function_compiles_once_a_size():
 def test_a_broken_fn_fails_its_items_and_not_the_batcher(fn, kind):
     with DynamicBatcher(fn, timeout_ms=0) as batcher:
         for item in range(2):
-            assert type(batcher.submit(item).exception(PATIENCE)) is kind
+            assert type(batcher.submit(item).exception(TIMEOUT)) is kind
 
 
-def test_a_tuple_of_batches_is_not_halved_until_it_passes_for_results():
+def test_a_tuple_of_batches_is_never_mistaken_for_results():
     def futures_of(fn):
         with DynamicBatcher(fn, timeout_ms=math.inf) as batcher:
             return [batcher.submit(item) for item in range(4)]
 
     for future in futures_of(lambda items: (np.array(items), -np.array(items))):
-        with pytest.raises(ValueError, match=r"gave 2 for 4.*zip"):
+        with pytest.raises(ValueError, match=r"returned 2 results for 4 items.*zip"):
             future.result(0)
     futures = futures_of(lambda items: tuple(np.full(4, item) for item in items))
     assert [future.result(0).tolist() for future in futures] == [[item] * 4 for item in range(4)]
 
 
 def test_the_queue_is_bounded_and_cancelling_frees_a_place():
-    with busy(max_queue_size=2) as (batcher, _, seen):
+    with busy_batcher(max_queue_size=2) as (batcher, _, seen):
         first, _ = batcher.submit(1), batcher.submit(2)
         for timeout in (0, 0.001):
             with pytest.raises(queue.Full, match="2 items"):
@@ -139,18 +182,18 @@ def test_the_queue_is_bounded_and_cancelling_frees_a_place():
     assert seen == [[0], [2, 3]]
 
 
-def test_a_blocked_caller_goes_on_when_there_is_room():
-    with concurrent.futures.ThreadPoolExecutor(1) as pool, busy(max_queue_size=1) as state:
+def test_a_blocked_caller_continues_when_there_is_room():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, busy_batcher(max_queue_size=1) as state:
         batcher, release, _ = state
         batcher.submit(1)
         blocked = pool.submit(batcher.submit, 2)
         assert not concurrent.futures.wait([blocked], 0.05).done
         release.set()
-        assert blocked.result(PATIENCE).result(PATIENCE) == 4
+        assert blocked.result(TIMEOUT).result(TIMEOUT) == 4
 
 
 def test_close_can_cancel_what_has_not_started():
-    with busy() as (batcher, release, seen):
+    with busy_batcher() as (batcher, release, seen):
         pending = [batcher.submit(item) for item in (1, 2)]
         pending[-1].add_done_callback(lambda _: release.set())
         batcher.close(cancel_pending=True)
@@ -168,10 +211,10 @@ def test_a_callback_may_submit_and_close():
         done.set()
 
     done = threading.Event()
-    with busy(max_queue_size=1) as (batcher, release, _):
+    with busy_batcher(max_queue_size=1) as (batcher, release, _):
         batcher.submit(1).add_done_callback(callback)
         release.set()
-        assert done.wait(PATIENCE)
+        assert done.wait(TIMEOUT)
     assert [future.result(0) for future in later] == [4, 6, 8]
 
 
@@ -185,7 +228,7 @@ def test_a_full_queue_does_not_block_the_event_loop():
             release.set()
             return await asyncio.gather(*tasks, return_exceptions=True)
 
-    with busy(max_queue_size=1) as (batcher, release, seen):
+    with busy_batcher(max_queue_size=1) as (batcher, release, seen):
         one, bad, cancelled, four = asyncio.run(main(batcher, release))
     assert (one, bad.args, type(cancelled), four) == (2, (-2,), asyncio.CancelledError, 8)
     assert seen[1] == [1, -2, 4]

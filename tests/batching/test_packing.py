@@ -19,13 +19,13 @@ SEEDS = st.none() | st.integers(0, 3)
 
 
 def numbered(lengths):
-    """Sequences in which every token is another number, from 1."""
+    """Sequences in which the tokens are numbered from 1, so that no two are equal."""
     splits = np.cumsum([0, *lengths])
     return Ragged(np.arange(1, splits[-1] + 1, dtype=np.int32), splits)
 
 
 def check_rows(packed):
-    """Segments count from 1, are runs of one sequence, and have padding after them only."""
+    """Segments count from 1, are runs of one sequence, and come before all padding."""
     for values, ids, positions in zip(*jax.tree.leaves(packed), strict=True):
         sizes = np.bincount(ids)[1:]
         gap = [0] * (len(ids) - sizes.sum())
@@ -97,7 +97,7 @@ def test_a_seed_shuffles_rows_reproducibly():
     assert sorted(first) == sorted(plain)
 
 
-def test_packed_attention_is_each_sequence_alone_and_compiles_once():
+def test_packed_attention_equals_attention_per_sequence_and_compiles_once():
     traces = []
 
     @jax.jit
@@ -123,17 +123,20 @@ def test_packed_attention_is_each_sequence_alone_and_compiles_once():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: pack([[1], [1] * 5], 4), "sequence 1 has length 5.*overflow='split'"),
-        (lambda: pack([[1]], 0), "length must be at least 1"),
-        (lambda: pack([[1]], 4, strategy="first_fit"), "strategy must be one of"),
-        (lambda: pack([[1]], 4, seed=1.5), "seed must be an integer"),
-        (lambda: unpack(pack([[1]], 4), np.ones((1, 3))), r"\[1, 4\], but one has shape \[1, 3\]"),
+        (lambda: pack([[1], [1] * 5], 4), "has length 5 in sequence 1.*overflow='split'"),
+        (lambda: pack([[1]], 0), "`length` is 0, but must be at least 1"),
+        (lambda: pack([[1]], 4, strategy="first_fit"), "`strategy` .* must be one of"),
+        (lambda: pack([[1]], 4, seed=1.5), "`seed` is 1.5, but must be an integer"),
+        (lambda: unpack(pack([[1]], 4), np.ones((1, 3))), r"shape \[1, 3\], but must .*\[1, 4\]"),
         (lambda: unpack(jax.device_put(pack([[1]], 4)), np.ones((1, 4))), "that pack returned"),
-        (lambda: pack_stream([], 4, rows=0), "rows must be at least 1"),
+        (lambda: pack_stream([], 4, rows=0), "`rows` is 0, but must be at least 1"),
         (lambda: pack_stream({"ids": []}, 4, rows=1), "a dict of arrays for each sequence"),
-        (lambda: pack_stream(pad([[1]]), 4, rows=1), "but it is a Padded"),
+        (lambda: pack_stream(pad([[1]]), 4, rows=1), "`sequences` is a Padded"),
         (lambda: next(pack_stream([{}], 4, rows=1)), "a dict with no fields"),
-        (lambda: next(pack_stream([{"id": 3}], 4, rows=1)), r"sequences\[0\]\['id'\] must be"),
+        (
+            lambda: next(pack_stream([{"id": 3}], 4, rows=1)),
+            r"sequences\[0\]\['id'\]` is 3, but must",
+        ),
     ],
 )
 def test_bad_arguments(call, message):
@@ -168,7 +171,7 @@ def test_a_concatenated_stream_is_what_pack_gives():
 
 
 def test_an_endless_stream_holds_one_buffer_and_fills_its_rows():
-    generator, taken, given_out = np.random.default_rng(0), 0, 0
+    generator, taken, yielded = np.random.default_rng(0), 0, 0
 
     def endless():
         nonlocal taken
@@ -178,9 +181,9 @@ def test_an_endless_stream_holds_one_buffer_and_fills_its_rows():
             yield {"ids": ids}
 
     for packed in itertools.islice(pack_stream(endless(), 128, rows=8, buffer_rows=64), 200):
-        assert taken - given_out <= 65 * 128
-        given_out += packed.values["ids"].sum()
-    assert given_out >= 0.99 * 200 * 8 * 128
+        assert taken - yielded <= 65 * 128
+        yielded += packed.values["ids"].sum()
+    assert yielded >= 0.99 * 200 * 8 * 128
 
 
 @pytest.mark.parametrize("unsigned", [1, 2], ids=["within a buffer", "between buffers"])
@@ -199,10 +202,10 @@ def test_a_source_may_reuse_its_array():
 @pytest.mark.parametrize(
     ("last", "message"),
     [
-        ([1] * 5, "sequence 20 has length 5"),
-        ({"ids": [1]}, r"sequence 20 has the fields \['ids'\]"),
-        ([[1, 2]], "differ in the first axis only.*sequence 20"),
-        ("text", r"sequences\[20\] must be an array"),
+        ([1] * 5, "has length 5 in sequence 20"),
+        ({"ids": [1]}, r"sequences\[20\]` has the fields \['ids'\]"),
+        ([[1, 2]], r"sequence(s\[| )20.*differ in the first axis only"),
+        ("text", r"sequences\[20\]` is 'text', but must be an array"),
     ],
 )
 def test_a_stream_names_the_bad_sequence(last, message):

@@ -75,7 +75,7 @@ def test_too_long_is_an_error_or_is_flagged(strategy, side, kept):
     assert padded.truncated.tolist() == [True, False, False]
 
 
-def test_padded_goes_into_jit():
+def test_padded_can_be_passed_to_jit():
     total = jax.jit(lambda padded: padded.values.sum(1, where=padded.mask))
     assert total(pad(ROWS, value=100)).tolist() == [15, 0, 13]
 
@@ -84,27 +84,27 @@ def test_padded_goes_into_jit():
 @pytest.mark.parametrize(
     ("sequences", "options", "message"),
     [
-        ([1, 2], {}, r"sequences\[0\] must be an array.*pass \[sequence\]"),
+        ([1, 2], {}, r"sequences\[0\]` is 1, but must be an array.*pass \[sequence\]"),
         (["a b"], {}, "Tokenize text first"),
         ([{"ids": [1]}], {}, "pass a dict of lists"),
         ("ab", {}, "must be a list of arrays"),
-        (np.array(3), {}, "must be a list of arrays, but it is a scalar"),
-        (pad(ROWS), {}, "must be a list of arrays, but it is a Padded"),
-        ([[1], None], {}, r"sequences\[1\] must be an array of numbers, but it is None\.$"),
+        (np.array(3), {}, "is a scalar, but must be a list of arrays"),
+        (pad(ROWS), {}, "is a Padded, but must be a list of arrays"),
+        ([[1], None], {}, r"sequences\[1\]` is None, but must be an array of numbers\.$"),
         ({}, {}, "no fields"),
         ([[[1], [2, 3]]], {}, "differ in shape"),
-        ([np.ones((1, 2)), np.ones((1, 3))], {}, r"sequence 1 has shape \(1, 3\)"),
+        ([np.ones((1, 2)), np.ones((1, 3))], {}, r"sequences\[1\]` has shape \(1, 3\)"),
         ([np.ones(1, np.uint64), [1]], {}, "mixes uint64"),
-        ({"a": [[1]], "b": [[1], [2]]}, {}, "have 1 and 2 sequences"),
-        ({"a": [[1], [2]], "b": [[1], [2, 3]]}, {}, "sequence 1 has lengths 1 and 2"),
-        (Ragged(np.ones(2), np.array([0, 3])), {}, "between 0 and its 2 values"),
-        (Ragged(np.ones(2), np.array([0, 2, 1], np.uint32)), {}, "must never fall"),
+        ({"a": [[1]], "b": [[1], [2]]}, {}, "has 2 sequences, but must have 1"),
+        ({"a": [[1], [2]], "b": [[1], [2, 3]]}, {}, "length 2 in sequence 1, .* length 1"),
+        (Ragged(np.ones(2), np.array([0, 3])), {}, "between 0 and 2, the number of values"),
+        (Ragged(np.ones(2), np.array([0, 2, 1], np.uint32)), {}, "must never decrease"),
         (Ragged(np.ones(2), np.array([0.0, 2.0])), {}, "integer row_splits"),
-        ([np.ones(1, np.uint16)], {"value": -100}, "does not fit.*uint16"),
-        ([np.ones(1, jnp.int4)], {"value": 100}, "does not fit.*int4"),
-        ([np.ones(1, jnp.float8_e4m3fn)], {"value": -np.inf}, "does not fit.*float8"),
-        ([[1]], {"value": 0.5}, "does not fit"),
-        ([[1]], {"value": None}, "value must be a number"),
+        ([np.ones(1, np.uint16)], {"value": -100}, "must fit in uint16"),
+        ([np.ones(1, jnp.int4)], {"value": 100}, "must fit in int4"),
+        ([np.ones(1, jnp.float8_e4m3fn)], {"value": -np.inf}, "must fit in float8"),
+        ([[1]], {"value": 0.5}, "is 0.5, but must fit in int"),
+        ([[1]], {"value": None}, "`value` is None, but must be a number"),
         ({"a": [[1]]}, {"value": {"b": 1}}, "the field 'b'"),
     ],
 )
@@ -118,7 +118,7 @@ def test_bad_sequences(function, sequences, options, message):
     [*({"strategy": each} for each in ("long", 0, [], ROWS)), {"side": "top"}, {"multiple_of": 0}],
 )
 def test_bad_options(options):
-    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+    with pytest.raises(ValueError, match=f"{next(iter(options))}.* must be"):
         pad(ROWS, **options)
 
 
@@ -156,7 +156,11 @@ def test_a_seed_shuffles_groups_reproducibly():
 
 @pytest.mark.parametrize(
     ("lengths", "message"),
-    [([3, 9], "sequence 1 alone has length 9"), (ROWS, "one integer a sequence"), ([-1], "negat")],
+    [
+        ([3, 9], "at least 9, the padded length of sequence 1"),
+        (ROWS, "one integer for each sequence"),
+        ([-1], "negative"),
+    ],
 )
 def test_bad_lengths(lengths, message):
     with pytest.raises((TypeError, ValueError), match=message):

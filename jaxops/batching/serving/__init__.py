@@ -1,1 +1,1 @@
-"""`DynamicBatcher`."""
+"""Dynamic batching of requests for a server: `DynamicBatcher`."""

@@ -1,4 +1,4 @@
-"""The queue of a `DynamicBatcher`: bounded, first come first served, and quick to cancel from."""
+"""The queue of a `DynamicBatcher`: bounded, first in first out, with cancelling in O(1)."""
 
 import collections
 import contextlib
@@ -10,50 +10,53 @@ from typing import Any, NamedTuple
 
 
 class Request(NamedTuple):
-    item: Any
+    item: object
     future: Future[Any]
-    arrival: float
+    arrival: float  # By `time.monotonic`.
 
 
 class RequestQueue:
-    """Holds up to `capacity` requests. Further callers stand in line, each with its one request."""
+    """Admits up to `capacity` requests. Later ones keep their order, but their callers block.
 
-    def __init__(self, capacity: int, batch_size: int, patience: float) -> None:
+    A batch is due at `batch_size` requests, or when the oldest has waited `max_wait` seconds.
+    """
+
+    def __init__(self, capacity: int, batch_size: int, max_wait: float) -> None:
         self._capacity = capacity
         self._batch_size = batch_size
-        self._patience = patience
+        self._max_wait = max_wait
         # Keyed by future, so that a cancelled request gives up its place at once.
         self._requests: collections.OrderedDict[Future[Any], Request] = collections.OrderedDict()
-        # Those of the requests that are past the capacity, each with the event that admits it.
-        self._line: collections.OrderedDict[Future[Any], threading.Event] = (
+        # The requests beyond the capacity, each with the event that is set when it is admitted.
+        self._blocked: collections.OrderedDict[Future[Any], threading.Event] = (
             collections.OrderedDict()
         )
         self._changed = threading.Condition()
         self._is_closed = False
 
-    def put(self, item: Any, timeout: float | None, *, block: bool = True) -> Future[Any]:
-        """Without `block` the request stands in line alone, and its caller waits for the answer."""
+    def put(self, item: object, timeout: float | None, *, block: bool = True) -> Future[Any]:
+        """Add a request. With `block`, a full queue makes this wait until it is admitted."""
         future: Future[Any] = Future()
-        future.add_done_callback(self._forget)
+        future.add_done_callback(self._remove_if_cancelled)
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("this DynamicBatcher is closed")
             admitted = None
             if len(self._requests) >= self._capacity:
                 if timeout == 0:
-                    raise self._full()
-                admitted = self._line[future] = threading.Event()
+                    raise self._full_error()
+                admitted = self._blocked[future] = threading.Event()
             self._requests[future] = Request(item, future, time.monotonic())
             if len(self._requests) in (1, self._batch_size):
                 self._changed.notify()
         if admitted and block:
             try:
-                is_in = admitted.wait(timeout)
+                was_admitted = admitted.wait(timeout)
             except BaseException:
                 future.cancel()
                 raise
-            if not is_in and future.cancel():
-                raise self._full()
+            if not was_admitted and future.cancel():
+                raise self._full_error()
         return future
 
     def take(self) -> list[Request] | None:
@@ -61,7 +64,7 @@ class RequestQueue:
         with self._changed:
             while len(self._requests) < self._batch_size and not self._is_closed:
                 oldest = next(iter(self._requests.values()), None)
-                remaining = oldest and oldest.arrival + self._patience - time.monotonic()
+                remaining = oldest and oldest.arrival + self._max_wait - time.monotonic()
                 if remaining is not None and remaining <= 0:
                     break
                 self._changed.wait(remaining)
@@ -83,15 +86,15 @@ class RequestQueue:
             future.set_running_or_notify_cancel()
 
     def _remove(self, future: Future[Any]) -> Request:
-        """Take a request out, and if that frees a place, admit the first in line."""
-        if future in self._line:
-            self._line.pop(future).set()
+        """Take a request out, and if that frees a place, admit the oldest blocked request."""
+        if future in self._blocked:
+            self._blocked.pop(future).set()
         else:
             with contextlib.suppress(KeyError):
-                self._line.popitem(last=False)[1].set()
+                self._blocked.popitem(last=False)[1].set()
         return self._requests.pop(future)
 
-    def _forget(self, future: Future[Any]) -> None:
+    def _remove_if_cancelled(self, future: Future[Any]) -> None:
         if not future.cancelled():
             return
         with self._changed:
@@ -100,5 +103,5 @@ class RequestQueue:
             self._remove(future)
         future.set_running_or_notify_cancel()  # Until then, `concurrent.futures.wait` would hang.
 
-    def _full(self) -> queue.Full:
-        return queue.Full(f"{self._capacity} items are waiting already, which is max_queue_size")
+    def _full_error(self) -> queue.Full:
+        return queue.Full(f"{self._capacity} items are already waiting, which is max_queue_size")

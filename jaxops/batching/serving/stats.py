@@ -1,4 +1,4 @@
-"""What a `DynamicBatcher` has done so far."""
+"""The counters and latency percentiles of a `DynamicBatcher`."""
 
 import collections
 import dataclasses
@@ -8,23 +8,23 @@ import time
 
 import numpy as np
 
-_LATENCY_WINDOW = 10_000  # Enough for a steady 99th percentile; a server runs for months.
+_LATENCY_WINDOW = 10_000  # Enough for a stable 99th percentile, in bounded memory.
 
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """A figure that has nothing to go on yet is None.
+    """What a batcher has done so far. All but the counts are None until an item is answered.
 
     Attributes:
         items: how many were answered, with a result or an error.
         failed: how many of those got an error.
-        batches: calls of `fn`, those that failed included.
-        fill: the share of the batches' places that held an item of their own. A batch has its
-            padded size in places, or `max_batch_size` if there are no `batch_sizes`.
+        batches: calls of `fn`, including those that failed.
+        fill: the fraction of the batches' slots that held a real item. A batch has as many slots as
+            its padded size, or `max_batch_size` if there are no `batch_sizes`.
         latency_p50_ms: the median time from `submit` to the answer, of the last 10,000 items.
         latency_p95_ms: their 95th percentile.
         latency_p99_ms: their 99th percentile.
-        throughput: items a second, from the first `submit` to the last answer.
+        throughput: items per second, from the first `submit` to the last answer.
     """
 
     items: int
@@ -38,21 +38,21 @@ class Stats:
 
 
 class Recorder:
-    """Counts on the batcher's thread, for any thread to read."""
+    """The batcher's thread writes to it, and any thread may read it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._items = self._failed = self._batches = self._taken = self._places = 0
+        self._items = self._failed = self._batches = self._used_slots = self._slots = 0
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCY_WINDOW)
         self._first_arrival, self._last_answer = math.inf, -math.inf
 
-    def called(self, items: int, places: int) -> None:
+    def record_call(self, items: int, slots: int) -> None:
         with self._lock:
             self._batches += 1
-            self._taken += items
-            self._places += places
+            self._used_slots += items
+            self._slots += slots
 
-    def answered(self, arrivals: list[float], *, failed: bool) -> None:
+    def record_answers(self, arrivals: list[float], *, failed: bool) -> None:
         now = time.monotonic()
         with self._lock:
             self._items += len(arrivals)
@@ -65,7 +65,7 @@ class Recorder:
             counts = self._items, self._failed, self._batches
             if not self._items:
                 return Stats(*counts)
-            fill, latencies = self._taken / self._places, list(self._latencies)
+            fill, latencies = self._used_slots / self._slots, list(self._latencies)
             seconds = self._last_answer - self._first_arrival
         median, p95, p99 = (1e3 * np.percentile(latencies, [50, 95, 99])).tolist()
         return Stats(*counts, fill, median, p95, p99, counts[0] / seconds if seconds else None)
