@@ -1,4 +1,4 @@
-"""`run_batched` over a memory-mapped file: its time against a loop by hand, and its memory."""
+"""`run_batched` over a memory-mapped file: its time against a hand-written loop, and its memory."""
 
 import functools
 import mmap
@@ -49,7 +49,7 @@ def write_input(folder: Path, size: int) -> None:
 
 
 def _files(folder: Path, name: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """Mapped anew for each run, as a real one would find them."""
+    """Mapped again for each run, so that no run starts with pages already mapped."""
     out = np.load(folder / "y.npy", mmap_mode="r+") if name.endswith("to file") else None
     return np.load(folder / "x.npy", mmap_mode="r"), out
 
@@ -64,12 +64,12 @@ def _chunk_rows(folder: Path, name: str, budget: int) -> int:
     """The size that `run_batched` chooses, which is the last that it traces."""
     sizes = []
 
-    def noted(x: jax.Array) -> jax.Array:
+    def recording(x: jax.Array) -> jax.Array:
         sizes.append(len(x))
         return WORKLOADS[name](x)
 
     x, out = _files(folder, name)
-    devices.run_batched(noted, x, memory_budget=budget, out=out)
+    devices.run_batched(recording, x, memory_budget=budget, out=out)
     return sizes[-1]
 
 
@@ -88,20 +88,20 @@ def _by_hand(
 
 
 def _row(folder: Path, name: str, budget: int, rounds: int) -> dict[str, object]:
-    """The loop by hand takes the same chunks, and keeps to the budget by releasing their pages."""
+    """The hand-written loop takes the same chunks, and releases their pages to stay in budget."""
     loop = functools.partial(_by_hand, folder, name, jax.jit(WORKLOADS[name]))
     size = _chunk_rows(folder, name, budget)
-    rivals = {
+    baselines = {
         "by hand": functools.partial(loop, size, release=hasattr(mmap, "MADV_DONTNEED")),
         "unbounded": functools.partial(loop, UNBOUNDED_ROWS, release=False),
     }
-    expected = np.array(rivals["unbounded"]()[::97])
+    expected = np.array(baselines["unbounded"]()[::97])
     if (out := _files(folder, name)[1]) is not None:
         out[::97] = 0
     np.testing.assert_allclose(_ours(folder, name, budget)[::97], expected, rtol=1e-4, atol=1e-5)
 
     ours = functools.partial(_ours, folder, name, budget)
-    seconds = time_interleaved(rivals | {"ours": ours}, rounds)
+    seconds = time_interleaved(baselines | {"ours": ours}, rounds)
     growth = peak_growth(folder, name, budget)
     return {
         "function": name,

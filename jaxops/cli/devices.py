@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import warnings
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from pallas_kernels.attention import forward
 from pallas_kernels.matmul import linear
 from pallas_kernels.rows import softmax
 
+Record = dict[str, Any]  # One device, as JSON.
+
 SUMMARY = "List the devices that JAX finds, and the kernels that each can run."
 
 
@@ -25,8 +28,9 @@ def _bfloat16(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, "bfloat16")
 
 
-# The kernels of a family ask the same of a card, so one ordinary call answers for them all.
-_FAMILIES: list[tuple[tuple[str, ...], Any, list[jax.ShapeDtypeStruct]]] = [
+# (ops, a kernel's module, typical operands). The ops of a family need the same GPU features, so
+# asking about one call answers for all of them.
+_FAMILIES: list[tuple[tuple[str, ...], ModuleType, list[jax.ShapeDtypeStruct]]] = [
     (("softmax", "log_softmax", "layer_norm", "rms_norm"), softmax, [_bfloat16(1024, 1024)]),
     (
         ("linear", "layer_norm_linear", "rms_norm_linear", "matmul"),
@@ -42,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Looking at a card should not take three quarters of its memory.
+    # Listing a GPU should not preallocate three quarters of its memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -60,24 +64,26 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _record(info: devices.DeviceInfo) -> dict[str, Any]:
+def _record(info: devices.DeviceInfo) -> Record:
     record = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
     del record["device"]
-    refusals = {op: _why_not(info, *kernel) for ops, *kernel in _FAMILIES for op in ops}
+    reasons = {op: _why_unsupported(info, *kernel) for ops, *kernel in _FAMILIES for op in ops}
     return record | {
         "memory_stats": dataclasses.asdict(devices.memory_stats(info)),
-        "kernels": [op for op, why in refusals.items() if why is None],
-        "no_kernel": {op: why for op, why in refusals.items() if why is not None},
+        "kernels": [op for op, why in reasons.items() if why is None],
+        "no_kernel": {op: why for op, why in reasons.items() if why is not None},
     }
 
 
-def _why_not(info: devices.DeviceInfo, kernel: Any, operands: list[Any]) -> str | None:
+def _why_unsupported(
+    info: devices.DeviceInfo, kernel: ModuleType, operands: list[jax.ShapeDtypeStruct]
+) -> str | None:
     if info.platform != "cuda":
         return "the kernels need an NVIDIA GPU"
     return kernel.why_unsupported(*operands, gpu=pallas_kernels.Gpu.of(info.device))
 
 
-def _table(records: list[dict[str, Any]]) -> str:
+def _table(records: list[Record]) -> str:
     def size(count: int | None) -> str | None:
         return None if count is None else format_bytes(count)
 
@@ -98,8 +104,8 @@ def _table(records: list[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _kernel_lines(records: list[dict[str, Any]]) -> str:
-    """One entry for all the devices that have the same answer."""
+def _kernel_lines(records: list[Record]) -> str:
+    """The kernels of each device, with devices that have the same ones listed together."""
     alike: dict[str, list[str]] = {}
     for each in records:
         reasons = dict.fromkeys(each["no_kernel"].values())
@@ -109,14 +115,14 @@ def _kernel_lines(records: list[dict[str, Any]]) -> str:
     return "\n".join([*lines, "Every op runs on every device, through XLA where it has no kernel."])
 
 
-def _name(record: dict[str, Any]) -> str:
+def _name(record: Record) -> str:
     return f"{record['platform']}:{record['id']}"
 
 
 def _advice(found: list[devices.DeviceInfo]) -> list[str]:
-    """What to do about an NVIDIA driver whose cards JAX does not see."""
+    """Why JAX finds no NVIDIA GPU, or if it finds one, how to see its usage."""
     if cuda := [info for info in found if info.platform == "cuda"]:
-        hint = "`pip install nvidia-ml-py` shows how busy a card is, and what others use of it."
+        hint = "`pip install nvidia-ml-py` shows how busy a card is, and other processes' usage."
         lacks_it = cuda[0].utilization is None and not nvidia.installed("nvidia.ml.py")
         return [hint] if lacks_it else []
     cause = nvidia.why_jax_has_no_gpu()

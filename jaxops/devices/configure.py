@@ -1,16 +1,16 @@
-"""`configure`: JAX's scattered device settings, checked, in one call."""
+"""`configure`: JAX's device settings in one call, with checks."""
 
 import numbers
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxops.devices import arguments, discovery
+from jaxops import _checks
+from jaxops.devices import discovery
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -25,59 +25,58 @@ def configure(
     matmul_precision: str | None = None,
     compilation_cache_dir: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Set up JAX for this process. None leaves a setting alone, and an error changes nothing.
+    """Set up JAX for this process. None leaves a setting alone, and a failed call changes nothing.
 
-    The first four are read when JAX starts its backends, which the first array does.
+    JAX reads the first four when it starts its backends, at the first array or device query.
 
     Args:
-        memory_fraction: the share of each GPU's memory that JAX may take, above 0 and up to 1.
-        preallocate: True takes that share at the start; False grows into it as needed.
-        visible_devices: the GPUs to use, numbered within what `CUDA_VISIBLE_DEVICES` leaves.
+        memory_fraction: the fraction of each GPU's memory that JAX may take, above 0 and up to 1.
+        preallocate: True allocates that memory at the start, and False as it is needed.
+        visible_devices: the GPUs to use, as indices into `CUDA_VISIBLE_DEVICES` if that is set.
         cpu_devices: how many devices the CPU appears as.
-        matmul_precision: for float32 products and convolutions. "highest" keeps all their bits, and
-            "tensorfloat32" allows tensor cores. Any value of `jax.default_matmul_precision` will
-            do.
+        matmul_precision: for float32 matmuls and convolutions: "highest" for full precision,
+            "tensorfloat32" to allow tensor cores, or another `jax.default_matmul_precision`.
         compilation_cache_dir: a folder in which compiled programs are kept between runs.
 
     Raises:
         RuntimeError: if the backends have started, and the call would change what they read.
     """
-    at_start: dict[str, Any] = {}
+    startup: dict[str, object] = {}
     if memory_fraction is not None:
-        at_start["memory_fraction"] = _fraction(memory_fraction)
+        startup["memory_fraction"] = _check_fraction(memory_fraction)
     if preallocate is not None:
-        at_start["preallocate"] = arguments.flag("configure", "preallocate", preallocate)
+        startup["preallocate"] = _checks.flag("configure", "preallocate", preallocate)
     if visible_devices is not None:
-        at_start["visible_devices"] = _device_list(visible_devices)
+        startup["visible_devices"] = _check_visible_devices(visible_devices)
     if cpu_devices is not None:
-        at_start["cpu_devices"] = arguments.count("configure", "cpu_devices", cpu_devices, 1)
+        startup["cpu_devices"] = _checks.integer("configure", "cpu_devices", cpu_devices, least=1)
     if matmul_precision is not None:
         _check_precision(matmul_precision)
-    if at_start and _backends_have_started():
-        _check_unchanged(at_start)
-        at_start = {}
+    if startup and _backends_have_started():
+        _check_unchanged(startup)
+        startup = {}
 
     if compilation_cache_dir is not None:  # First, since making the folder may fail.
-        compilation_cache.set_cache_dir(_cache_folder(compilation_cache_dir))
+        compilation_cache.set_cache_dir(_make_cache_folder(compilation_cache_dir))
         jax.config.update("jax_enable_compilation_cache", True)
-        compilation_cache.reset_cache()  # JAX opens its cache once, and would keep to the old one.
+        compilation_cache.reset_cache()  # Otherwise JAX keeps using the folder it opened first.
     if matmul_precision is not None:
         jax.config.update("jax_default_matmul_precision", matmul_precision)
-    if "memory_fraction" in at_start:
+    if "memory_fraction" in startup:
         os.environ.pop(_OLD_FRACTION, None)  # The GPU plugins refuse to start if both are set.
-        os.environ[_FRACTION] = str(at_start["memory_fraction"])
-    if "preallocate" in at_start:
-        os.environ[_PREALLOCATE] = str(at_start["preallocate"]).lower()
-    if "visible_devices" in at_start:
+        os.environ[_FRACTION] = str(startup["memory_fraction"])
+    if "preallocate" in startup:
+        os.environ[_PREALLOCATE] = str(startup["preallocate"]).lower()
+    if "visible_devices" in startup:
         for option in {f"jax_{name}_visible_devices" for name in discovery.GPU_PLATFORMS}:
             if option in jax.config.values:
-                jax.config.update(option, at_start["visible_devices"])
-    if "cpu_devices" in at_start:
-        jax.config.update("jax_num_cpu_devices", at_start["cpu_devices"])
+                jax.config.update(option, startup["visible_devices"])
+    if "cpu_devices" in startup:
+        jax.config.update("jax_num_cpu_devices", startup["cpu_devices"])
 
 
 def _backends_have_started() -> bool:
-    """JAX does not say, but from then on it refuses a new number of CPU devices."""
+    """JAX has no public query, but once started it refuses a new number of CPU devices."""
     before = jax.config.jax_num_cpu_devices
     try:
         jax.config.update("jax_num_cpu_devices", 2 if before == 1 else 1)
@@ -87,71 +86,70 @@ def _backends_have_started() -> bool:
     return False
 
 
-def _check_unchanged(wanted: dict[str, Any]) -> None:
-    """Repeating what is in force is harmless, as when a notebook's cell runs twice."""
+def _check_unchanged(wanted: dict[str, object]) -> None:
+    """Repeating the current settings is allowed, as when a notebook's cell runs twice."""
     fraction = os.environ.get(_FRACTION) or os.environ.get(_OLD_FRACTION)
-    cpu = discovery.started().get("cpu")
-    in_force = {
+    cpu = discovery.start_backends().get("cpu")
+    current = {
         "memory_fraction": float(fraction) if fraction else None,
         "preallocate": os.environ.get(_PREALLOCATE) not in ("false", "False", "0"),
         "visible_devices": jax.config.values["jax_cuda_visible_devices"],
         "cpu_devices": cpu and cpu.local_device_count(),
     }
-    if late := [f"`{name}`" for name, value in wanted.items() if value != in_force[name]]:
+    if late := [f"`{name}`" for name, value in wanted.items() if value != current[name]]:
         raise RuntimeError(
             f"configure: it is too late to set {' and '.join(late)}, since JAX has started its "
             "backends. Call configure before anything makes an array or asks for a device."
         )
 
 
-def _fraction(value: Any) -> float:
+def _message(name: str, value: object, rule: str, fix: str = "") -> str:
+    return _checks.message("configure", name, f"is {value!r}", rule, fix)
+
+
+def _check_fraction(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"configure: `memory_fraction` is {value!r}, but must be a number.")
+        raise TypeError(_message("memory_fraction", value, "be a number"))
     if not 0 < float(value) <= 1:
-        raise ValueError(
-            f"configure: `memory_fraction` is {value}, but must be above 0 and at most 1, "
-            "such as 0.9 for 90%."
-        )
+        rule = "be above 0 and at most 1, such as 0.9 for 90%"
+        raise ValueError(_message("memory_fraction", value, rule))
     return float(value)
 
 
-def _device_list(value: Any) -> str:
+def _check_visible_devices(value: Sequence[int]) -> str:
+    """The ids as JAX's option takes them, such as "0,1"."""
     if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or np.ndim(value) == 1):
-        raise TypeError(
-            f"configure: `visible_devices` is {value!r}, but must be a list, such as [0, 1]."
-        )
-    ids = [arguments.count("configure", f"visible_devices[{i}]", v, 0) for i, v in enumerate(value)]
+        raise TypeError(_message("visible_devices", value, "be a list, such as [0, 1]"))
+    ids = [
+        _checks.integer("configure", f"visible_devices[{index}]", each, least=0)
+        for index, each in enumerate(value)
+    ]
     if not ids or len(set(ids)) < len(ids):
-        raise ValueError(
-            f"configure: `visible_devices` is {ids}, but must name at least one GPU, and each only "
-            "once. To use none, set JAX_PLATFORMS=cpu."
-        )
+        rule, fix = "name at least one GPU, and each only once", "For none, set JAX_PLATFORMS=cpu."
+        raise ValueError(_message("visible_devices", ids, rule, fix))
     return ",".join(map(str, ids))
 
 
-def _check_precision(value: Any) -> None:
+def _check_precision(value: str) -> None:
     try:
         with jax.default_matmul_precision(value):
             pass
     except (ValueError, TypeError):
-        raise ValueError(
-            f'configure: `matmul_precision` is {value!r}, but must be "default", "tensorfloat32", '
-            '"highest" or another name that jax.default_matmul_precision takes.'
-        ) from None
+        names = '"default", "tensorfloat32", "highest"'
+        rule = f"be {names} or another name that jax.default_matmul_precision takes"
+        raise ValueError(_message("matmul_precision", value, rule)) from None
 
 
-def _cache_folder(value: Any) -> str:
-    """Made now: JAX would only warn that it cannot, at the first compilation."""
+def _make_cache_folder(value: object) -> str:
+    """Create it now, so that a bad path raises. JAX would only warn, at the first compilation."""
     if not isinstance(value, str | os.PathLike) or value == "":
-        raise TypeError(f"configure: `compilation_cache_dir` is {value!r}, but must be a path.")
+        raise TypeError(_message("compilation_cache_dir", value, "be a path"))
     if "://" in str(value):
         return str(value)
     folder = Path(value).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ValueError(
-            f"configure: `compilation_cache_dir` is {str(value)!r}, but must be a folder, and none "
-            f"can be made there: {error.strerror}."
-        ) from None
+        rule = f"be a folder, and none can be created there: {error.strerror}"
+        raise ValueError(_message("compilation_cache_dir", str(value), rule)) from None
     return str(folder)

@@ -1,4 +1,4 @@
-"""What JAX does not know of NVIDIA's cards: what others use of one, and why it sees none."""
+"""What NVIDIA's driver knows and JAX does not: a GPU's overall usage, and why JAX finds no GPU."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,7 @@ import re
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import jax
 import jaxlib
@@ -21,7 +21,7 @@ _PCI_VENDOR, _PCI_DISPLAY_CLASS = "0x10de", "0x03"
 
 @dataclass(frozen=True)
 class Card:
-    """Figures for all processes together. `utilization` is from 0 to 1."""
+    """One GPU's usage by all processes together. `utilization` is from 0 to 1."""
 
     total_bytes: int | None = None
     free_bytes: int | None = None
@@ -29,7 +29,7 @@ class Card:
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver runs, or None without a driver. This starts no card."""
+    """The newest CUDA that the driver supports, or None without a driver. Initializes no GPU."""
     driver, version = _driver(), ctypes.c_int()
     if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
         return None
@@ -37,7 +37,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def has_card() -> bool:
-    """Whether Linux shows an NVIDIA GPU, with or without a driver. This starts no card."""
+    """Whether Linux shows an NVIDIA GPU, with or without a driver. Initializes no GPU."""
     if any(_ROOT.glob("dev/nvidia[0-9]*")):
         return True
     if (_ROOT / "dev/dxg").exists() and driver_cuda_version():  # WSL.
@@ -51,7 +51,7 @@ def has_card() -> bool:
 
 
 def why_jax_has_no_gpu() -> str | None:
-    """The likeliest cause and its cure, or None where there is neither a card nor a driver."""
+    """The likeliest cause and its fix, or None where there is neither a card nor a driver."""
     if (driver := driver_cuda_version()) is None:
         advice = "Install NVIDIA's driver, or in Docker pass `--gpus all`."
         return f"There is an NVIDIA card, but no libcuda.so.1. {advice}" if has_card() else None
@@ -59,16 +59,17 @@ def why_jax_has_no_gpu() -> str | None:
 
 
 def _cause(driver: int) -> str:
+    """Why JAX finds no GPU under a driver for this major version of CUDA."""
     if driver < 12:
         return "JAX needs CUDA 12 or later. Update the driver."
-    # With no pin, pip moves JAX to a release that has a plugin, which the newest may not.
+    # Unpinned, so that pip can pick a JAX release that has a plugin. The newest may not.
     install = f'pip install "jaxops[{"cuda12" if driver == 12 else "cuda"}]"'
     plugins = installed(r"jax.cuda\d+.(plugin|pjrt)")
     if not plugins:
         return f"JAX has no CUDA plugin. Install it:\n  {install}"
-    named = jax.config.jax_platforms
-    if named and not {"cuda", "gpu"} & set(named.split(",")):
-        return f"JAX_PLATFORMS is {named!r}. Unset it to use the GPU."
+    platforms = jax.config.jax_platforms
+    if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
+        return f"JAX_PLATFORMS is {platforms!r}. Unset it to use the GPU."
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible):
         return f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides every card. Unset it."
@@ -98,14 +99,14 @@ def installed(pattern: str) -> dict[str, str]:
 
 
 def card(ordinal: int | None) -> Card:
-    """The figures of CUDA's device `ordinal`, as far as the package nvidia-ml-py gives them."""
+    """The usage of CUDA's device `ordinal`, from NVML. All None without nvidia-ml-py."""
     nvml = _nvml()
     if nvml is None or ordinal is None or (name := _uuid(ordinal)) is None:
         return Card()
     total = free = utilization = None
     with contextlib.suppress(nvml.NVMLError):
         handle = nvml.nvmlDeviceGetHandleByUUID(name)
-        with contextlib.suppress(nvml.NVMLError):  # A card that shares the host's has no figure.
+        with contextlib.suppress(nvml.NVMLError):  # Raised by a GPU that shares the host's memory.
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
             total, free = memory.total, memory.free
         utilization = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
@@ -117,12 +118,12 @@ def _uuid(ordinal: int) -> str | None:
     driver, device, raw = _driver(), ctypes.c_int(), ctypes.create_string_buffer(16)
     if driver is None or driver.cuDeviceGet(ctypes.byref(device), ordinal):
         return None
-    # The second version names a MIG instance, which then matches no card, rather than its parent.
+    # For a MIG instance `_v2` gives its own UUID, so its parent's usage is not taken for its own.
     return None if driver.cuDeviceGetUuid_v2(raw, device) else f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
 
 @functools.cache
-def _driver() -> Any:
+def _driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -130,7 +131,7 @@ def _driver() -> Any:
 
 
 @functools.cache
-def _nvml() -> Any:
+def _nvml() -> ModuleType | None:
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:

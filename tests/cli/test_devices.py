@@ -1,4 +1,4 @@
-"""`jaxops devices`, on the real CPU and on described machines."""
+"""`jaxops devices`, on the real CPU and on mock machines."""
 
 import json
 import re
@@ -60,6 +60,6 @@ def test_when_nothing_starts(monkeypatch, capsys):
     def fail():
         raise RuntimeError("Unable to initialize backend 'cuda': no card")
 
-    monkeypatch.setattr(discovery, "started", fail)
+    monkeypatch.setattr(discovery, "start_backends", fail)
     assert main(["devices"]) == 1
     assert "JAX could not start: Unable to initialize" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Devices that are only described, with the fields that XLA's clients give them."""
+"""Mock devices, with the fields that XLA's clients give them, and fresh Python processes."""
 
 import os
 import subprocess
@@ -59,7 +59,7 @@ def machine(monkeypatch, cards=None, **platforms):
     platforms = {"cpu": [device(0, "cpu")]} | platforms
     clients = {name: SimpleNamespace(devices=each.copy) for name, each in platforms.items()}
     monkeypatch.setattr(discovery, "backend", SimpleNamespace(backends=lambda: clients))
-    monkeypatch.setattr(memory, "memory", lambda: (128 * GIB, 100 * GIB))
+    monkeypatch.setattr(memory, "host_memory", lambda: (128 * GIB, 100 * GIB))
     monkeypatch.setattr(nvidia, "card", lambda ordinal: (cards or {}).get(ordinal, nvidia.Card()))
 
 

@@ -1,14 +1,17 @@
 """`configure`, before the backends start (in a process of its own) and after."""
 
+import importlib
+import inspect
 import os
 
 import jax
 import pytest
 
+from jaxops import devices
 from jaxops.devices import configure
 from tests.devices.described import output_of, start_python
 
-_IN_TIME = """
+_BEFORE_BACKENDS_START = """
 import os, sys, jax
 from jax._src import xla_bridge
 from jaxlib import xla_client
@@ -41,8 +44,16 @@ for name, function in (("first", jax.numpy.sin), ("second", jax.numpy.cos)):
 
 
 def test_every_setting_takes_effect(tmp_path):
-    process = start_python("-c", _IN_TIME, tmp_path, XLA_PYTHON_CLIENT_MEM_FRACTION="0.9")
+    process = start_python(
+        "-c", _BEFORE_BACKENDS_START, tmp_path, XLA_PYTHON_CLIENT_MEM_FRACTION="0.9"
+    )
     assert output_of(process).split() == ["jit_sin", "jit_cos"]
+
+
+def test_the_functions_are_not_hidden_by_their_modules():
+    for name in ("configure", "run_batched"):
+        importlib.import_module(f"jaxops.devices.{name}")
+        assert inspect.isfunction(getattr(devices, name))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def model(batch, weight):
 
 @pytest.mark.parametrize("length", [0, 1, 8, 9])
 def test_any_length(length):
-    with jax.debug_nans(True), jax.debug_infs(True):  # Padding with zeros would make one.
+    with jax.debug_nans(True), jax.debug_infs(True):  # Padding with zeros would give log(0).
         y = data_parallel(model)({"x": X[:length], "id": np.arange(length)}, weight=WEIGHT)
     assert_close(y["y"], np.log(X[:length]) @ WEIGHT)
     np.testing.assert_array_equal(y["id"], np.arange(length))
@@ -76,11 +76,11 @@ def test_one_axis_of_an_explicit_mesh(in_context):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: data_parallel(None), TypeError, "`fn` is of type NoneType"),
+        (lambda: data_parallel(None), TypeError, "`fn` is None, but must be a function"),
         (lambda: data_parallel(jnp.sin, mesh=jax.devices()), TypeError, "`mesh` is"),
         (lambda: data_parallel(jnp.sum)(X), ValueError, "one row for each row"),
         (lambda: data_parallel(jnp.dot)(X, WEIGHT), ValueError, r"`arrays\[1\]` has 3 rows"),
-        (lambda: data_parallel(jnp.sin)(x=X), ValueError, "no array among the positional"),
+        (lambda: data_parallel(jnp.sin)(x=X), ValueError, "holds no array.*positional"),
         (lambda: data_parallel(jnp.pad)(X, mode="edge"), TypeError, "`mode` holds a str.*partial"),
         (lambda: data_parallel(jnp.sin, mask_argument="m")(X, m=X), TypeError, "`m` is the mask"),
         (

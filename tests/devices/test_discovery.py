@@ -1,4 +1,4 @@
-"""Discovery and selection, on the real CPU and on described devices."""
+"""Discovery and selection, on the real CPU and on mock devices."""
 
 import dataclasses
 import uuid
@@ -69,7 +69,7 @@ def test_selection(monkeypatch):
         select_device("cuda", min_free_bytes=50e9)
 
 
-def test_a_card_that_another_process_fills_is_passed_over(monkeypatch):
+def test_a_card_that_another_process_fills_is_not_selected(monkeypatch):
     cuda = [h100(0, in_use=1, pool=2), h100(1, in_use=8, pool=8), h100(2, in_use=8, pool=8)]
     cards = {0: Card(80 * GIB, 3 * GIB, 0), 1: Card(0, 70 * GIB, 0.9), 2: Card(0, 70 * GIB, 0.1)}
     machine(monkeypatch, cards, cuda=cuda)
@@ -77,7 +77,7 @@ def test_a_card_that_another_process_fills_is_passed_over(monkeypatch):
     assert select_device() is cuda[2]
 
 
-def test_unknown_memory_is_not_taken_for_enough(monkeypatch):
+def test_unknown_memory_does_not_satisfy_min_free_bytes(monkeypatch):
     machine(monkeypatch, METAL=[metal := device(0, "Metal")])
     assert select_device() is metal
     with pytest.raises(RuntimeError, match="free memory unknown"):
@@ -85,7 +85,7 @@ def test_unknown_memory_is_not_taken_for_enough(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["Vulkan", "OpenCL", "DirectML", "WebGPU"])
-def test_what_only_a_plugin_reaches(name, monkeypatch):
+def test_platforms_that_need_a_plugin(name, monkeypatch):
     machine(monkeypatch, cuda=[h100(0)])
     with pytest.raises(ValueError, match=rf"(?s){name} only through a PJRT plugin.*cuda:0.*cpu:0"):
         select_device(name.lower())
@@ -142,7 +142,7 @@ register_backend_factory("later", working, priority=-1)
 
 for named in ("cpu,broken,later", "broken,cpu,later", ""):
     jax.extend.backend.clear_backends()
-    devices.discovery.failures.clear()
+    devices.discovery.failed_backends.clear()
     jax.config.update("jax_platforms", named)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert [info.platform for info in devices.list_devices()] == ["later", "cpu"]
@@ -161,7 +161,7 @@ except RuntimeError as error:
 """
 
 
-def test_a_plugin_that_fails_hides_no_other():
+def test_a_plugin_that_fails_does_not_hide_the_others():
     assert "driver too old" in output_of(start_python("-c", _WITH_A_BROKEN_PLUGIN))
 
 
@@ -198,12 +198,12 @@ def test_host_memory(files, expected, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(memory, "_ROOT", tmp_path)
-    assert memory.memory() == expected
+    assert memory.host_memory() == expected
     (tmp_path / "proc/meminfo").unlink()
-    assert memory.memory()[1] is None
+    assert memory.host_memory()[1] is None
 
 
-def test_the_driver_is_asked_by_uuid(monkeypatch):
+def test_nvml_finds_a_card_by_its_uuid(monkeypatch):
     names = [uuid.UUID(int=11), uuid.UUID(int=22)]
 
     def store(target, field, value):

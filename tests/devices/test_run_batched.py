@@ -1,4 +1,4 @@
-"""`run_batched` on four CPU devices, of which the last two may be described as accelerators."""
+"""`run_batched` on four CPU devices, of which the last two may be mocked as accelerators."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ import pytest
 from jaxops.devices import list_devices, run_batched
 from jaxops.devices.run_batched import api
 from jaxops.devices.run_batched.rows import Rows
-from jaxops.devices.run_batched.worker import Cost, Lane
+from jaxops.devices.run_batched.worker import Cost, Worker
 
 STRATEGIES = ["cpu", "accelerator", "hybrid", "auto"]
 CPUS, ACCELERATORS = {0, 1}, {2, 3}
@@ -40,13 +40,13 @@ def accelerators(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The `(device id, rows)` of each launch that works. `before` may raise in its place."""
+    """The `(device id, rows)` of each launch that works. `before` runs first, and may raise."""
 
     class Launches(list):
         def before(self, device, size):
             pass
 
-    log, launch = Launches(), Lane._launch
+    log, launch = Launches(), Worker._launch
 
     def logged(self, inputs):
         log.before(self.device.id, len(inputs[0]))
@@ -55,7 +55,7 @@ def launches(monkeypatch):
         assert outputs[0].devices() == {self.device}
         return outputs
 
-    monkeypatch.setattr(Lane, "_launch", logged)
+    monkeypatch.setattr(Worker, "_launch", logged)
     return log
 
 
@@ -85,7 +85,7 @@ def test_strategies_agree(strategy, length, accelerators):
     ("strategy", "expected"),
     [("cpu", CPUS), ("accelerator", ACCELERATORS), ("hybrid", CPUS | ACCELERATORS)],
 )
-def test_each_device_of_a_strategy_draws_from_the_queue(strategy, expected, accelerators, launches):
+def test_each_device_of_a_strategy_takes_chunks(strategy, expected, accelerators, launches):
     everyone, arrived = threading.Barrier(len(expected), timeout=60), set()
 
     def wait_once_for_the_others(device, size):
@@ -117,10 +117,10 @@ def test_with_no_accelerator_the_cpu_works(strategy, launches):
     ],
 )
 def test_auto_decides_from_what_it_measures(accelerator, cpu, expected, accelerators, monkeypatch):
-    measure, drain, used = Lane.measure, Lane.drain, set()
+    measure, drain, used = Worker.measure, Worker.drain, set()
     everyone = threading.Barrier(len(expected), timeout=60)
 
-    def described(self):
+    def mocked(self):
         assert min(dataclasses.astuple(measure(self))) > 0
         assert self.is_accelerator or cpu
         return accelerator if self.is_accelerator else cpu
@@ -130,14 +130,14 @@ def test_auto_decides_from_what_it_measures(accelerator, cpu, expected, accelera
         everyone.wait()
         drain(self)
 
-    monkeypatch.setattr(Lane, "measure", described)
-    monkeypatch.setattr(Lane, "drain", logged)
+    monkeypatch.setattr(Worker, "measure", mocked)
+    monkeypatch.setattr(Worker, "drain", logged)
     np.testing.assert_array_equal(run_batched(double, X, batch_size=8), 2 * X)
     assert used == expected
 
 
-def test_a_cpu_that_the_budget_is_too_small_for_is_left_out(accelerators, launches, monkeypatch):
-    monkeypatch.setattr(Lane, "measure", lambda self: Cost(transfer=2, compute=1))
+def test_a_cpu_over_its_budget_gets_no_work(accelerators, launches, monkeypatch):
+    monkeypatch.setattr(Worker, "measure", lambda self: Cost(transfer=2, compute=1))
     run = functools.partial(run_batched, double, X, batch_size=8, memory_budget=500)
     np.testing.assert_array_equal(run(strategy="auto"), 2 * X)
 
@@ -174,7 +174,9 @@ def test_out_of_memory_halves_the_batch(strategy, accelerators, launches):
 
 
 @pytest.mark.parametrize("strategy", ["accelerator", "auto"])
-def test_then_the_cpu_takes_over_with_a_warning(strategy, accelerators, launches):
+def test_the_cpu_takes_over_with_a_warning_if_one_row_does_not_fit(
+    strategy, accelerators, launches
+):
     launches.before = fail_if(lambda device, size: device in ACCELERATORS)
     with pytest.warns(RuntimeWarning, match="no memory for even one row") as caught:
         results = run_batched(double, X, strategy=strategy, batch_size=8)
@@ -281,7 +283,7 @@ def test_keys_device_arrays_and_lazy_arrays():
     np.testing.assert_array_equal(results, fn(keys, x, x))
 
 
-def test_in_place_but_never_onto_other_rows():
+def test_out_may_be_the_input_but_not_a_shifted_view():
     x = np.hstack([X, X])
     run_batched(double, x[:, :3], out=x[:, :3], batch_size=8)
     run_batched(double, x[:, :3], out=x[:, 3:], batch_size=8)
@@ -325,7 +327,7 @@ def test_from_file_to_file_with_progress(mode, tmp_path, capsys):
         (lambda: run_batched(double, np.array(["a"])), TypeError, "array of <U1.*from_strings"),
         (lambda: run_batched(double, np.ma.array(X)), TypeError, "a masked array"),
         (lambda: run_batched(jnp.add, X, X[:3]), ValueError, "has 3 rows, but must have 300"),
-        (lambda: run_batched(jnp.sum, X), ValueError, r"one row for each row.* shape \(\)"),
+        (lambda: run_batched(jnp.sum, X), ValueError, r"shape \(\).*one row for each row"),
         (lambda: run_batched(double, X, strategy="gpu"), ValueError, "`strategy` is 'gpu'"),
         (lambda: run_batched(double, X, batch_size=0), ValueError, "`batch_size` is 0"),
         (lambda: run_batched(double, X, memory_budget="1G"), TypeError, "`memory_budget` is '1G'"),

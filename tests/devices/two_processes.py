@@ -18,7 +18,7 @@ LENGTH, FEATURES = 8, 4
 
 
 def join(port, index):
-    """Everything is spelled out and bound to loopback, so nothing else is looked for or reached."""
+    """Join the job. Every address is explicit and on loopback, so no other host is contacted."""
     devices.configure(cpu_devices=2)
     jax.config.update("jax_disable_most_optimizations", True)
     # Left alone, Gloo listens on the address of the host's name.
@@ -42,7 +42,7 @@ def model(batch, tokenizer, table, weight, keep):
     return jnp.where(encoding.mask, encoding.ids, -1), jaxops.softmax(x)
 
 
-def by_hand(rows, table, weight):
+def numpy_reference(rows, table, weight):
     x = np.stack([np.tanh(table[ids] @ weight).sum(0) / max(len(ids), 1) for ids in rows])
     x = np.exp((x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5))
     return x / x.sum(1, keepdims=True)
@@ -65,7 +65,9 @@ def main(path, port, index):
 
     rows = [each.ids for each in tokenizers.Tokenizer.from_file(path).encode_batch(STRINGS)]
     assert [row[row >= 0].tolist() for row in ids] == rows
-    np.testing.assert_allclose(y, by_hand(rows, table.astype(np.float64), weight), rtol=1e-4)
+    np.testing.assert_allclose(
+        y, numpy_reference(rows, table.astype(np.float64), weight), rtol=1e-4
+    )
 
     again = devices.data_parallel(jnp.negative)(results[1])  # A global array, of uneven length.
     np.testing.assert_array_equal(multihost_utils.process_allgather(again, tiled=True), -y)

@@ -1,1 +1,1 @@
-"""`run_batched`."""
+"""`run_batched`: a function over more rows than fit on a device, a chunk at a time."""

@@ -4,110 +4,118 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from jaxops.devices.run_batched.program import OverBudgetError
-from jaxops.devices.run_batched.rows import Queue
-from jaxops.devices.run_batched.worker import Cost, Lane
+from jaxops.devices.run_batched.rows import RowQueue
+from jaxops.devices.run_batched.worker import Cost, Worker
 
-# The slower kind of device joins in if it has this share of the other's speed. Below it, the wait
-# for its last chunk and its load on the host outweigh what it adds.
-_WORTHWHILE = 0.25
+Strategy = Literal["auto", "cpu", "accelerator", "hybrid"]
+
+# "auto" also uses the slower kind of device if it has this fraction of the other's speed. Below
+# that, waiting for its last chunk and its load on the host cost more than it adds.
+_MIN_RELATIVE_SPEED = 0.25
 
 
 class Scheduler:
-    """Empties a queue with some accelerators, best first, and some CPU devices."""
+    """Runs the workers, which are ordered best first, on threads until the queue is empty."""
 
-    def __init__(self, queue: Queue, lanes: Sequence[Lane], strategy: str) -> None:
-        self._queue, self._asked = queue, strategy
-        self._lanes = list(lanes)  # Less those that have given up.
+    def __init__(self, queue: RowQueue, workers: Sequence[Worker], strategy: Strategy) -> None:
+        self._queue, self._strategy = queue, strategy
+        self._workers = list(workers)  # A worker that cannot run even one row is removed.
 
     def run(self) -> None:
-        strategy = self._measured_strategy() if self._asked == "auto" else self._asked
-        running: dict[Future[None], Lane] = {}
-        with ThreadPoolExecutor(len(self._lanes), "jaxops-run-batched") as pool:
+        strategy = self._measured_strategy() if self._strategy == "auto" else self._strategy
+        running: dict[Future[None], Worker] = {}
+        with ThreadPoolExecutor(len(self._workers), "jaxops-run-batched") as pool:
             try:
                 while self._queue or running:
                     # Each starts as soon as it has compiled, and none compiles for an empty queue.
-                    for lane in self._lanes_of(strategy):
-                        if self._queue and lane not in running.values() and self._prepared(lane):
-                            running[pool.submit(self._with_our_settings(lane.drain))] = lane
+                    for worker in self._workers_for(strategy):
+                        is_idle = worker not in running.values()
+                        if self._queue and is_idle and self._try_prepare(worker):
+                            running[pool.submit(self._with_callers_settings(worker.drain))] = worker
                     for done in wait(running, return_when=FIRST_COMPLETED).done:
-                        lane = running.pop(done)
+                        worker = running.pop(done)
                         if error := done.exception():
-                            self._recover(lane, error)
+                            self._recover(worker, error)
             finally:
                 self._queue.close()
 
-    def _lanes_of(self, strategy: str) -> list[Lane]:
-        accelerators = [lane for lane in self._lanes if lane.is_accelerator]
-        cpus = [lane for lane in self._lanes if not lane.is_accelerator]
+    def _workers_for(self, strategy: Strategy) -> list[Worker]:
+        accelerators = [worker for worker in self._workers if worker.is_accelerator]
+        cpus = [worker for worker in self._workers if not worker.is_accelerator]
         if strategy == "hybrid":
             return accelerators + cpus
         return (cpus or accelerators) if strategy == "cpu" else (accelerators or cpus)
 
-    def _measured_strategy(self) -> str:
-        if len({lane.is_accelerator for lane in self._lanes}) < 2:
+    def _has_accelerator(self) -> bool:
+        return any(worker.is_accelerator for worker in self._workers)
+
+    def _measured_strategy(self) -> Strategy:
+        if len({worker.is_accelerator for worker in self._workers}) < 2:
             return "accelerator"
-        accelerators = self._lanes_of("accelerator")
-        cost = self._cost_of(accelerators[0])
-        # An accelerator that is kept busy wins, and timing so heavy a job on the CPU takes long.
+        accelerators = self._workers_for("accelerator")
+        cost = self._measure(accelerators[0])
+        # A compute-bound job is faster on the accelerator, and would be slow to time on the CPU.
         if cost is None or cost.compute >= cost.transfer:
             return "accelerator"
-        if (on_cpu := self._cost_of(self._lanes_of("cpu")[0])) is None:
+        if (on_cpu := self._measure(self._workers_for("cpu")[0])) is None:
             return "accelerator"
-        # Transfers hide an accelerator's computing. CPU devices do both, and share the same cores.
-        speed_of_cpu = cost.transfer / len(accelerators) / (on_cpu.transfer + on_cpu.compute)
-        if speed_of_cpu < _WORTHWHILE:
+        # An accelerator computes during transfers. CPU devices pay for both, and share their cores.
+        relative_cpu_speed = cost.transfer / len(accelerators) / (on_cpu.transfer + on_cpu.compute)
+        if relative_cpu_speed < _MIN_RELATIVE_SPEED:
             return "accelerator"
-        return "cpu" if speed_of_cpu > 1 / _WORTHWHILE else "hybrid"
+        return "cpu" if relative_cpu_speed > 1 / _MIN_RELATIVE_SPEED else "hybrid"
 
-    def _cost_of(self, lane: Lane) -> Cost | None:
-        while self._queue and self._prepared(lane):
+    def _measure(self, worker: Worker) -> Cost | None:
+        while self._queue and self._try_prepare(worker):
             try:
-                return lane.measure()
+                return worker.measure()
             except Exception as error:
-                self._recover(lane, error)
+                self._recover(worker, error)
         return None
 
-    def _prepared(self, lane: Lane) -> bool:
-        while lane in self._lanes:
+    def _try_prepare(self, worker: Worker) -> bool:
+        """Prepare the worker, with smaller chunks if need be. False if it had to be removed."""
+        while worker in self._workers:
             try:
-                lane.prepare()
+                worker.prepare()
                 return True
             except OverBudgetError as error:
-                # The same chunks take more on the CPU, which is no reason to stop accelerators.
-                if lane.is_accelerator or not any(each.is_accelerator for each in self._lanes):
+                # A chunk takes more memory on the CPU, so the accelerators may still fit.
+                if worker.is_accelerator or not self._has_accelerator():
                     raise
-                self._lanes.remove(lane)
-                if self._asked == "hybrid":
+                self._workers.remove(worker)
+                if self._strategy == "hybrid":
                     warnings.warn(f"{error} It gets no work.", RuntimeWarning, stacklevel=4)
             except Exception as error:
-                self._recover(lane, error)
+                self._recover(worker, error)
         return False
 
-    def _recover(self, lane: Lane, error: BaseException) -> None:
+    def _recover(self, worker: Worker, error: BaseException) -> None:
+        """After running out of memory, halve the worker's chunks or remove it. Raise all else."""
         if not _is_out_of_memory(error):
             raise error
         traceback.clear_frames(error.__traceback__)  # They hold the chunks that were in flight.
-        if lane.halve():
+        if worker.halve():
             return
-        self._lanes.remove(lane)
-        if not self._lanes:
+        self._workers.remove(worker)
+        if not self._workers:
             error.add_note("run_batched: no device has the memory for even one row at a time.")
             raise error
-        heirs = "other devices" if any(each.is_accelerator for each in self._lanes) else "the CPU"
+        fallback = "other devices" if self._has_accelerator() else "the CPU"
         warnings.warn(
-            f"run_batched: {lane.device} has no memory for even one row at a time, so its work "
-            f"goes to {heirs}. {str(error).splitlines()[0]}",
+            f"run_batched: {worker.device} has no memory for even one row at a time, so its work "
+            f"goes to {fallback}. {str(error).splitlines()[0]}",
             RuntimeWarning,
             stacklevel=2,
         )
 
-    def _with_our_settings(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work`, for another thread, with the thread-local settings that running reads."""
+    def _with_callers_settings(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Wrap `work` to run on another thread with this thread's JAX settings."""
         settings: list[Any] = [jax.enable_x64, jax.debug_nans, jax.debug_infs]
         x64, nans, infs = (setting(setting.value) for setting in settings)
 
@@ -116,7 +124,7 @@ class Scheduler:
                 with x64, nans, infs:
                     work()
             except BaseException as error:
-                if not _is_out_of_memory(error):  # The caller's thread may be busy compiling.
+                if not _is_out_of_memory(error):  # Stop now: the caller may be busy compiling.
                     self._queue.close()
                 raise
 
@@ -124,7 +132,7 @@ class Scheduler:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """A failed allocation may reach us through a later step, under that step's status code."""
+    """Goes by the text, since a failed allocation may surface under a later step's status code."""
     # JAX's fast path for transfers turns XLA's status into a ValueError.
     if isinstance(error, ValueError):
         return str(error).startswith("RESOURCE_EXHAUSTED")
