@@ -13,7 +13,7 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 def load(
     source: str, model_type: str, assumed: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A model of another type or with other settings is refused before its weights come."""
+    """The config and weights. A config that differs from `assumed` fails before the download."""
     try:
         from safetensors import SafetensorError
         from safetensors.numpy import load_file
@@ -27,7 +27,7 @@ def load(
     for name, value in assumed.items():
         if config.get(name, value) != value:
             raise ValueError(f"{source} has {name}={config[name]!r}; this example needs {value!r}")
-    path = _fetch(source, WEIGHTS, commit=path.parent.name)  # The cache has a folder a commit.
+    path = _fetch(source, WEIGHTS, commit=path.parent.name)  # Cache folders are named by commit.
     try:
         return config, load_file(path)
     except SafetensorError as error:

@@ -1,4 +1,4 @@
-"""How alike sentences are. UTF-8 bytes go into one `jax.jit`, and embeddings come out.
+"""Sentence similarity. UTF-8 bytes go into one `jax.jit`, and embeddings come out.
 
 python examples/embed.py "How do I reset my password?" "I forgot the code to log in." "It rains."
 """
@@ -17,7 +17,7 @@ from jaxops import text
 def embed(
     tokenizer: text.Tokenizer, model: minilm.Model, sentences: text.TextBatch
 ) -> tuple[jax.Array, jax.Array]:
-    """Unit vectors `[batch, 384]`, and which sentences were cut to fit."""
+    """Unit vectors `[batch, 384]`, and which sentences were truncated."""
     max_length = min(sentences.data.shape[-1] + 2, minilm.MAX_LENGTH)
     tokens = text.encode(tokenizer, sentences, max_length=max_length)
     with jax.default_matmul_precision("highest"):  # A GPU would round float32 to tf32.

@@ -1,4 +1,4 @@
-"""Fuse a Flax transformer block that knows nothing of jaxops: the report, and what it gains.
+"""Apply `jaxops.fuse` to an unmodified Flax transformer block, and print the report and timings.
 
 python examples/fuse_flax.py --tokens 2048
 """
@@ -51,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
     block = Block("float32" if jax.default_backend() == "cpu" else "bfloat16")
     random = np.random.default_rng(0)
     x = jnp.asarray(random.normal(size=(1, args.tokens, args.width)), block.dtype)
-    params = jax.tree.map(  # Noise takes as long as trained weights do.
+    params = jax.tree.map(  # Random weights take as long to run as trained ones.
         lambda like: jnp.asarray(random.normal(0, args.width**-0.5, like.shape), like.dtype),
         jax.eval_shape(lambda: block.init(jax.random.key(0), x)),
     )
@@ -70,7 +70,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Largest difference: {abs(after - before).max():.1e}")
 
     seconds: dict[str, list[float]] = {name: [] for name in compiled}
-    for _ in range(ROUNDS):  # In turns, so that a busy machine slows both alike.
+    for _ in range(ROUNDS):  # Interleaved, so that a busy machine slows both equally.
         for name, run in compiled.items():
             start = time.perf_counter()
             run(params, x).block_until_ready()

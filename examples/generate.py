@@ -1,4 +1,4 @@
-"""Text from GPT-2. Tokenizer, key-value cache, sampling loop and decoder are one `jax.jit`.
+"""Text from GPT-2. Tokenizer, KV cache, sampling loop and decoder are one `jax.jit`.
 
 python examples/generate.py "Once upon a time" "The old lighthouse keeper" --temperature 0.8
 """
@@ -21,14 +21,14 @@ Cache = list[tuple[jax.Array, jax.Array]]  # Each block's keys and values: [batc
 
 class Generation(NamedTuple):
     continuations: text.TextBatch
-    ids: jax.Array  # int32[batch, new_tokens], all the end token from the first of those on
+    ids: jax.Array  # int32[batch, new_tokens], padded with the end token once a row has ended
     prompt_truncated: jax.Array  # bool[batch]: whether the start of the prompt did not fit
 
 
 def extend(
     model: gpt2.Model, cache: Cache, ids: jax.Array, offsets: jax.Array
 ) -> tuple[jax.Array, Cache]:
-    """The hidden states of `ids`, which follow `offsets` cached tokens in each row.
+    """Hidden states `[batch, length, width]` of `ids`, after `offsets` cached tokens in each row.
 
     A query sees no slot past its own position. What a short prompt's padding left in the cache is
     therefore overwritten before anything can see it, and no mask is needed.
@@ -45,7 +45,7 @@ def extend(
 
 
 def sample(key: jax.Array, logits: jax.Array, temperature: float) -> jax.Array:
-    """One token for each row. At a temperature of 0, the likeliest."""
+    """One token for each row. A temperature of 0 is greedy."""
     return jax.random.categorical(key, logits / temperature) if temperature else logits.argmax(-1)
 
 
@@ -59,7 +59,7 @@ def continue_tokens(
     temperature: float,
     end_id: int,
 ) -> jax.Array:
-    """What follows right-padded prompts. The loop stops early once every row has ended."""
+    """`int32[batch, new_tokens]` after right-padded prompts. It stops once every row has ended."""
     (batch, longest), embedding = ids.shape, model.token_embedding
     shape = (batch, longest + new_tokens, model.heads, embedding.shape[1] // model.heads)
     empty = jnp.zeros(shape, embedding.dtype)
@@ -96,7 +96,7 @@ def generate(
     new_tokens: int,
     temperature: float = 0.0,
 ) -> Generation:
-    """Bytes in and bytes out, for prompts of any lengths but zero."""
+    """Bytes in and bytes out, for non-empty prompts of any length."""
     if not 0 < new_tokens < model.context:
         raise ValueError(f"new_tokens is {new_tokens}, but must be from 1 to {model.context - 1}")
     # A token is at least one byte.
@@ -134,7 +134,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         prompts = text.from_strings(args.prompts)
         tokenizer, model = text.load_tokenizer(args.model), gpt2.load(args.model, args.dtype)
-        # A GPU takes float32 products in tf32 unless told otherwise.
+        # A GPU runs float32 matmuls in tf32 unless told otherwise.
         with jax.default_matmul_precision("highest" if args.dtype == "float32" else "default"):
             result = generate(
                 tokenizer,

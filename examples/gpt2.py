@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxops
 
-# What the code below takes for granted. Each is also the default of a `config.json`.
+# The settings that the code below assumes. Each is also the default of a `config.json`.
 _ASSUMED = {
     "activation_function": "gelu_new",
     "layer_norm_epsilon": 1e-5,
@@ -68,13 +68,14 @@ def project(block: Block, x: jax.Array, heads: int) -> tuple[jax.Array, ...]:
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, **keywords: Any) -> jax.Array:
-    # The attention kernels take half precision only, and would refuse a block that names them.
+    # The attention kernels support only half precision, so float32 uses XLA even inside
+    # `use_implementation("pallas")`.
     only = "xla" if query.dtype == jnp.float32 else None
     return jaxops.attention(query, key, value, is_causal=True, implementation=only, **keywords)
 
 
 def finish(block: Block, x: jax.Array, attended: jax.Array) -> jax.Array:
-    """A block after its attention."""
+    """The rest of a block after its attention: the output projection and the MLP."""
     x = jaxops.linear(attended.reshape(x.shape), *block.attention_out, residual=x)
     hidden = jaxops.layer_norm_linear(x, *block.mlp_norm, *block.mlp_in, activation=jax.nn.gelu)
     return jaxops.linear(hidden, *block.mlp_out, residual=x)
@@ -143,7 +144,7 @@ def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
 def initialize(
     key: jax.Array, *, vocab_size: int, context: int, width: int, heads: int, layers: int
 ) -> Model:
-    """An untrained model in float32. NumPy draws it, since JAX would compile for each shape."""
+    """An untrained float32 model, initialized in NumPy since JAX would compile for each shape."""
     generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
     def matrix(rows: int, columns: int) -> jax.Array:

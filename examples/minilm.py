@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxops
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_LENGTH = 256  # Tokens. The model's makers cut longer texts too.
+MAX_LENGTH = 256  # Tokens. sentence-transformers truncates at this length too.
 
 Affine = tuple[jax.Array, jax.Array]  # A weight as PyTorch's [out, in] and a bias; or a LayerNorm.
 
@@ -53,7 +53,7 @@ def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
         x = norm(x, *block.attention_norm)
         hidden = linear(x, *block.mlp_in, activation=gelu)
         x = norm(linear(hidden, *block.mlp_out, residual=x), *block.mlp_norm)
-    pooled = x.sum(axis=1, where=mask[..., None])  # The mean points the same way.
+    pooled = x.sum(axis=1, where=mask[..., None])  # Once normalized, the same as mean pooling.
     return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
 
 

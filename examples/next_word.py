@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     if "" in args.prompts:
         parser.error(f"prompt {args.prompts.index('') + 1} is empty: there is nothing to continue")
 
-    # A GPU takes float32 products in tf32 unless told otherwise. The kernels have no other way.
+    # A GPU runs float32 matmuls in tf32 unless told otherwise, and the kernels always do.
     exact = args.dtype == "float32" and args.implementation in (None, "xla")
     try:
         text.from_strings(args.prompts)  # Bad text should fail before a download, not after it.

@@ -14,7 +14,7 @@ import numpy as np
 
 
 def run(exported: jax.export.Exported, texts: list[bytes]) -> dict[str, np.ndarray]:
-    """Each output for each text. One that is wider than a row is cut, and flagged `truncated`."""
+    """The artifact's outputs. A text longer than a row is truncated, and flagged `truncated`."""
     width = exported.in_avals[0].shape[1]
     rows = [_start(each, width) for each in texts]
     data = np.array(rows, f"S{width}").view(np.uint8).reshape(len(rows), width)
@@ -24,7 +24,7 @@ def run(exported: jax.export.Exported, texts: list[bytes]) -> dict[str, np.ndarr
 
 
 def _start(text: bytes, size: int) -> bytes:
-    """At most `size` bytes, ending between characters: half of one would not be valid."""
+    """At most `size` bytes, ending at a character boundary so that it stays valid UTF-8."""
     while 0 < size < len(text) and text[size] & 0xC0 == 0x80:
         size -= 1
     return text[:size]

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxops import batching, text
 
-# The model compiles once for each pair of these that it meets.
+# The model compiles once for each combination of batch size and length.
 BATCH_SIZES = 1, 8, 32
 LENGTHS = 16, 64, minilm.MAX_LENGTH
 
@@ -32,7 +32,7 @@ def embedder(tokenizer: text.Tokenizer, model: minilm.Model) -> Embed:
 
     def embed(sentences: list[str]) -> jax.Array:
         tokens = text.tokenize(tokenizer, sentences, padding=LENGTHS, max_length=LENGTHS[-1])
-        if tokens.truncated.any():  # The batcher finds out whose it is, and fails only that one.
+        if tokens.truncated.any():  # The batcher finds the long sentence, and fails only that one.
             raise ValueError(f"a sentence may have at most {LENGTHS[-1]} tokens")
         return jitted(model, tokens.ids, tokens.mask)
 
@@ -42,7 +42,7 @@ def embedder(tokenizer: text.Tokenizer, model: minilm.Model) -> Embed:
 def load_test(
     name: str, ask: Callable[[str], np.ndarray], sentences: list[str], callers: int
 ) -> np.ndarray:
-    """Print how `ask` does when each caller sends a request as soon as its last is answered."""
+    """Print throughput and latency, with each caller sending its next request once answered."""
 
     def timed(sentence: str) -> tuple[np.ndarray, float]:
         sent = time.perf_counter()

@@ -79,7 +79,7 @@ def train(
     mesh = Mesh(jax.devices(), "batch")
     whole, by_batch = PartitionSpec(), PartitionSpec("batch")
 
-    # Inside `shard_map` an op sees one device's shapes, so a trial can pick its implementation.
+    # Inside `shard_map` an op sees one device's shapes, so autotuning can pick its implementation.
     @jax.shard_map(mesh=mesh, in_specs=(whole, by_batch), out_specs=whole)
     def mean_loss(model: gpt2.Model, batch: Batch) -> jax.Array:
         return jax.lax.pmean(loss(model, batch), "batch")
@@ -119,7 +119,7 @@ def packed_documents(
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows marks as such, with any line ends read as "\\n"."""
+    """UTF-8, or UTF-16 with a byte order mark, with any line ends read as "\\n"."""
     with path.open("rb") as file:
         is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:

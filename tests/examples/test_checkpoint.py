@@ -22,7 +22,7 @@ def files(value, **config):
     }
 
 
-def test_the_weights_are_of_the_configuration_s_commit_and_come_once(hub):  # noqa: F811
+def test_weights_match_the_commit_of_the_config_and_download_once(hub):  # noqa: F811
     hub.commits = {OLD: files(1), NEW: files(2)}
     hub.fail("model.safetensors", 401, "GatedRepo", times=1)
     with pytest.raises(OSError, match=r"\Acannot fetch the model.safetensors .*gated repo.*\Z"):

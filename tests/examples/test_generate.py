@@ -45,7 +45,7 @@ def test_greedy_output_equals_that_of_the_uncached_model(monkeypatch, capsys):
     assert tokenizer.eos_id == 50256
 
 
-def test_sampling_follows_the_key_and_a_row_stays_ended():
+def test_sampling_depends_on_the_key_and_an_ended_row_stays_ended():
     # With no spread, all tokens are equally likely.
     model = small_model(spread=0, vocab_size=6, context=32, width=8, heads=2, layers=1)
     run = jax.jit(

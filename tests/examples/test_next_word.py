@@ -48,7 +48,7 @@ def test_the_bar_chart(capsys):
     ]
 
 
-def test_a_prompt_past_the_context_keeps_its_end_and_says_so(capsys):
+def test_a_prompt_past_the_context_is_truncated_on_the_left_with_a_notice(capsys):
     model = small_model(vocab_size=6, context=3, width=8, heads=1, layers=1)
     long, end, start = (
         [entry["probability"] for entry in result["top5"]]

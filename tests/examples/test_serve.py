@@ -1,4 +1,4 @@
-"""The serving example, with a model of embeddings alone: the real one has its own tests."""
+"""The serving example, with a model that has only embeddings: the real one has its own tests."""
 
 import re
 
@@ -31,7 +31,7 @@ def test_both_ways_are_timed_and_agree(embed, capsys):
     assert float(out.split()[-1]) < 1e-5
 
 
-def test_a_sentence_that_is_too_long_fails_alone(embed):
+def test_a_sentence_that_is_too_long_fails_only_its_own_request(embed):
     with batching.DynamicBatcher(embed, batch_sizes=[8], timeout_ms=1e6) as batcher:
         first, long, last = map(batcher.submit, ["Where is my order", "the " * 257, "Who"])
     assert "at most 256 tokens" in str(long.exception())
