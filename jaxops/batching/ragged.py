@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,12 @@ from jaxops import _checks
 
 # Batching returns NumPy arrays, which become JAX arrays in `jit` or `device_put`.
 Array = np.ndarray | jax.Array
+ArrayT = TypeVar("ArrayT", bound=Array, covariant=True)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ragged:
+class Ragged(Generic[ArrayT]):
     """Rows of different lengths. Row `i` is `values[row_splits[i] : row_splits[i + 1]]`. A pytree.
 
     >>> rows = Ragged(np.array([7, 8, 9]), np.array([0, 1, 1, 3]))
@@ -34,25 +35,26 @@ class Ragged:
         row_splits: int `[rows + 1]`, where each row starts, and then where the last one ends.
     """
 
-    values: Array
-    row_splits: Array
+    values: ArrayT
+    row_splits: ArrayT
 
     @property
-    def lengths(self) -> Array:
-        return self.row_splits[1:] - self.row_splits[:-1]
+    def lengths(self) -> ArrayT:
+        return cast(ArrayT, self.row_splits[1:] - self.row_splits[:-1])
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
 
-    def __getitem__(self, index: int) -> Array:
+    def __getitem__(self, index: int) -> ArrayT:
         if not -len(self) <= (row := operator.index(index)) < len(self):
             raise IndexError(f"there is no row {row} in a Ragged of {len(self)}")
         row %= len(self)
-        return self.values[self.row_splits[row] : self.row_splits[row + 1]]
+        return cast(ArrayT, self.values[self.row_splits[row] : self.row_splits[row + 1]])
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[ArrayT]:
         splits = np.asarray(self.row_splits).tolist()
-        return (self.values[start:stop] for start, stop in itertools.pairwise(splits))
+        rows = (self.values[start:stop] for start, stop in itertools.pairwise(splits))
+        return cast("Iterator[ArrayT]", rows)
 
     def tolist(self) -> list[list[Any]]:
         return [row.tolist() for row in self]
@@ -115,8 +117,7 @@ class Fields:
 
     def pad_values(self, function: str, value: PadValue) -> FieldArrays:
         """A scalar of each field's dtype. Fields that a dict leaves out get 0."""
-        given: Mapping[Any, object]
-        given = value if isinstance(value, Mapping) else dict.fromkeys(self.values, value)
+        given: Any = value if isinstance(value, Mapping) else dict.fromkeys(self.values, value)
         for key in given.keys() - self.values.keys():
             found, rule = f"has the field {key!r}", "have only fields of `sequences`"
             raise ValueError(_checks.message(function, "value", found, rule))
@@ -202,14 +203,14 @@ def _cast_pad_value(function: str, key: Hashable, value: object, dtype: np.dtype
         rule = "be a number, or a dict with a number for each field"
         raise TypeError(_checks.message(function, "value", f"is {value!r}", rule))
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = given.astype(dtype)
+        fill = given.astype(dtype)
     is_integer = dtype.kind in "biu" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.integer))
-    became_nan = cast != cast and given == given  # As some 8-bit floats do when they overflow.
-    if became_nan or (is_integer and cast.item() != given.item()):
+    became_nan = fill != fill and given == given  # As some 8-bit floats do when they overflow.
+    if became_nan or (is_integer and fill.item() != given.item()):
         rule = f"fit in {dtype}, the dtype of `{field_name(key)}`"
         fix = "Cast the sequences, or give each field its own value in a dict."
         raise ValueError(_checks.message(function, "value", f"is {value!r}", rule, fix))
-    return cast
+    return fill
 
 
 def _flatten(

@@ -67,7 +67,11 @@ def run(args: argparse.Namespace) -> int:
 def _record(info: devices.DeviceInfo) -> Record:
     record = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
     del record["device"]
-    reasons = {op: _why_unsupported(info, *kernel) for ops, *kernel in _FAMILIES for op in ops}
+    reasons = {
+        op: _why_unsupported(info, kernel, operands)
+        for ops, kernel, operands in _FAMILIES
+        for op in ops
+    }
     return record | {
         "memory_stats": dataclasses.asdict(devices.memory_stats(info)),
         "kernels": [op for op, why in reasons.items() if why is None],
