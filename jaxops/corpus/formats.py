@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from jaxops.corpus import json_blocks, parquet
-from jaxops.corpus.streams import UNDECODED, DamagedStreamError, Shortcut, read_lines
-from jaxops.text.load.messages import one_line
+import numpy as np
+
+from jaxops.corpus.streams import UNDECODED, DamagedStreamError, Shortcut, import_extra, read_lines
+from jaxops.text.load.reading import one_line
 
 Format = Literal["text", "jsonl", "parquet"]
 Unit = Literal["line", "paragraph", "file"]
@@ -46,16 +49,16 @@ class Reading:
     def records(self, file: IO[bytes], format: Format, skip: int = 0) -> Iterator[Record]:
         """The records after the first `skip`. Blank lines are not records."""
         if format == "parquet":
-            return parquet.rows(file, self.field, skip)
+            return parquet_rows(file, self.field, skip)
         parse = None
-        if format == "jsonl" and json_blocks.is_available():
-            parse = functools.partial(json_blocks.documents_in, field=self.field)
+        if format == "jsonl" and is_available():
+            parse = functools.partial(documents_in, field=self.field)
         return itertools.islice(self._line_records(file, format, parse), skip, None)
 
     def count(self, path: Path, format: Format) -> int:
         with path.open("rb") as file:
             if format == "parquet":
-                return parquet.open_table(file, self.field).metadata.num_rows
+                return open_table(file, self.field).metadata.num_rows
             return sum(1 for _ in self._line_records(file, format))
 
     def _line_records(
@@ -126,9 +129,9 @@ class Reading:
         with path.open("rb") as file:
             if not file.read(1):
                 return "text"
-            is_parquet = suffix == ".parquet" or parquet.has_magic(file)
+            is_parquet = suffix == ".parquet" or has_magic(file)
             if format == "parquet" or (format is None and is_parquet):
-                parquet.open_table(file, self.field)
+                open_table(file, self.field)
                 return "parquet"
             file.seek(0)
             lines = (line for _, line in _numbered_lines(file, self._json_line_limit))
@@ -179,3 +182,110 @@ def _joined(lines: Iterator[Record], limit: int, *, by_paragraph: bool) -> Itera
             if size <= limit + 1:
                 held.append(line)
         yield first, "".join(held) if size <= limit + 1 else None
+
+
+_NEWLINE = ord("\n")
+
+
+def is_available() -> bool:
+    return importlib.util.find_spec("pyarrow") is not None
+
+
+def documents_in(block: bytes, field: str) -> list[bytes] | None:
+    """The `field` of each line, as UTF-8. None if anything is unusual, for `json` to judge.
+
+    Arrow is several times as fast as `json`, and lets other threads run. But it knows no lines.
+    """
+    arrow, arrow_json = map(importlib.import_module, ("pyarrow", "pyarrow.json"))
+
+    if b"\r" in block:
+        block = block.replace(b"\r\n", b"\n")
+    if b"\r" in block or b"\0" in block or not block.endswith(b"\n"):
+        return None
+    # No object can span two such lines, so as many rows as lines means one object a line.
+    data = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(data == _NEWLINE)
+    starts = np.append(0, ends[:-1] + 1)
+    if (data[starts] != ord("{")).any() or (data[ends - 1] != ord("}")).any():
+        return None
+    try:
+        arrow.array([block], arrow.binary()).cast(arrow.string())  # Checks that it is UTF-8.
+        column = arrow_json.read_json(
+            arrow.BufferReader(block),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(block)),
+            arrow_json.ParseOptions(
+                arrow.schema({field: arrow.string()}), unexpected_field_behavior="ignore"
+            ),
+        ).column(0)
+        column.validate(full=True)  # An escape may be half of a character.
+    except (arrow.ArrowException, UnicodeError):
+        return None
+    if len(column) != len(ends) or column.null_count:
+        return None
+    return column.cast(arrow.binary()).to_pylist()
+
+
+_MAGIC = b"PAR1"
+_BATCH_ROWS = 128  # Documents can be large, and a row group can be the whole file.
+
+
+def has_magic(file: IO[bytes]) -> bool:
+    file.seek(0)
+    if file.read(4) != _MAGIC:
+        return False
+    file.seek(-4, os.SEEK_END)
+    return file.read(4) == _MAGIC
+
+
+def open_table(file: IO[bytes], field: str) -> Any:
+    """A `pyarrow.parquet.ParquetFile` in which `field` is a column of text."""
+    arrow = import_extra("pyarrow", "parquet", file.name)
+    parquet = import_extra("pyarrow.parquet", "parquet", file.name)
+    try:
+        table = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        schema = table.schema_arrow
+        names = schema.names
+        sizes = [table.metadata.row_group(group).num_rows for group in range(table.num_row_groups)]
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise ValueError(f"{file.name} is not a whole Parquet file: {one_line(error)}") from None
+    if sum(sizes) != table.metadata.num_rows or min(sizes, default=0) < 0:
+        raise ValueError(f"{file.name} is corrupt: its row groups do not add up to its rows")
+    if not table.metadata.num_rows:
+        return table
+    if names.count(field) != 1:
+        raise ValueError(
+            f"{file.name} must have one column named {field!r} (--field), but has {one_line(names)}"
+        )
+    kind = schema.field(field).type
+    kind = kind.value_type if arrow.types.is_dictionary(kind) else kind
+    if str(kind).removeprefix("large_").removesuffix("_view") not in ("string", "binary"):
+        raise ValueError(
+            f"{file.name}: the column {field!r} must hold strings, but holds {one_line(kind)}"
+        )
+    return table
+
+
+def parquet_rows(file: IO[bytes], field: str, skip: int) -> Iterator[tuple[int, bytes | None]]:
+    """The number and the value of each row after the first `skip`."""
+    table = open_table(file, field)
+    arrow = import_extra("pyarrow", "parquet", file.name)
+    number = 0
+    try:
+        for group in range(table.num_row_groups):
+            stop = number + table.metadata.row_group(group).num_rows
+            if stop <= max(skip, number):
+                number = stop
+                continue
+            for batch in table.iter_batches(_BATCH_ROWS, [group], [field], use_threads=False):
+                # As bytes, so that invalid UTF-8 spoils one row only.
+                for value in batch.column(0).cast(arrow.large_binary()).to_pylist():
+                    number += 1
+                    if number > skip:
+                        yield number, value
+            if number != stop:  # Arrow passes over a page whose header is damaged.
+                raise arrow.ArrowInvalid(f"its row group should end at row {stop}")
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        cause = one_line(error)
+        raise ValueError(f"{file.name}, row {number + 1}: the data is corrupt ({cause})") from None

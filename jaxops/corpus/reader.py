@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops.batching import Ragged
-from jaxops.corpus.arrays import check_boundaries, map_array
-from jaxops.corpus.manifest import (
+from jaxops.corpus.storage import (
     MANIFEST,
     SPLITS_DTYPE,
     Manifest,
+    check_boundaries,
     check_shards,
     find_parts,
+    map_array,
     part_counts,
     part_folder,
     shard_files,

@@ -1,24 +1,31 @@
 """`tokenize_files`: from files of text to a folder of token shards."""
 
+import collections
+import contextlib
 import dataclasses
+import itertools
 import os
+import threading
 import time
 import typing
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Set
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from jaxops import text
+from jaxops.batching import Ragged
 from jaxops.batching.arguments import check_choice, check_count
-from jaxops.corpus import encoding
 from jaxops.corpus.formats import Format, Reading, Unit
-from jaxops.corpus.inputs import find_inputs, read_batches
-from jaxops.corpus.manifest import SKIPPED, Manifest, dtype_for, part_counts, part_folder
+from jaxops.corpus.inputs import Batch, find_inputs, read_batches
+from jaxops.corpus.storage import SKIPPED, Manifest, dtype_for, part_counts, part_folder
 from jaxops.corpus.writer import PartWriter
+from jaxops.text.host.chunks import Tokenized, core_count, tokenize_texts
 from jaxops.text.tokenizer import check_tokenizer
 
 # A document is tokenized in one piece, and this is the most that fits a 16 MiB chunk with room
@@ -102,12 +109,12 @@ def tokenize_files(
         "split_special_tokens": bool(split_special_tokens),
         "shard_tokens": check_count("shard_tokens", shard_tokens),
     }
-    devices = encoding.choose_devices(devices)
+    devices = choose_devices(devices)
     inputs = find_inputs(_check_files(files), shard, reading, format)
 
     total = sum(len(each.share) for each in inputs)
     if total >= _SLOW_TO_HASH_BYTES:
-        encoding.start_compiling(tokenizer, devices[0], split_special_tokens)
+        start_compiling(tokenizer, devices[0], split_special_tokens)
 
     def bar(label: str, **options: Any) -> tqdm:
         options |= {"unit": "B", "unit_scale": True, "disable": not progress}
@@ -129,9 +136,9 @@ def tokenize_files(
     with closing(PartWriter(part_folder(Path(folder), *shard), wanted)) as writer:
         manifest, earlier_tokens = writer.manifest, writer.manifest.total("tokens")
         if writer.cursor is not None:
-            size = encoding.batch_bytes(devices[0])
+            size = batch_bytes(devices[0])
             batches = read_batches(inputs, reading, writer.cursor, size, skip_bad)
-            encoded = encoding.encode_batches(
+            encoded = encode_batches(
                 tokenizer, batches, devices, separator_id, split_special_tokens
             )
             try:
@@ -204,3 +211,90 @@ def _separator_id(tokenizer: text.Tokenizer, separator: str | None) -> int | Non
     if separator and tokenizer.token_to_id(separator) is None:
         raise ValueError(f"the separator {separator!r} is not in the tokenizer's vocabulary")
     return tokenizer.token_to_id(separator) if separator else None
+
+
+# While one batch's ids are put together on the host, the other keeps the device at work.
+_BATCHES_A_DEVICE = 2
+# A larger document needs the tokenizer's 16 MiB chunk and most of a gigabyte, so such batches take
+# turns on a device.
+_LARGE_DOCUMENT_BYTES = 2_000_000
+
+
+def choose_devices(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
+    if devices is None:
+        local = jax.local_devices()
+        return local[:1] if local[0].platform == "cpu" else local  # One CPU device has every core.
+    chosen = list(devices) if isinstance(devices, Sequence) else []
+    if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
+        raise TypeError(f"devices must be a list from jax.local_devices(), but it is {devices!r}")
+    return chosen
+
+
+def batch_bytes(device: jax.Device) -> int:
+    """Text that fills two chunks a core, or two on an accelerator. Memory grows with it."""
+    return 1_000_000 * (min(max(core_count(), 4), 32) if device.platform == "cpu" else 32)
+
+
+def _tokenizing_on(
+    tokenizer: text.Tokenizer, device: jax.Device, split_special_tokens: bool
+) -> Callable[[list[bytes], int], Tokenized]:
+    """From texts and the size of a usual batch to tokens. All such calls share their programs."""
+    pipeline = jax.device_put(tokenizer._pipeline, device)
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
+    return lambda texts, like: tokenize_texts(pipeline, texts, device, None, like, **options)
+
+
+def start_compiling(
+    tokenizer: text.Tokenizer, device: jax.Device, split_special_tokens: bool
+) -> Future[Tokenized]:
+    """Compile for full batches while the caller does something else. An error will come again."""
+    pool = ThreadPoolExecutor(1, "jaxops.corpus")
+    tokenize = _tokenizing_on(tokenizer, device, split_special_tokens)
+    future = pool.submit(tokenize, [b""], batch_bytes(device))
+    pool.shutdown(wait=False)
+    return future
+
+
+def encode_batches(
+    tokenizer: text.Tokenizer,
+    batches: Iterator[Batch],
+    devices: list[jax.Device],
+    separator_id: int | None,
+    split_special_tokens: bool,
+) -> Generator[tuple[Batch, Ragged], None, None]:
+    """Each batch with its documents' ids, in order. A few batches are in memory at a time."""
+    tokenize = {each: _tokenizing_on(tokenizer, each, split_special_tokens) for each in devices}
+    turns = {device: threading.Lock() for device in devices}
+
+    def encode(batch: Batch, device: jax.Device, like: int) -> Ragged:
+        if not batch.texts:
+            return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
+        is_large = max(map(len, batch.texts)) > _LARGE_DOCUMENT_BYTES
+        with turns[device] if is_large else contextlib.nullcontext():
+            tokenized = tokenize[device](batch.texts, like)
+        return _documents(tokenized, separator_id)
+
+    workers = _BATCHES_A_DEVICE * len(devices)
+    pool = ThreadPoolExecutor(workers, "jaxops.corpus")
+    running: collections.deque[tuple[Batch, Future[Ragged]]] = collections.deque()
+    usual = 0  # The last batch is small, and must not compile a program of its own.
+    try:
+        for batch, device in zip(batches, itertools.cycle(devices)):
+            running.append((batch, pool.submit(encode, batch, device, usual)))
+            usual = usual or sum(map(len, batch.texts))
+            if len(running) > workers:
+                yield running[0][0], running.popleft()[1].result()
+        while running:
+            yield running[0][0], running.popleft()[1].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _documents(tokenized: Tokenized, separator_id: int | None) -> Ragged:
+    """The tokenizer leaves one spare place after each text. The separator takes it, or it goes."""
+    ids = np.concatenate([part["ids"] for part in tokenized.parts])
+    splits = np.append(0, (tokenized.lengths + 1).cumsum())
+    if separator_id is None:
+        return Ragged(np.delete(ids, splits[1:] - 1), splits - np.arange(len(splits)))
+    ids[splits[1:] - 1] = separator_id
+    return Ragged(ids, splits)

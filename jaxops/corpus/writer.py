@@ -16,14 +16,16 @@ from typing import IO
 import numpy as np
 
 from jaxops.batching import Ragged
-from jaxops.corpus.arrays import GrowingArray, check_boundaries, map_array
 from jaxops.corpus.inputs import Batch, Cursor
-from jaxops.corpus.manifest import (
+from jaxops.corpus.storage import (
     MANIFEST,
     SKIPPED,
     SPLITS_DTYPE,
+    GrowingArray,
     Manifest,
+    check_boundaries,
     check_shards,
+    map_array,
     shard_files,
 )
 

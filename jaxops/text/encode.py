@@ -14,11 +14,10 @@ from jaxops.text.core.arrays import indices, take
 from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import positions_of, running_sum
 from jaxops.text.core.stream import GAP, NO_TOKEN, SEPARATOR, padded_width
-from jaxops.text.host.strings import check_batch
 from jaxops.text.layout import BLANK, Layout, Padding, Side, Truncation, check_integer
 from jaxops.text.stages.pipeline import Fields, Pipeline
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
-from jaxops.text.types import Encoding, TextBatch
+from jaxops.text.types import Encoding, TextBatch, check_batch
 
 MAX_WIDTH = 1 << 27  # Of a row, so that positions in it stay well within int32 as it grows.
 _SLACK = 64  # Room for what a short text gains by a prefix, beyond its `max_growth`.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from jaxops.text.core.struct import struct
 
 
@@ -51,3 +53,22 @@ class Encoding:
     word_ids: Any = None
     sequence_ids: Any = None
     source_rows: Any = None
+
+
+def check_batch(batch: Any, name: str) -> None:
+    if not isinstance(batch, TextBatch):
+        raise TypeError(
+            f"{name} must be a TextBatch, but it is a {type(batch).__name__}. "
+            "Make one with from_strings, or pass strings to tokenize."
+        )
+    data, lengths = batch.data, batch.lengths
+    if getattr(data, "dtype", None) != np.uint8:
+        found = getattr(data, "dtype", type(data).__name__)
+        raise TypeError(f"{name}.data must be an array of uint8, but it is {found}")
+    if not np.issubdtype(found := getattr(lengths, "dtype", type(lengths)), np.integer):
+        raise TypeError(f"{name}.lengths must be an array of integers, but it is {found}")
+    if data.ndim == 0 or np.shape(lengths) != data.shape[:-1]:
+        raise ValueError(
+            f"{name}.data must be [..., width] and {name}.lengths [...], "
+            f"but their shapes are {data.shape} and {np.shape(lengths)}"
+        )

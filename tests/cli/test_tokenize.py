@@ -18,14 +18,14 @@ KILLED_MIDWAY = """
 import itertools, os, signal, sys
 import jax
 from jaxops import cli
-from jaxops.corpus import encoding, manifest, writer
+from jaxops.corpus import storage, tokenizing, writer
 
 jax.config.update("jax_disable_most_optimizations", True)
-encoding.batch_bytes, writer.SAVE_SECONDS = lambda device: 300, 0
-save, saves = manifest.Manifest.save, itertools.count()
+tokenizing.batch_bytes, writer.SAVE_SECONDS = lambda device: 300, 0
+save, saves = storage.Manifest.save, itertools.count()
 def save_or_die(*args):
     save(*args) if next(saves) < 3 else os.kill(os.getpid(), signal.SIGKILL)
-manifest.Manifest.save = save_or_die
+storage.Manifest.save = save_or_die
 cli.main(sys.argv[1:])
 """
 

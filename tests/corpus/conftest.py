@@ -3,13 +3,13 @@ import os
 import jax
 import pytest
 
-from jaxops.corpus import encoding, streams, writer
+from jaxops.corpus import streams, tokenizing, writer
 
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     """A few documents a batch and a save after each, so that small files take every path."""
-    monkeypatch.setattr(encoding, "batch_bytes", lambda device: 300)
+    monkeypatch.setattr(tokenizing, "batch_bytes", lambda device: 300)
     monkeypatch.setattr(streams, "BLOCK_BYTES", 100)
     monkeypatch.setattr(writer, "SAVE_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.

@@ -2,14 +2,18 @@
 
 import codecs
 import gzip
+import io
 import json
 import os
+import random
 import sys
 
 import pyarrow as pa
 import pytest
 
 from jaxops import corpus
+from jaxops.corpus import formats, streams
+from jaxops.corpus.formats import BadRecordError, Reading
 from tests.corpus.samples import END, IDS, TEXTS, contents, jsonl, parquet, tiny, tokenize, write
 
 if sys.version_info >= (3, 14):
@@ -171,3 +175,72 @@ def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch, name, m
     with pytest.raises(ImportError, match=rf"{name} needs .* 'jaxops\[{extra}\]'"):
         tokenize([write(tmp_path / name, SAME[name])], tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+GOOD = [
+    rb'{"text": "a\n\"b\" \\n \/ \u00e9\ud83d\ude00\u0000"}',
+    '{"id": [1, {"text": 2}], "text": "é中", "z": 1.5}'.encode(),
+    b'{"text": ""}',
+    b'{"text": " "}',
+    rb'{"t\u0065xt": "2026-01-01"}',
+]
+UNUSUAL = [
+    b"",
+    b'{"text": "a"}{"text": "b"}',
+    b'{"text":\n"a"}',
+    b'{"text": "a", "b": {}\n}',
+    b'{"text": "a"}\r{"text": "b"}',
+    b'{"text": "a"}\0}',
+    b'{"text": "a", "text": "b"}',
+    b'{"text": "a", "other": "\xff"}',
+    b'{"text": "\xed\xa0\x80"}',
+    b'{"text": "\t"}',
+    rb'{"text": "\ud83d"}',
+    rb'{"text": "\ude00"}',
+    rb'{"text": "\x"}',
+    b'{"text": "a",}',
+    b'{"text": null}',
+    b'{"text": 1}',
+    b'{"text": ["a"]}',
+    b"{}",
+    b'\xef\xbb\xbf{"text": "a"}',
+]
+
+
+def outcomes(content):
+    reading, found = Reading("text", "line", 100), []
+    for number, record in reading.records(io.BytesIO(content), "jsonl"):
+        try:
+            found.append((number, reading.document(record, "jsonl")))
+        except BadRecordError as error:
+            found.append((number, str(error)))
+    return found
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+def test_flawless_lines_are_taken(ending):
+    expected = ['a\n"b" \\n / é😀\0', "é中", "", " ", "2026-01-01"]
+    found = formats.documents_in(ending.join([*GOOD, b""]), "text")
+    assert found == [text.encode() for text in expected]
+
+
+@pytest.mark.parametrize("line", UNUSUAL)
+def test_anything_unusual_is_left(line):
+    assert formats.documents_in(b"\n".join([GOOD[0], line, b""]), "text") is None
+
+
+def test_blocks_of_any_size_give_the_same_records(monkeypatch, tmp_path):
+    generator = random.Random(0)
+    lines = generator.choices(GOOD * 30 + UNUSUAL + [b'{"text": "%s"}' % (b"a" * 999)], k=600)
+    content = b"".join(line + generator.choice([b"\n", b"\r\n"]) for line in lines)
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "is_available", lambda: False)
+        expected = outcomes(content)
+    for size in (1, 37, 200, 5000):
+        monkeypatch.setattr(streams, "BLOCK_BYTES", size)
+        assert outcomes(content) == expected
+
+    # Processes share a file by this count, so it must agree with the records without parsing them.
+    monkeypatch.delattr(formats, "documents_in")
+    (path := tmp_path / "a.jsonl").write_bytes(content)
+    assert Reading("text", "line", 100).count(path, "jsonl") == len(expected)

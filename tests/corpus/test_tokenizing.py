@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxops import corpus
-from jaxops.corpus import arrays, encoding, manifest, tokenizing, writer
+from jaxops.corpus import storage, tokenizing, writer
 from tests.corpus.samples import (
     DESCRIPTION,
     END,
@@ -48,7 +48,7 @@ def files(tmp_path):
 
 def interrupt(monkeypatch, files, folder, error=KeyboardInterrupt, **options):
     """Leave `folder` as a run does that meets `error` in the middle of a write."""
-    append, calls = arrays.GrowingArray.append, iter(range(7))
+    append, calls = storage.GrowingArray.append, iter(range(7))
 
     def failing(self, values):
         append(self, values)
@@ -56,7 +56,7 @@ def interrupt(monkeypatch, files, folder, error=KeyboardInterrupt, **options):
             raise error
 
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt, OSError):
-        patch.setattr(arrays.GrowingArray, "append", failing)
+        patch.setattr(storage.GrowingArray, "append", failing)
         tokenize(files, folder, **options)
     with pytest.raises(ValueError, match="unfinished"):
         corpus.Corpus(folder)
@@ -128,23 +128,23 @@ def test_no_end_token_needs_a_separator(tmp_path, files):
 
 
 def test_batches_and_devices_do_not_change_the_bytes(tmp_path, files, monkeypatch):
-    used, tokenize_texts = set(), encoding.tokenize_texts
+    used, tokenize_texts = set(), tokenizing.tokenize_texts
 
     def noting(pipeline, texts, device, *args, **options):
         used.add(device)
         return tokenize_texts(pipeline, texts, device, *args, **options)
 
-    monkeypatch.setattr(encoding, "tokenize_texts", noting)
+    monkeypatch.setattr(tokenizing, "tokenize_texts", noting)
     tokenize(files, tmp_path / "small", devices=jax.devices()[:2], **OPTIONS)
     assert used == set(jax.devices()[:2])
-    monkeypatch.setattr(encoding, "batch_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr(tokenizing, "batch_bytes", lambda device: 1 << 20)
     tokenize(files, tmp_path / "large", **OPTIONS)
     assert contents(tmp_path / "small") == contents(tmp_path / "large")
 
 
 def test_compiling_can_overlap_with_hashing(tmp_path, monkeypatch):
-    started, start = [], encoding.start_compiling
-    monkeypatch.setattr(encoding, "start_compiling", lambda *args: started.append(start(*args)))
+    started, start = [], tokenizing.start_compiling
+    monkeypatch.setattr(tokenizing, "start_compiling", lambda *args: started.append(start(*args)))
     monkeypatch.setattr(tokenizing, "_SLOW_TO_HASH_BYTES", 1)
     assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path / "out") == IDS
     assert [future.result().lengths.tolist() for future in started] == [[0]]
@@ -152,13 +152,13 @@ def test_compiling_can_overlap_with_hashing(tmp_path, monkeypatch):
 
 def test_reading_keeps_only_a_few_batches_ahead():
     taken = []
-    batches = (taken.append(None) or encoding.Batch([b"a"]) for _ in range(20))
-    encoded = encoding.encode_batches(tiny(), batches, jax.devices()[:1], None, True)
+    batches = (taken.append(None) or tokenizing.Batch([b"a"]) for _ in range(20))
+    encoded = tokenizing.encode_batches(tiny(), batches, jax.devices()[:1], None, True)
     assert max(len(taken) - done for done, _ in enumerate(encoded)) == 3
 
 
 def test_batches_with_a_large_document_take_turns(tmp_path, monkeypatch):
-    alone, tokenize_texts = threading.Lock(), encoding.tokenize_texts
+    alone, tokenize_texts = threading.Lock(), tokenizing.tokenize_texts
 
     def checking(*args, **options):
         assert alone.acquire(blocking=False)
@@ -166,8 +166,8 @@ def test_batches_with_a_large_document_take_turns(tmp_path, monkeypatch):
         alone.release()
         return encoded
 
-    monkeypatch.setattr(encoding, "tokenize_texts", checking)
-    monkeypatch.setattr(encoding, "_LARGE_DOCUMENT_BYTES", 0)
+    monkeypatch.setattr(tokenizing, "tokenize_texts", checking)
+    monkeypatch.setattr(tokenizing, "_LARGE_DOCUMENT_BYTES", 0)
     assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path) == IDS
 
 
@@ -203,7 +203,7 @@ def test_a_run_resumes_from_any_moment_to_the_same_bytes(tmp_path, files, monkey
     with monkeypatch.context() as patch:
         for name in ("fsync", "truncate"):
             watch(patch, os, name)
-        watch(patch, arrays.GrowingArray, "append")
+        watch(patch, storage.GrowingArray, "append")
         tokenize(files, out, **OPTIONS)
     assert len(moments) > 40
     resumed_midway = 0
@@ -272,6 +272,6 @@ def test_a_file_that_changes_during_the_run_stops_it(tmp_path, files, monkeypatc
 @pytest.mark.skipif(os.name != "posix", reason="needs flock")
 def test_a_part_has_one_writer(tmp_path, files):
     tokenize(files, tmp_path, **OPTIONS)
-    first = writer.PartWriter(tmp_path / PART, manifest.Manifest.load(tmp_path / PART))
+    first = writer.PartWriter(tmp_path / PART, storage.Manifest.load(tmp_path / PART))
     with contextlib.closing(first), pytest.raises(ValueError, match="another process is writing"):
         tokenize(files, tmp_path, **OPTIONS)

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxops.text.host import chunks, planner
+from jaxops.text.host import chunks
 
 
 @pytest.fixture
@@ -17,12 +17,12 @@ def unoptimised(_quick_compiles):
 def smallest_chunks(monkeypatch):
     """Their program leaves out the search for repeated pieces, and so compiles sooner."""
     for platform in chunks._USUAL_SIZE:
-        monkeypatch.setitem(chunks._USUAL_SIZE, platform, planner.CHUNK_SIZES[0])
+        monkeypatch.setitem(chunks._USUAL_SIZE, platform, chunks.CHUNK_SIZES[0])
 
 
 @pytest.fixture
 def usual_chunks(monkeypatch):
     """Those of large calls on the CPU, so that short and long texts share one program."""
-    size, size_for = chunks._USUAL_SIZE["cpu"], planner._size_for
-    monkeypatch.setattr(planner, "_size_for", lambda length: max(size_for(length), size))
-    monkeypatch.setattr(planner, "_SMALL", size)
+    size, size_for = chunks._USUAL_SIZE["cpu"], chunks._size_for
+    monkeypatch.setattr(chunks, "_size_for", lambda length: max(size_for(length), size))
+    monkeypatch.setattr(chunks, "_SMALL", size)

@@ -135,3 +135,11 @@ def test_the_comparison_script_reports_differences(tmp_path, capsys):
     assert compare_tokenizers.main([GPT2, str(tmp_path / "text.txt"), "--random", "20"]) == 0
     assert "0 differences in 21 rows" in capsys.readouterr().out
     assert list(compare_tokenizers.differences(hub(GPT2)[0], hub(ROBERTA)[1], ["a"], decode=False))
+
+
+@pytest.mark.one_jax
+def test_results_that_come_in_slices_are_put_together(monkeypatch):
+    monkeypatch.setattr(chunks, "_platform_of", lambda device: "other")
+    monkeypatch.setattr(chunks, "_program", chunks._program.__wrapped__)
+    monkeypatch.setattr(chunks, "_SLICE", 1 << 12)
+    assert_same(*hub(GPT2), decode=False)

@@ -9,9 +9,7 @@ import numpy as np
 
 from jaxops.batching.padding import padding_mask
 from jaxops.batching.ragged import Ragged, run_indices
-from jaxops.text.host.chunks import Tokenized
-from jaxops.text.host.copying import copy_runs, empty, runs
-from jaxops.text.host.threads import core_count, side_by_side
+from jaxops.text.host.chunks import Tokenized, core_count, empty, side_by_side
 from jaxops.text.layout import BLANK, Layout, Padding
 from jaxops.text.stages.post_processors import Part
 from jaxops.text.types import Encoding
@@ -179,3 +177,25 @@ def _windows(
         windows.skipped.append(total[inputs] - passed - own if from_left else passed)
         windows.kept.append(own)
     return windows
+
+
+_LONG_RUN = 64  # From here on, a slice for each run beats an index for each value.
+
+
+def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray | slice:
+    """An index for these runs. Where they follow one another it is a slice, which is free."""
+    if len(starts) == 1 or (len(starts) and np.array_equal(starts[1:], (starts + lengths)[:-1])):
+        return slice(starts[0], starts[-1] + lengths[-1])
+    return run_indices(starts, lengths)
+
+
+def copy_runs(
+    target: np.ndarray, to: np.ndarray, source: np.ndarray, at: np.ndarray, lengths: np.ndarray
+) -> None:
+    """`target[to : to + length] = source[at : at + length]` for each run of two flat arrays."""
+    if lengths.sum() < _LONG_RUN * len(lengths):
+        target[runs(to, lengths)] = source[runs(at, lengths)]
+        return
+    into, out_of = target.data, source.view(target.dtype).data  # These slice faster than arrays.
+    for begin, start, length in zip(to.tolist(), at.tolist(), lengths.tolist(), strict=True):
+        into[begin : begin + length] = out_of[start : start + length]

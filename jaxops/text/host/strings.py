@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.text.layout import check_integer
-from jaxops.text.types import TextBatch
+from jaxops.text.types import TextBatch, check_batch
 
 
 def as_list(items: Any, name: str, of: str) -> list[Any]:
@@ -80,22 +80,3 @@ def to_strings(batch: TextBatch) -> Any:
     for row in np.ndindex(lengths.shape):
         strings[row] = data[row][: lengths[row]].tobytes().decode(errors="replace")
     return strings.tolist()
-
-
-def check_batch(batch: Any, name: str) -> None:
-    if not isinstance(batch, TextBatch):
-        raise TypeError(
-            f"{name} must be a TextBatch, but it is a {type(batch).__name__}. "
-            "Make one with from_strings, or pass strings to tokenize."
-        )
-    data, lengths = batch.data, batch.lengths
-    if getattr(data, "dtype", None) != np.uint8:
-        found = getattr(data, "dtype", type(data).__name__)
-        raise TypeError(f"{name}.data must be an array of uint8, but it is {found}")
-    if not np.issubdtype(found := getattr(lengths, "dtype", type(lengths)), np.integer):
-        raise TypeError(f"{name}.lengths must be an array of integers, but it is {found}")
-    if data.ndim == 0 or np.shape(lengths) != data.shape[:-1]:
-        raise ValueError(
-            f"{name}.data must be [..., width] and {name}.lengths [...], "
-            f"but their shapes are {data.shape} and {np.shape(lengths)}"
-        )

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.text.load import formats
 from jaxops.text.load.building import build_tokenizer
-from jaxops.text.load.config import Config
+from jaxops.text.load.formats import Config
 from jaxops.text.load.reading import TextFile, reference_float
 from jaxops.text.load.source import locate
 from jaxops.text.load.spec import Spec, SpecError

@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxops.text import unicode
 from jaxops.text.core.stream import Stage
-from jaxops.text.load.config import Config
+from jaxops.text.load.formats import Config
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages import models, normalizers, post_processors, pre_tokenizers
 from jaxops.text.stages.added_tokens import AddedToken, AddedTokens

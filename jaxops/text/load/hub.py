@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
-from jaxops.text.load.messages import one_line
+from jaxops.text.load.reading import one_line
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

@@ -98,3 +98,15 @@ def reference_float(text: str) -> float:
     digits, scale = float(int(whole + fraction)), float(10 ** abs(power))
     value = digits * scale if power >= 0 else digits / scale
     return -value if sign else value
+
+
+_END = 300  # Characters kept of each end, where a message has its place and its remedy.
+
+
+def one_line(message: object) -> str:
+    """Short, and safe to print, however long or strange the text that `message` quotes."""
+    text = str(message).strip()
+    if len(text) > 2 * _END:
+        text = f"{text[:_END]} ... {text[-_END:]}"
+    text = "".join(c if c.isprintable() else " " if c == "\n" else ascii(c)[1:-1] for c in text)
+    return text if len(text) <= 3 * _END else one_line(text)

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from jaxops.text.load.messages import one_line
+from jaxops.text.load.reading import one_line
 
 T = TypeVar("T")
 

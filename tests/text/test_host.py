@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text.host import chunks, planner
+from jaxops.text.host import chunks
 from tests.text.reference import tiny
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -61,14 +61,14 @@ def test_no_strings_and_invalid_bytes():
 @pytest.fixture
 def chunk_sizes(monkeypatch):
     """The size of each chunk that is sent to the device."""
-    sizes, take = [], planner.Planner.take
+    sizes, take = [], chunks.Planner.take
 
     def noting(self):
         if chunk := take(self):
             sizes.append(chunk.data.size)
         return chunk
 
-    monkeypatch.setattr(planner.Planner, "take", noting)
+    monkeypatch.setattr(chunks.Planner, "take", noting)
     return sizes
 
 
@@ -79,7 +79,7 @@ def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes, monkeypatch):
         words = rng.integers(0, 60, count)
         found = text.tokenize(tiny(), ["b " * n for n in words])
         assert found.lengths.tolist() == (found.ids == 2).sum(axis=1).tolist() == words.tolist()
-    assert set(chunk_sizes) == set(planner.CHUNK_SIZES[:3])
+    assert set(chunk_sizes) == set(chunks.CHUNK_SIZES[:3])
 
 
 def test_one_long_document_does_not_pad_the_others(chunk_sizes):
@@ -95,7 +95,7 @@ def test_a_small_call_can_use_the_program_of_large_ones(chunk_sizes):
             tiny()._pipeline, ["a"], jax.devices()[0], None, like, **options
         )
         assert found.lengths.tolist() == [1]
-    assert chunk_sizes == list(planner.CHUNK_SIZES[:2])
+    assert chunk_sizes == list(chunks.CHUNK_SIZES[:2])
 
 
 def test_batch_size_and_device(chunk_sizes):
@@ -108,7 +108,7 @@ def test_chunks_leave_room_only_for_text_that_may_grow(normalizer, count, chunk_
     monkeypatch.setattr(chunks, "core_count", lambda: 1)
     found = text.tokenize(tiny(normalizer), ["a b"] * 2040)
     assert found.ids.tolist() == [[1, 2]] * 2040
-    assert chunk_sizes == [planner.CHUNK_SIZES[0]] * count
+    assert chunk_sizes == [chunks.CHUNK_SIZES[0]] * count
 
 
 def test_text_that_grows_elevenfold_is_whole():
@@ -118,7 +118,7 @@ def test_text_that_grows_elevenfold_is_whole():
 
 
 def test_a_text_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(planner, "CHUNK_SIZES", planner.CHUNK_SIZES[:1])
+    monkeypatch.setattr(chunks, "CHUNK_SIZES", chunks.CHUNK_SIZES[:1])
     for long in ("a" * 4095, "ﷺ" * 200):
         with pytest.raises(ValueError, match=r"text 1 has \d+ bytes; the limit is 4094"):
             text.tokenize(tiny("NFKD"), ["a", long])
