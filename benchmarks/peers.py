@@ -1,4 +1,4 @@
-"""Other tokenizers, each made anew for every run so that its word cache is empty."""
+"""Other tokenizer libraries. Each is loaded again for every run, so that its cache is empty."""
 
 import importlib.metadata
 import itertools
@@ -15,7 +15,7 @@ import numpy as np
 FOLDER = Path(__file__).parents[1] / ".venv" / "peers"
 
 Rows = list[list[int]]
-# Makes a tokenizer from its file. Gives the call to time, and a way from its result to ids.
+# Loads a tokenizer from its file. Returns the call to time, and a function from its result to ids.
 Peer = Callable[[Path], tuple[Callable[[list[str]], Any], Callable[[Any], Rows]]]
 
 
@@ -29,7 +29,7 @@ def race(peer: Peer, path: Path, documents: list[str], keep: bool) -> tuple[floa
     return time.perf_counter() - start, rows_of(result) if keep else None
 
 
-def prefer_folder() -> None:
+def use_newer_peers() -> None:
     sys.path.insert(0, str(FOLDER))
 
 

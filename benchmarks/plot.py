@@ -1,4 +1,4 @@
-"""Draw the tokenizer's race from the JSON that `python -m benchmarks --json` wrote.
+"""Plot the tokenizers' speeds from the JSON that `python -m benchmarks --json` wrote.
 
 python -m benchmarks.plot results.json docs/tokenizer-speed.svg
 """

@@ -28,8 +28,8 @@ def measure(name: str) -> dict[str, object]:
     row: dict[str, object] = {"tokenizer": name, "new process s": time.perf_counter() - start}
 
     def seconds(*strings: str, rounds: int) -> list[float]:
-        rivals = {each: lambda each=each: text.tokenize(tokenizer, [each]) for each in strings}
-        return list(time_interleaved(rivals, rounds).values())
+        calls = {each: lambda each=each: text.tokenize(tokenizer, [each]) for each in strings}
+        return list(time_interleaved(calls, rounds).values())
 
     row["short string ms"] = 1e3 * seconds("The capital of France is", rounds=15)[0]
     small, large = unbroken_texts(100_000), unbroken_texts(1_000_000)

@@ -1,4 +1,4 @@
-"""The tokenizer on the device, from three starting points, against `tokenizers`."""
+"""The tokenizer on the device, with text that starts there, in host bytes or in strings."""
 
 import functools
 import importlib.util
@@ -27,11 +27,12 @@ class Sizes:
     """How much a tokenizer's task does.
 
     Attributes:
-        documents: in a batch. The text is repeated to fill it, which saves work only on a CPU.
-        batches: in a call of `tokenize`, which overlaps its chunks.
-        distinct: the documents that are generated or read.
-        vocabulary: of a tokenizer that is trained.
-        rounds: of timing.
+        documents: the number in a batch. The text is repeated to fill it, which saves work only on
+            a CPU.
+        batches: the number in a call of `tokenize`, which overlaps its chunks.
+        distinct: the number of documents that are generated or read.
+        vocabulary: the size to train a tokenizer to.
+        rounds: the number of rounds of timing.
     """
 
     documents: int
@@ -93,7 +94,7 @@ def train(model: str, documents: Sequence[str], vocabulary: int) -> str:
 
 @dataclass(frozen=True)
 class TokenizerTask:
-    """A `Task` whose candidates are the starting points.
+    """A `Task` whose candidates are `STARTS`. Each is checked against `tokenizers`, then timed.
 
     Attributes:
         source: one of `TRAINED`, or a Hub name or a path.
@@ -152,7 +153,7 @@ class TokenizerTask:
             self.compile(name)
         if not names:
             return Outcome("declined", "no starting point passed its check")
-        # Apart, or the slowest would be called as often as the quickest needs.
+        # Timed separately, or the slowest would be called as often as the quickest needs.
         seconds = {
             name: time_interleaved({name: self._calls[name]}, self.sizes.rounds)[name]
             / (self.sizes.batches if name == FROM_STRINGS else 1)

@@ -14,14 +14,14 @@ import jax
 
 from jaxops import devices, text
 from jaxops.cli.tokenize import add_reading_arguments, peak_memory
-from jaxops.corpus.formats import Reading
-from jaxops.corpus.inputs import Cursor, find_inputs, read_batches
+from jaxops.corpus.formats import RecordReader
+from jaxops.corpus.inputs import sample_documents
 from jaxops.corpus.tokenizing import MAX_DOCUMENT_BYTES
 
 SUMMARY = "Time the tokenizer on your own text, and name the best device and batch size."
 
 _ROW = "{:<8} {:>10} {:>13} {:>8} {:>11} {:>12} {:>14}"
-_HEADS = "device", "batch size", "tokens/s", "MB/s", "first call", "host memory", "device memory"
+_HEADINGS = "device", "batch size", "tokens/s", "MB/s", "first call", "host memory", "device memory"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="text, JSONL or Parquet, as for jaxops tokenize")
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a file")
     add_reading_arguments(parser)
-    add("--skip-bad", action="store_true", help="leave out bad records, and go on")
+    add("--skip-bad", action="store_true", help="leave out bad records, and continue")
     add(
         "--sample-bytes",
         type=_positive,
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_positive,
         default=3,
         metavar="N",
-        help="timed runs a setting (default: 3)",
+        help="timed runs of each setting (default: 3)",
     )
     add("--json", action="store_true", help="print JSON, not a table")
 
@@ -102,9 +102,10 @@ def run(args: argparse.Namespace) -> int:
     if not args.json:
         left_out = f", {skipped:,} skipped" if skipped else ""
         print(f"{len(documents):,} documents, {size:,} bytes{left_out}")
-        print(_ROW.format(*_HEADS), flush=True)
+        print(_ROW.format(*_HEADINGS), flush=True)
 
-    # Sizes that hold every document are one setting. A device's peak only rises, so sizes do too.
+    # Batch sizes that hold every document are all the same setting. Sizes run in rising order,
+    # because a device's peak memory cannot be reset.
     sizes = {each and min(each, len(documents)) for each in args.batch_sizes}
     results = []
     for name, device in chosen.items():
@@ -136,19 +137,10 @@ def _choose_devices(names: list[tuple[str, int | None]] | None) -> dict[str, jax
 
 def _sample(args: argparse.Namespace) -> tuple[list[str], int]:
     """The first documents of each file, and how many bad records were among them."""
-    reading = Reading(args.field, args.unit, MAX_DOCUMENT_BYTES)
-    inputs = find_inputs(args.files, (0, 1), reading, args.format)
-    documents: list[str] = []
-    skipped, room = 0, args.sample_bytes
-    for index, source in enumerate(sorted(inputs, key=lambda each: each.size)):
-        if room > 0:  # What the small files leave of their shares goes to the larger ones.
-            share = -(-room // (len(inputs) - index))
-            batches = read_batches([source], reading, Cursor(0, 0), share, args.skip_bad)
-            with contextlib.closing(batches):
-                batch = next(batches)
-            documents += map(bytes.decode, batch.texts)
-            skipped += len(batch.skipped)
-            room -= sum(map(len, batch.texts))
+    reader = RecordReader(args.field, args.unit, MAX_DOCUMENT_BYTES)
+    documents, skipped = sample_documents(
+        args.files, reader, args.format, args.sample_bytes, args.skip_bad
+    )
     if not any(documents):
         raise ValueError(f"there is no text to time in {', '.join(args.files):.200}")
     return documents, skipped
@@ -177,7 +169,7 @@ def _measure(
     try:
         tokenizer = jax.device_put(tokenizer, device)
         first_seconds, tokens = timed()
-        with contextlib.suppress(OSError):  # Linux can forget the peak that compiling made.
+        with contextlib.suppress(OSError):  # On Linux, reset the peak that compiling left.
             Path("/proc/self/clear_refs").write_text("5")
         seconds = statistics.median(timed()[0] for _ in range(repeats))
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:

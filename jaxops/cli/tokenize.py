@@ -6,9 +6,11 @@ import itertools
 import json
 import re
 import sys
+import typing
 from pathlib import Path
 
 from jaxops import corpus, text
+from jaxops.corpus.formats import Format, Unit
 from jaxops.corpus.tokenizing import MAX_DOCUMENT_BYTES, SHARD_TOKENS, Summary
 
 SUMMARY = "Tokenize text, JSONL or Parquet files into shards of ids. Run it again to resume."
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="read text such as <|endoftext|> in a document as that token, not as plain text",
     )
-    add("--skip-bad", action="store_true", help="count and list bad records, and go on")
+    add("--skip-bad", action="store_true", help="count and list bad records, and continue")
     add(
         "--max-document-bytes",
         type=int,
@@ -59,11 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=["text", "jsonl", "parquet"], help="default: told from each file")
+    add("--format", choices=typing.get_args(Format), help="default: detected for each file")
     add("--field", default="text", help="the JSON field or Parquet column (default: text)")
     add(
         "--unit",
-        choices=["line", "paragraph", "file"],
+        choices=typing.get_args(Unit),
         default="line",
         help="what a document is in a text file (default: line)",
     )
@@ -128,8 +130,8 @@ def _report(summary: Summary) -> None:
 
 
 def peak_memory() -> int | None:
-    """The most bytes of host memory that this process has held, where the system says."""
-    if sys.platform == "linux":  # There `getrusage` also counts the process that started this one.
+    """This process's peak resident memory in bytes, or None if the system does not report it."""
+    if sys.platform == "linux":  # There `getrusage` includes the parent process's peak.
         peak = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
         return int(peak[1]) * 1024 if peak else None
     if sys.platform == "darwin":

@@ -1,4 +1,8 @@
-"""The input formats. Each reads a file as records, and gives a record's document."""
+"""The input formats: text, JSONL and Parquet.
+
+A file is read as records: lines, paragraphs or rows. Each record gives one document or is a bad
+record, which the caller may skip.
+"""
 
 import dataclasses
 import functools
@@ -12,18 +16,26 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
-from jaxops.corpus.streams import UNDECODED, DamagedStreamError, Shortcut, import_extra, read_lines
-from jaxops.text.load.reading import one_line
+from jaxops.corpus.streams import (
+    BlockParser,
+    DamagedStreamError,
+    import_extra,
+    read_lines,
+)
+from jaxops.text.load.reading import UNDECODED, one_line
 
 Format = Literal["text", "jsonl", "parquet"]
 Unit = Literal["line", "paragraph", "file"]
 
-# The number of its first line or its row, from 1, and its content: None if too long to hold. A line
-# of JSONL is a string, or else the bytes of its document, parsed and checked already.
-Record = tuple[int, Any]
+# A record's content is a string if it is lines that are still to be parsed, and bytes if it is the
+# document itself. It is None if it is too long to hold in memory, or is a null in Parquet.
+Content = str | bytes | None
+Record = tuple[int, Content]  # With the number of its first line or its row, from 1.
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".jsonlines", ".json"
 _COMPRESSION_SUFFIXES = ".gz", ".gzip", ".zst", ".zstd"
+_PARQUET_MAGIC = b"PAR1"
+_PARQUET_BATCH_ROWS = 128  # Few, since documents can be large and a row group can be a whole file.
 
 _NOT_UTF8 = "invalid UTF-8; the file must be UTF-8, or UTF-16 with a BOM"
 _LONE_SURROGATE = "the text has an escape such as \\ud83d that is only half of a character"
@@ -34,8 +46,11 @@ class BadRecordError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """How files are read. See `tokenize_files`."""
+class RecordReader:
+    """Reads the records of files. Its fields are arguments of `tokenize_files`.
+
+    They are stored in the manifest's `settings` under these names and in this order.
+    """
 
     field: str
     unit: Unit
@@ -43,34 +58,37 @@ class Reading:
 
     @property
     def _json_line_limit(self) -> int:
-        """JSON may spend six characters on a byte, and has other fields beside the text."""
+        """An escape takes up to six characters for a byte, and a line may have other fields."""
         return 6 * self.max_document_bytes + (1 << 20)
 
     def records(self, file: IO[bytes], format: Format, skip: int = 0) -> Iterator[Record]:
         """The records after the first `skip`. Blank lines are not records."""
         if format == "parquet":
-            return parquet_rows(file, self.field, skip)
+            return _parquet_rows(file, self.field, skip)
         parse = None
-        if format == "jsonl" and is_available():
-            parse = functools.partial(documents_in, field=self.field)
+        if format == "jsonl" and has_arrow():
+            parse = functools.partial(parse_jsonl_block, field=self.field)
         return itertools.islice(self._line_records(file, format, parse), skip, None)
 
     def count(self, path: Path, format: Format) -> int:
+        """The number of records, found without parsing them."""
         with path.open("rb") as file:
             if format == "parquet":
-                return open_table(file, self.field).metadata.num_rows
+                return _open_parquet(file, self.field).metadata.num_rows
             return sum(1 for _ in self._line_records(file, format))
 
     def _line_records(
-        self, file: IO[bytes], format: Format, shortcut: Shortcut | None = None
+        self, file: IO[bytes], format: Format, parse_block: BlockParser | None = None
     ) -> Iterator[Record]:
         limit = self.max_document_bytes + 1 if format == "text" else self._json_line_limit
-        lines = _numbered_lines(file, limit, shortcut)
+        lines = _numbered_lines(file, limit, parse_block)
         if format == "text" and self.unit != "line":
-            return _joined(lines, self.max_document_bytes, by_paragraph=self.unit == "paragraph")
+            return _join_lines(
+                lines, self.max_document_bytes, by_paragraph=self.unit == "paragraph"
+            )
         return (record for record in lines if not _is_blank(record[1]))
 
-    def document(self, content: Any, format: Format) -> bytes:
+    def document(self, content: Content, format: Format) -> bytes:
         """A record's text, as valid UTF-8."""
         if content is None:
             raise BadRecordError(
@@ -123,19 +141,19 @@ class Reading:
         return f"a document may have {limit:,} bytes (--max-document-bytes), and this has {size}"
 
     def detect(self, path: Path, format: Format | None) -> Format:
-        """The file's format. Whatever shows that none of it can be read is raised now."""
+        """`format`, or else the detected one. Raises now if the file is clearly unreadable."""
         name = Path(path.name.lower())
         suffix = Path(name.stem).suffix if name.suffix in _COMPRESSION_SUFFIXES else name.suffix
         with path.open("rb") as file:
             if not file.read(1):
                 return "text"
-            is_parquet = suffix == ".parquet" or has_magic(file)
+            is_parquet = suffix == ".parquet" or _is_parquet(file)
             if format == "parquet" or (format is None and is_parquet):
-                open_table(file, self.field)
+                _open_parquet(file, self.field)
                 return "parquet"
             file.seek(0)
             lines = (line for _, line in _numbered_lines(file, self._json_line_limit))
-            first = next(itertools.filterfalse(_is_blank, lines), "") or ""
+            first = str(next(itertools.filterfalse(_is_blank, lines), "") or "")
         if format is not None:
             return format
         if suffix in (".csv", ".tsv"):
@@ -153,16 +171,16 @@ class Reading:
         return "jsonl" if suffix in _JSON_SUFFIXES or first.lstrip().startswith("{") else "text"
 
 
-def _is_blank(line: Any) -> bool:
+def _is_blank(line: Content) -> bool:
     return isinstance(line, str) and (not line or line.isspace())
 
 
 def _numbered_lines(
-    file: IO[bytes], limit: int, shortcut: Shortcut | None = None
+    file: IO[bytes], limit: int, parse_block: BlockParser | None = None
 ) -> Iterator[Record]:
     number = 0
     try:
-        for number, line in enumerate(read_lines(file, limit, shortcut), 1):
+        for number, line in enumerate(read_lines(file, limit, parse_block), 1):
             yield number, line
     except DamagedStreamError as error:
         raise ValueError(
@@ -170,7 +188,7 @@ def _numbered_lines(
         ) from None
 
 
-def _joined(lines: Iterator[Record], limit: int, *, by_paragraph: bool) -> Iterator[Record]:
+def _join_lines(lines: Iterator[Record], limit: int, *, by_paragraph: bool) -> Iterator[Record]:
     """Paragraphs, or the whole file as one record. No more than `limit` characters are held."""
     for is_gap, group in itertools.groupby(lines, lambda each: by_paragraph and _is_blank(each[1])):
         if is_gap:
@@ -180,21 +198,22 @@ def _joined(lines: Iterator[Record], limit: int, *, by_paragraph: bool) -> Itera
             first = first or number
             size += limit + 2 if line is None else len(line)
             if size <= limit + 1:
-                held.append(line)
+                held.append(str(line))
         yield first, "".join(held) if size <= limit + 1 else None
 
 
-_NEWLINE = ord("\n")
+# JSONL through Arrow
 
 
-def is_available() -> bool:
+def has_arrow() -> bool:
     return importlib.util.find_spec("pyarrow") is not None
 
 
-def documents_in(block: bytes, field: str) -> list[bytes] | None:
-    """The `field` of each line, as UTF-8. None if anything is unusual, for `json` to judge.
+def parse_jsonl_block(block: bytes, field: str) -> list[bytes] | None:
+    """The `field` of each line, as UTF-8, or None if any line is unusual and needs `json`.
 
-    Arrow is several times as fast as `json`, and lets other threads run. But it knows no lines.
+    Arrow is several times as fast as `json`, and releases the GIL. But it ignores line breaks and
+    cannot say which line is bad, so it gets only blocks in which every line is valid.
     """
     arrow, arrow_json = map(importlib.import_module, ("pyarrow", "pyarrow.json"))
 
@@ -202,9 +221,10 @@ def documents_in(block: bytes, field: str) -> list[bytes] | None:
         block = block.replace(b"\r\n", b"\n")
     if b"\r" in block or b"\0" in block or not block.endswith(b"\n"):
         return None
-    # No object can span two such lines, so as many rows as lines means one object a line.
+    # If every line is in braces, no object can span lines. So if Arrow then finds as many rows as
+    # there are lines, each line is one object.
     data = np.frombuffer(block, np.uint8)
-    ends = np.flatnonzero(data == _NEWLINE)
+    ends = np.flatnonzero(data == ord("\n"))
     starts = np.append(0, ends[:-1] + 1)
     if (data[starts] != ord("{")).any() or (data[ends - 1] != ord("}")).any():
         return None
@@ -225,19 +245,18 @@ def documents_in(block: bytes, field: str) -> list[bytes] | None:
     return column.cast(arrow.binary()).to_pylist()
 
 
-_MAGIC = b"PAR1"
-_BATCH_ROWS = 128  # Documents can be large, and a row group can be the whole file.
+# Parquet
 
 
-def has_magic(file: IO[bytes]) -> bool:
+def _is_parquet(file: IO[bytes]) -> bool:
     file.seek(0)
-    if file.read(4) != _MAGIC:
+    if file.read(4) != _PARQUET_MAGIC:
         return False
     file.seek(-4, os.SEEK_END)
-    return file.read(4) == _MAGIC
+    return file.read(4) == _PARQUET_MAGIC
 
 
-def open_table(file: IO[bytes], field: str) -> Any:
+def _open_parquet(file: IO[bytes], field: str) -> Any:
     """A `pyarrow.parquet.ParquetFile` in which `field` is a column of text."""
     arrow = import_extra("pyarrow", "parquet", file.name)
     parquet = import_extra("pyarrow.parquet", "parquet", file.name)
@@ -267,9 +286,9 @@ def open_table(file: IO[bytes], field: str) -> Any:
     return table
 
 
-def parquet_rows(file: IO[bytes], field: str, skip: int) -> Iterator[tuple[int, bytes | None]]:
+def _parquet_rows(file: IO[bytes], field: str, skip: int) -> Iterator[tuple[int, bytes | None]]:
     """The number and the value of each row after the first `skip`."""
-    table = open_table(file, field)
+    table = _open_parquet(file, field)
     arrow = import_extra("pyarrow", "parquet", file.name)
     number = 0
     try:
@@ -278,13 +297,15 @@ def parquet_rows(file: IO[bytes], field: str, skip: int) -> Iterator[tuple[int, 
             if stop <= max(skip, number):
                 number = stop
                 continue
-            for batch in table.iter_batches(_BATCH_ROWS, [group], [field], use_threads=False):
+            for batch in table.iter_batches(
+                _PARQUET_BATCH_ROWS, [group], [field], use_threads=False
+            ):
                 # As bytes, so that invalid UTF-8 spoils one row only.
                 for value in batch.column(0).cast(arrow.large_binary()).to_pylist():
                     number += 1
                     if number > skip:
                         yield number, value
-            if number != stop:  # Arrow passes over a page whose header is damaged.
+            if number != stop:  # Arrow silently skips a page whose header is damaged.
                 raise arrow.ArrowInvalid(f"its row group should end at row {stop}")
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         cause = one_line(error)

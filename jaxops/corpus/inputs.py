@@ -1,21 +1,22 @@
-"""The input files, the share of them that is one process's, and its documents in batches."""
+"""The input files: dividing them among processes, and reading their documents in batches."""
 
 import dataclasses
 import hashlib
 import itertools
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxops.corpus.formats import BadRecordError, Format, Reading
+from jaxops.corpus.formats import BadRecordError, Format, RecordReader
 
-# A document costs this much memory beside its bytes, so a batch of tiny ones must end too.
+# Bytes counted for each document beside its text, so that a batch of tiny ones is bounded too.
 _DOCUMENT_OVERHEAD = 16
 
 
 class Cursor(NamedTuple):
-    """Where reading goes on: the index of a file, and how many of its records are behind."""
+    """Where to resume: the index of a file, and how many of its records have been read."""
 
     file: int
     records: int
@@ -23,15 +24,15 @@ class Cursor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A file, of whose `size` bytes this process has the range `share`."""
+    """An input file. `share` is the range of its bytes that is assigned to this process."""
 
     path: Path
     size: int
     modified: int
     share: range
-    format: Format | None  # None if the file is left to others.
+    format: Format | None  # None if this process does not read the file.
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, str | int | None]:
         """Its entry in the manifest. Paths and times are left out: a copy is the same input."""
         digest = None
         if self.format is not None:
@@ -47,10 +48,10 @@ class Input:
 
 @dataclasses.dataclass
 class Batch:
-    """Documents in order, the bad records among them, and how far reading has then come."""
+    """Documents in order, the bad records among them, and the progress after them."""
 
     texts: list[bytes] = dataclasses.field(default_factory=list)
-    skipped: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    skipped: list[Mapping[str, object]] = dataclasses.field(default_factory=list)
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
     bytes_read: int = 0
 
@@ -58,13 +59,14 @@ class Batch:
 def find_inputs(
     files: Sequence[str | os.PathLike[str]],
     shard: tuple[int, int],
-    reading: Reading,
+    reader: RecordReader,
     format: Format | None,
 ) -> list[Input]:
-    """Process `i` of `n` has the `i`th of `n` equal ranges of all files' bytes, end to end.
+    """The files, each with this process's share of it.
 
-    So the parts, in order, hold the documents of an unsharded run, and no process opens a file
-    outside its range.
+    Process `i` of `n` gets the `i`th of `n` equal ranges of all the files' bytes, end to end. So
+    the parts, in order, hold the documents of an unsharded run, and no process opens a file outside
+    its range.
     """
     paths = [Path(file) for file in files]
     statuses = [path.stat() for path in paths]
@@ -77,59 +79,80 @@ def find_inputs(
         if not path.is_file():
             raise ValueError(f"{path} is a pipe or a device, which cannot be read again to resume")
         share = range(max(start, 0), min(stop, status.st_size))
-        own_format = reading.detect(path, format) if share else None
+        own_format = reader.detect(path, format) if share else None
         inputs.append(Input(path, status.st_size, status.st_mtime_ns, share, own_format))
         start, stop = start - status.st_size, stop - status.st_size
     return inputs
 
 
 def read_batches(
-    inputs: list[Input], reading: Reading, cursor: Cursor, batch_bytes: int, skip_bad: bool
+    inputs: list[Input], reader: RecordReader, cursor: Cursor, batch_bytes: int, skip_bad: bool
 ) -> Generator[Batch, None, None]:
-    """This process's documents from `cursor` on. The last batch, perhaps empty, is at the end."""
-    batch, weight = Batch(), 0
-    behind = sum(len(each.share) for each in inputs[: cursor.file])
+    """This process's documents from `cursor` on. There is always a last batch, even if empty."""
+    batch, memory = Batch(), 0
+    earlier_bytes = sum(len(each.share) for each in inputs[: cursor.file])
     for index, source in enumerate(inputs[cursor.file :], cursor.file):
         if (format := source.format) is None:
             continue
-        first, stop = _own_records(source, format, reading)
+        first, stop = _own_records(source, format, reader)
         first = max(first, cursor.records) if index == cursor.file else first
         with source.path.open("rb") as file:
-            records = reading.records(file, format, first)
+            records = reader.records(file, format, first)
             own = itertools.islice(records, None if stop is None else stop - first)
-            for passed, (number, content) in enumerate(own, first + 1):
+            for records_read, (number, content) in enumerate(own, first + 1):
                 try:
-                    batch.texts.append(text := reading.document(content, format))
+                    batch.texts.append(text := reader.document(content, format))
                     size = len(text)
                 except BadRecordError as problem:
                     if not skip_bad:
-                        raise _stopped(source, number, problem) from None
+                        raise _bad_record_error(source, number, problem) from None
                     entry = {"file": str(source.path), "line": number, "reason": str(problem)}
                     batch.skipped.append(entry)
                     size = 1 << 9  # About what the entry takes in memory.
-                weight += size + _DOCUMENT_OVERHEAD
-                if weight >= batch_bytes:
+                memory += size + _DOCUMENT_OVERHEAD
+                if memory >= batch_bytes:
                     source.check_unchanged()
-                    # A reader that has reached the end has closed the file.
+                    # A stream that has reached the end has closed the file.
                     offset = min(source.size if file.closed else file.tell(), source.share.stop)
-                    batch.cursor = Cursor(index, passed)
-                    batch.bytes_read = behind + len(range(source.share.start, offset))
+                    batch.cursor = Cursor(index, records_read)
+                    batch.bytes_read = earlier_bytes + len(range(source.share.start, offset))
                     yield batch
-                    batch, weight = Batch(), 0
+                    batch, memory = Batch(), 0
         source.check_unchanged()
-        behind += len(source.share)
-    batch.cursor, batch.bytes_read = Cursor(len(inputs), 0), behind
+        earlier_bytes += len(source.share)
+    batch.cursor, batch.bytes_read = Cursor(len(inputs), 0), earlier_bytes
     yield batch
 
 
-def _own_records(source: Input, format: Format, reading: Reading) -> tuple[int, int | None]:
-    """A share of a file's bytes means that share of its records, which suits every format."""
+def sample_documents(
+    files: Sequence[str], reader: RecordReader, format: Format | None, size: int, skip_bad: bool
+) -> tuple[list[str], int]:
+    """About `size` bytes of documents from the starts of the files, and the number skipped."""
+    inputs = find_inputs(files, (0, 1), reader, format)
+    documents: list[str] = []
+    skipped, room = 0, size
+    for index, source in enumerate(sorted(inputs, key=lambda each: each.size)):
+        if room > 0:  # What the small files leave of their shares goes to the larger ones.
+            share = -(-room // (len(inputs) - index))
+            with closing(read_batches([source], reader, Cursor(0, 0), share, skip_bad)) as batches:
+                batch = next(batches)
+            documents += map(bytes.decode, batch.texts)
+            skipped += len(batch.skipped)
+            room -= sum(map(len, batch.texts))
+    return documents, skipped
+
+
+def _own_records(source: Input, format: Format, reader: RecordReader) -> tuple[int, int | None]:
+    """The range of records to read: the same fraction of them as `share` is of the bytes.
+
+    Cutting at byte offsets instead would not work for compressed files or for Parquet.
+    """
     if len(source.share) == source.size:
         return 0, None
-    count = reading.count(source.path, format)
+    count = reader.count(source.path, format)
     return count * source.share.start // source.size, count * source.share.stop // source.size
 
 
-def _stopped(source: Input, number: int, problem: Exception) -> ValueError:
+def _bad_record_error(source: Input, number: int, problem: Exception) -> ValueError:
     place = f"{source.path}, {'row' if source.format == 'parquet' else 'line'} {number}"
     return ValueError(f"{place}: {problem}. With --skip-bad it is listed and left out.")

@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsIndex, overload
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class _Shard(NamedTuple):
 
 
 class Corpus:
-    """The documents that `tokenize_files` wrote, of all its parts in order, mapped into memory.
+    """The documents that `tokenize_files` wrote to a folder, in order and memory-mapped.
 
     `corpus[i]` is a read-only array of document `i`'s ids, with its separator. A pickle holds only
     the folder's path, so a corpus is cheap to send to workers, and can be the source of a Grain
@@ -45,10 +45,10 @@ class Corpus:
 
     Attributes:
         folder: its absolute path.
-        token_count: of all documents together.
-        dtype: of the ids, uint16 or uint32.
-        vocab_size: the tokenizer's.
-        fingerprint: the tokenizer's, to compare with `Tokenizer.fingerprint`.
+        token_count: the number of tokens in all documents.
+        dtype: the dtype of the ids, uint16 or uint32.
+        vocab_size: the tokenizer's `vocab_size`.
+        fingerprint: the tokenizer's fingerprint, to compare with `Tokenizer.fingerprint`.
         separator_id: the token that ends each document, or None.
 
     Raises:
@@ -79,7 +79,11 @@ class Corpus:
     def __len__(self) -> int:
         return self._first_documents[-1]
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[np.ndarray]: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> np.ndarray | list[np.ndarray]:
         """A document's ids; for a slice, a list of documents."""
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
@@ -114,7 +118,7 @@ class Corpus:
 
 
 def _map_shard(checked: set[_Shard], shard: _Shard) -> Ragged:
-    """Its boundaries are checked when it is first used, so that opening a corpus reads none."""
+    """Map a shard. Its boundaries are checked on first use, so that opening a corpus is quick."""
     ids, splits = map_array(shard.ids, shard.dtype), map_array(shard.splits, SPLITS_DTYPE)
     if shard not in checked:
         check_boundaries(shard.splits, splits, len(ids))
@@ -143,7 +147,7 @@ def _load_parts(folder: Path) -> dict[Path, Manifest]:
         more = f" and {unfinished - 10} more" if unfinished > 10 else ""
         raise ValueError(f"{folder} is unfinished. Run jaxops tokenize again{which}{more}.")
 
-    # Only the parts that read a file know its hash, and those are neighbours.
+    # Only the parts that read a file know its hash. Those are adjacent, so pairs are enough.
     for before, after in itertools.pairwise(parts):
         if difference := parts[before].difference(parts[after]):
             raise ValueError(f"{after} is not of the same run as {before.name}: {difference}")

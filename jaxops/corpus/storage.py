@@ -1,4 +1,8 @@
-"""The stored format: the names in a folder, and a part's `manifest.json`. See docs/corpus.md."""
+"""The stored format: a corpus's folders, manifests and `.npy` files. See docs/corpus.md.
+
+A corpus has one part for each process that wrote it. A part is a folder with a manifest and shards,
+and a shard is one file of ids and one of document boundaries.
+"""
 
 import dataclasses
 import json
@@ -7,18 +11,19 @@ import re
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 from numpy.lib import format as npy
 
-from jaxops.text.load.reading import one_line
+from jaxops.text.load.reading import Json, one_line
 
 FORMAT = "jaxops-corpus"
 VERSION = 1
 MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"
 SPLITS_DTYPE = np.dtype("<i8")
+HEADER_BYTES = 128  # NumPy pads a header so that the first axis can grow without moving the data.
 
 _LARGEST_COUNT = (1 << 63) - 1
 _PART_NAME = re.compile(r"part-(\d{5,})-of-(\d{5,})", re.ASCII)
@@ -55,23 +60,25 @@ def shard_files(part: Path, index: int) -> tuple[Path, Path]:
 
 @dataclasses.dataclass
 class Manifest:
-    """What a part was made from, and how much of it is safely on disk."""
+    """What a part was made from, and how much of it is safely on disk.
 
-    tokenizer: dict[str, Any]
+    A pickled `Corpus` holds a hash of this class's `repr`, so its name and fields must not change.
+    """
+
+    tokenizer: dict[str, Json]
     dtype: str
-    settings: dict[str, Any]
-    inputs: list[dict[str, Any]]
+    settings: dict[str, Json]
+    inputs: list[dict[str, Json]]
     shards: list[dict[str, int]] = dataclasses.field(default_factory=list)
     skipped: int = 0
-    # Where an unfinished run goes on. None once it is complete.
+    # Where an unfinished run resumes. None once it is complete.
     resume: dict[str, int] | None = None
 
     @property
     def ids_dtype(self) -> np.dtype:
         return np.dtype(self.dtype).newbyteorder("<")
 
-    def total(self, what: str) -> int:
-        """Of `"documents"` or of `"tokens"`."""
+    def total(self, what: Literal["documents", "tokens"]) -> int:
         return sum(shard[what] for shard in self.shards)
 
     @classmethod
@@ -90,8 +97,8 @@ class Manifest:
             )
         fields = {field.name: stored.get(field.name) for field in dataclasses.fields(cls)}
         manifest = cls(**fields)  # type: ignore[arg-type]
-        for name, shape in (_SHAPE if manifest.resume is None else _UNFINISHED_SHAPE).items():
-            if not _has_shape(fields[name], shape):
+        for name, schema in (_SCHEMA if manifest.resume is None else _UNFINISHED_SCHEMA).items():
+            if not _matches(fields[name], schema):
                 raise ValueError(f"{path} is damaged: a field is missing or wrong, in {name!r}")
         if stored.get("complete") is not (manifest.resume is None):
             raise ValueError(f"{path} is damaged: 'complete' and 'resume' disagree")
@@ -102,23 +109,23 @@ class Manifest:
         return manifest
 
     def save(self, part: Path) -> None:
-        """Replace the manifest in one step: whenever this is killed, one of the two is whole."""
+        """Replace the manifest atomically, so that a kill leaves either the old one or the new."""
         head = {"format": FORMAT, "version": VERSION, "complete": self.resume is None}
         draft = part / f"{MANIFEST}.tmp"
         with draft.open("wb") as file:
             file.write(json.dumps(head | vars(self), indent=1).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        _sync_names(part)  # The shards that it lists must be there first.
+        _sync_folder(part)  # The shards that it lists must be there first.
         draft.replace(part / MANIFEST)
-        _sync_names(part)
+        _sync_folder(part)
 
     def difference(self, other: "Manifest") -> str | None:
-        """How the two differ in what decides their tokens, if they do."""
+        """The first difference that could change the tokens, in words, or None."""
         return next(map(one_line, self._differences(other)), None)
 
     def _differences(self, other: "Manifest") -> Iterator[str]:
-        if any(self.tokenizer[key] != other.tokenizer[key] for key in _SHAPE["tokenizer"]):
+        if any(self.tokenizer[key] != other.tokenizer[key] for key in _SCHEMA["tokenizer"]):
             yield "the tokenizer is different"
         for name, value in self.settings.items():
             if value != (changed := other.settings.get(name)):
@@ -136,18 +143,18 @@ class Manifest:
 
 
 def check_shards(part: Path, manifest: Manifest) -> None:
-    """Every listed file has its size. The last shard of an unfinished part may run past it."""
+    """Check the size of every listed file. The last shard of an unfinished part may be longer."""
     for index, shard in enumerate(manifest.shards):
         is_open = manifest.resume is not None and index == len(manifest.shards) - 1
         ids, splits = shard_files(part, index)
-        check_size(ids, manifest.ids_dtype, shard["tokens"], may_be_longer=is_open)
-        check_size(splits, SPLITS_DTYPE, shard["documents"] + 1, may_be_longer=is_open)
+        _check_size(ids, manifest.ids_dtype, shard["tokens"], may_be_longer=is_open)
+        _check_size(splits, SPLITS_DTYPE, shard["documents"] + 1, may_be_longer=is_open)
     unlisted = shard_files(part, len(manifest.shards))[0]
     if manifest.resume is None and unlisted.exists():
         raise ValueError(f"{part / MANIFEST} is damaged: it does not list {unlisted.name}")
 
 
-_SHAPE: dict[str, Any] = {
+_SCHEMA: dict[str, Json] = {
     "tokenizer": {"fingerprint": str, "vocab_size": int},
     "settings": {
         "field": str,
@@ -161,22 +168,23 @@ _SHAPE: dict[str, Any] = {
     "shards": [{"documents": int, "tokens": int}],
     "skipped": int,
 }
-_UNFINISHED_SHAPE = _SHAPE | {"resume": {"file": int, "records": int, "skipped_bytes": int}}
+_UNFINISHED_SCHEMA = _SCHEMA | {"resume": {"file": int, "records": int, "skipped_bytes": int}}
 
 
-def _has_shape(value: Any, shape: Any) -> bool:
-    if isinstance(shape, dict):
+def _matches(value: Json, schema: Json) -> bool:
+    if isinstance(schema, dict):
         return isinstance(value, dict) and all(
-            key in value and _has_shape(value[key], inner) for key, inner in shape.items()
+            key in value and _matches(value[key], inner) for key, inner in schema.items()
         )
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
+    if isinstance(schema, list):
+        return isinstance(value, list) and all(_matches(item, schema[0]) for item in value)
     if type(value) is int and not 0 <= value <= _LARGEST_COUNT:
         return False
-    return isinstance(value, shape) and isinstance(value, bool) == (shape is bool)
+    return isinstance(value, schema) and isinstance(value, bool) == (schema is bool)
 
 
-def _sync_names(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
+    """Flush the folder's list of files to disk."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -185,11 +193,10 @@ def _sync_names(folder: Path) -> None:
             os.close(descriptor)
 
 
-# NumPy pads a header so that the first axis can grow without moving the data.
-HEADER_BYTES = 128
+# The arrays: one-dimensional `.npy` files that grow at the end
 
 
-def check_size(path: Path, dtype: np.dtype, length: int, *, may_be_longer: bool = False) -> None:
+def _check_size(path: Path, dtype: np.dtype, length: int, *, may_be_longer: bool = False) -> None:
     expected = HEADER_BYTES + length * dtype.itemsize
     if not path.is_file():
         raise ValueError(f"{path} is missing, though the manifest lists it")
@@ -210,7 +217,7 @@ def check_boundaries(path: Path, splits: np.ndarray, tokens: int) -> None:
 
 
 class GrowingArray:
-    """Goes on after the first `length` items of a file; whatever follows them is dropped."""
+    """Appends after the first `length` items of a file, and drops any that follow them."""
 
     def __init__(self, path: Path, dtype: np.dtype, length: int) -> None:
         self._dtype, self._length = dtype, length

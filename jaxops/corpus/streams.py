@@ -1,6 +1,5 @@
-"""From a file's bytes to its text, whatever the compression, encoding and line ends."""
+"""Streaming the lines of a file that may be compressed."""
 
-import codecs
 import gzip
 import importlib
 import io
@@ -11,25 +10,16 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import IO, Any
 
-BLOCK_BYTES = 1 << 19  # Twice this is less than any limit on a line of JSONL.
+from jaxops.text.load.reading import decode_lines, detect_encoding
 
-Shortcut = Callable[[bytes], list[bytes] | None]
+# A block and the rest of its last line take at most twice this, which is below any limit on the
+# length of a line of JSONL.
+BLOCK_BYTES = 1 << 19
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# From whole lines of UTF-8 to a value for each line, or None to have them decoded one by one.
+BlockParser = Callable[[bytes], list[bytes] | None]
 
-# What cannot be decoded becomes a lone surrogate, which no valid text holds, so that it spoils one
-# line only. The built-in "surrogateescape" cannot do that for UTF-16.
-UNDECODED = "\udcff"
-_MARK_ERRORS = "jaxops.corpus.mark"
-codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
-
-# Read as text, these would be bad records with a few lines of noise among them that pass.
+# Refused by name. Read as text with `skip_bad`, a few lines of their noise would pass as documents.
 _OTHER_COMPRESSION = {
     "bzip2": rb"BZh[1-9]1AY&SY",
     "xz": rb"\xfd7zXZ\x00",
@@ -53,43 +43,29 @@ def import_extra(module: str, extra: str, path: object) -> ModuleType:
 
 
 def read_lines(
-    file: IO[bytes], limit: int, shortcut: Shortcut | None = None
+    file: IO[bytes], limit: int, parse_block: BlockParser | None = None
 ) -> Iterator[str | bytes | None]:
-    """Each line, ending in "\\n" unless it is the last; None for one of over `limit` characters.
-
-    A `shortcut` is offered blocks of whole lines of UTF-8. What it gives stands for those lines.
-    """
-    stream, faults = _decompressed(file)
+    """Each line as `decode_lines` gives it, or as bytes where `parse_block` has parsed it."""
+    stream, errors = _decompressed(file)
     try:
-        start = stream.read(4)
+        encoding = detect_encoding(stream.read(4))
         stream.seek(0)
-        encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), None)
-        if shortcut is None or encoding is not None:
-            yield from _lines(stream, encoding or "utf-8", limit)
+        if parse_block is None or encoding != "utf-8":
+            yield from decode_lines(stream, encoding, limit)
             return
         while block := stream.read(BLOCK_BYTES):
-            is_whole = len(block) == BLOCK_BYTES  # A small file is not worth the shortcut.
+            is_full = len(block) == BLOCK_BYTES  # A small file is not worth importing Arrow for.
             block += stream.readline(BLOCK_BYTES)
-            if is_whole and (given := shortcut(block)) is not None:
-                yield from given
+            if is_full and (parsed := parse_block(block)) is not None:
+                yield from parsed
             else:
-                yield from _lines(io.BufferedReader(_ToLineEnd(block, stream)), "utf-8", limit)
-    except faults as error:
+                yield from decode_lines(
+                    io.BufferedReader(_ToLineEnd(block, stream)), encoding, limit
+                )
+    except errors as error:
         raise DamagedStreamError(str(error)) from error
     finally:
         stream.close()
-
-
-def _lines(stream: IO[bytes], encoding: str, limit: int) -> Iterator[str | None]:
-    with io.TextIOWrapper(stream, encoding, _MARK_ERRORS) as text:
-        while line := text.readline(limit + 1):
-            if len(line) <= limit or line[-1] == "\n":
-                # Files that were joined with `cat` have byte order marks further on too.
-                yield line.removeprefix("\ufeff")
-                continue
-            while line and line[-1] != "\n":
-                line = text.readline(1 << 20)
-            yield None
 
 
 class _ToLineEnd(io.RawIOBase):
@@ -112,7 +88,10 @@ class _ToLineEnd(io.RawIOBase):
 
 
 def _decompressed(file: IO[bytes]) -> tuple[Any, tuple[type[Exception], ...]]:
-    """A stream of the content, and what it raises if damaged. Names can lie; first bytes do not."""
+    """A stream of the content, and the exceptions that it raises if the data is damaged.
+
+    The compression is detected by the first bytes, since a file's name may be wrong.
+    """
     start = file.read(10)
     file.seek(0)
     for name, signature in _OTHER_COMPRESSION.items():
@@ -123,7 +102,7 @@ def _decompressed(file: IO[bytes]) -> tuple[Any, tuple[type[Exception], ...]]:
     magic = start[:4]
     if magic.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file), (EOFError, gzip.BadGzipFile, zlib.error)
-    is_skippable_frame = magic[1:] == b"\x2a\x4d\x18"  # As pzstd begins its files.
+    is_skippable_frame = magic[1:] == b"\x2a\x4d\x18"  # pzstd's files begin with one.
     if magic == b"\x28\xb5\x2f\xfd" or is_skippable_frame:
         module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
         zstd = import_extra(module, "zstd", file.name)

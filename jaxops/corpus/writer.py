@@ -1,6 +1,6 @@
-"""Writing one part, so that it can be killed at any moment and go on to the same bytes.
+"""Writing one part, so that a run that is killed at any moment can resume to the same bytes.
 
-Files only ever grow, and the manifest says how much of each is good. Where shards end depends on
+Files only ever grow, and the manifest says how much of each is saved. Where shards end depends on
 the documents alone, never on batches or on when the manifest was saved.
 """
 
@@ -33,7 +33,7 @@ SAVE_SECONDS = 5.0  # About the most work that a kill loses. Each save waits for
 
 
 class PartWriter:
-    """Begins the part in `folder` that `wanted` describes, or goes on with it."""
+    """Begins the part in `folder` that `wanted` describes, or resumes it."""
 
     def __init__(self, folder: Path, wanted: Manifest) -> None:
         self.folder = folder
@@ -43,7 +43,7 @@ class PartWriter:
         self._skipped = (folder / SKIPPED).open("ab")
         try:
             _lock(self._skipped, folder)
-            self.manifest = self._continued(wanted) if (folder / MANIFEST).exists() else wanted
+            self.manifest = self._load_to_resume(wanted) if (folder / MANIFEST).exists() else wanted
             if (resume := self.manifest.resume) is not None:
                 self._drop_unsaved(resume["skipped_bytes"])
                 self.manifest.save(folder)
@@ -53,7 +53,7 @@ class PartWriter:
 
     @property
     def cursor(self) -> Cursor | None:
-        """Where to go on reading, or None if the part is complete."""
+        """Where to resume reading, or None if the part is complete."""
         resume = self.manifest.resume
         return None if resume is None else Cursor(resume["file"], resume["records"])
 
@@ -85,12 +85,12 @@ class PartWriter:
         (self.folder / MANIFEST).unlink()
 
     def close(self) -> None:
-        # What counts has been synced, and a full disk must not hide the error that stopped the run.
+        # All saved data is synced already, and a full disk must not hide the original error.
         for close in (*(array.close for array in self._arrays), self._skipped.close):
             with contextlib.suppress(OSError):
                 close()
 
-    def _continued(self, wanted: Manifest) -> Manifest:
+    def _load_to_resume(self, wanted: Manifest) -> Manifest:
         stored = Manifest.load(self.folder)
         if stored.resume is not None and not stored.skipped:
             # Every document so far was within the old limit, so a higher one changes nothing.
@@ -102,7 +102,7 @@ class PartWriter:
                 "Run it as before, or delete the folder or choose another to start again."
             )
         check_shards(self.folder, stored)
-        if stored.resume is not None and stored.shards:  # What follows its end is to be dropped.
+        if stored.resume is not None and stored.shards:  # The last shard will be cut to size.
             last, path = stored.shards[-1], shard_files(self.folder, len(stored.shards) - 1)[1]
             splits = map_array(path, SPLITS_DTYPE, last["documents"] + 1)
             check_boundaries(path, splits, last["tokens"])
@@ -148,7 +148,7 @@ class PartWriter:
 
 
 def _lock(file: IO[bytes], folder: Path) -> None:
-    """Keep a second writer out, where the system can. The lock ends with the process."""
+    """Refuse a second writer, if the file system has locks. The lock ends with the process."""
     if sys.platform != "win32":
         import fcntl
 

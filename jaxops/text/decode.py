@@ -1,41 +1,51 @@
-"""`decode`: from ids to bytes, as a pure JAX function."""
+"""`decode`: from ids to bytes, as a pure JAX function.
+
+The decoder's steps were applied to every token when the tokenizer was loaded, and the results are
+in one array of bytes, the pool. Decoding finds each token's span of the pool and joins the spans.
+"""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops import _checks
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, neighbours, put, take
 from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import last_marked, running_max, running_sum
 from jaxops.text.core.struct import Array
-from jaxops.text.layout import check_integer
+from jaxops.text.layout import INT32_MAX
 from jaxops.text.stages.decoders.plan import Strip
 from jaxops.text.stages.decoders.tables import REPLACEMENT, DecoderTables, are_shown
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import TextBatch
 
+# An array of integers or booleans, or nested lists of them.
+IntArrayLike = Array | Sequence["int | np.integer | IntArrayLike"]
+
 
 def decode(
     tokenizer: Tokenizer,
-    ids: Any,
-    mask: Any = None,
+    ids: IntArrayLike,
+    mask: IntArrayLike | None = None,
     *,
     width: int,
     skip_special_tokens: bool = True,
-) -> TextBatch:
+) -> TextBatch[jax.Array]:
     """Turn `ids` of shape `[..., length]` into rows of `width` bytes.
 
-    An id with no token, such as -100, gives nothing, and nor does one where `mask` is false. The
-    result's `truncated` flags the rows that were cut. A byte-level model's ids may spell bytes that
-    are not UTF-8; `to_strings` turns those into U+FFFD.
+    Ids that have no token, such as -100, and those where `mask` is false are skipped. The result's
+    `truncated` flags the rows that were cut. A byte-level model's ids may give bytes that are not
+    UTF-8; `to_strings` turns those into U+FFFD.
     """
-    check_tokenizer(tokenizer)
-    ids = jnp.asarray(known_ids(tokenizer, ids, mask))
-    function = _Decode(check_integer("width", width, 1), bool(skip_special_tokens))
+    check_tokenizer("decode", tokenizer)
+    ids = jnp.asarray(known_ids("decode", tokenizer, ids, mask))
+    width = _checks.integer("decode", "width", width, least=1, most=INT32_MAX)
+    function = _Decode(width, bool(skip_special_tokens))
     result = TextBatch(
         jax.ShapeDtypeStruct((width,), jnp.uint8),
         jax.ShapeDtypeStruct((), jnp.int32),
@@ -44,32 +54,40 @@ def decode(
     return map_rows(function, tokenizer._decoder, ids, result, ids.ndim - 1)
 
 
-def known_ids(tokenizer: Tokenizer, ids: Any, mask: Any) -> Any:
-    """`ids` in int32, with -1 where they are masked or out of range. NumPy stays NumPy."""
-    xp: Any = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves((ids, mask))) else np
-    ids = ids if isinstance(ids, np.ndarray) else xp.asarray(ids)
-    if ids.size == 0:
-        ids = ids.astype(np.int32)
-    if not np.issubdtype(ids.dtype, np.integer) or ids.ndim == 0:
-        raise TypeError(
-            f"ids must be integers of shape [..., length], not {ids.dtype}{list(ids.shape)}"
-        )
+def known_ids(
+    function: str, tokenizer: Tokenizer, ids: IntArrayLike, mask: IntArrayLike | None
+) -> Array:
+    """`ids` as int32, with -1 where they are masked or out of range.
+
+    The result is a NumPy array unless an argument holds a JAX array.
+    """
+    has_jax_array = any(isinstance(x, jax.Array) for x in jax.tree.leaves((ids, mask)))
+    xp: ModuleType = jnp if has_jax_array else np
+    array = ids if isinstance(ids, np.ndarray) else xp.asarray(ids)
+    if array.size == 0:
+        array = array.astype(np.int32)
+    if not np.issubdtype(array.dtype, np.integer) or array.ndim == 0:
+        found, rule = f"is {array.dtype}{list(array.shape)}", "be integers of shape [..., length]"
+        raise TypeError(_checks.message(function, "ids", found, rule))
     # Compared before any cast, so that a huge id cannot wrap around to a real one.
-    keep = (ids >= 0) & (ids <= min(tokenizer.vocab_size - 1, np.iinfo(ids.dtype).max))
+    keep = (array >= 0) & (array <= min(tokenizer.vocab_size - 1, np.iinfo(array.dtype).max))
     if mask is not None:
-        mask = xp.asarray(mask)
-        if mask.size and not (mask.dtype == bool or np.issubdtype(mask.dtype, np.integer)):
-            raise TypeError(f"mask must be boolean or integer, but it is {mask.dtype}")
-        if mask.shape != ids.shape:
-            raise ValueError(
-                f"mask must have the shape of ids, {ids.shape}, but it is {mask.shape}"
-            )
-        keep = keep & mask.astype(bool)
-    return xp.where(keep, ids.astype(np.int32), -1)
+        flags = xp.asarray(mask)
+        # `_checks.mask` would copy a NumPy mask to the device, for every row of `detokenize`.
+        if flags.size and not (flags.dtype == bool or np.issubdtype(flags.dtype, np.integer)):
+            found = f"has dtype {flags.dtype}"
+            raise TypeError(_checks.message(function, "mask", found, "be boolean or integer"))
+        if flags.shape != array.shape:
+            found, rule = f"has shape {flags.shape}", f"have the shape of `ids`, {array.shape}"
+            raise ValueError(_checks.message(function, "mask", found, rule))
+        keep = keep & flags.astype(bool)
+    return xp.where(keep, array.astype(np.int32), -1)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Decode:
+    """`decode` for `int32[rows, length]`. A dataclass, since `map_rows` needs it to be hashable."""
+
     width: int
     skip_special_tokens: bool
 
@@ -77,20 +95,23 @@ class _Decode:
         ids = jnp.pad(ids, ((0, 0), (0, 1)), constant_values=-1)  # So that no row is empty.
         kept = are_shown(take(tables.kinds, ids), self.skip_special_tokens) & (ids >= 0)
         addresses, sizes = _spans(tables, ids, kept)
-        starts = _row_sums(sizes) - sizes
+        starts = _row_cumsum(sizes) - sizes
         lengths = starts[:, -1]
         if tables.strip is not None:
-            leading, trailing = _stripped(tables, tables.strip, addresses, starts)
+            leading, trailing = _strip_counts(tables, tables.strip, addresses, starts)
             starts -= leading[:, None]
             lengths = jnp.maximum(lengths - leading - trailing, 0)
-        data = _joined(tables.pool, addresses, starts, sizes, self.width)
+        data = _join_spans(tables.pool, addresses, starts, sizes, self.width)
         data = jnp.where(indices(self.width)[None] < lengths[:, None], data, 0)
         return TextBatch(data, jnp.minimum(lengths, self.width), lengths > self.width)
 
 
 def _spans(tables: DecoderTables, ids: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each token's address in the pool and its size, which is 0 unless it is kept."""
-    entries, counts = ids, _row_sums(kept.astype(jnp.int32))
+    """Each token's address in the pool and its size, `int32[rows, length]`. Skipped ones are empty.
+
+    The first and the last token of a row may have variants, such as one with no leading space.
+    """
+    entries, counts = ids, _row_cumsum(kept.astype(jnp.int32))
     if max(tables.variants):
         is_first, is_last = counts == 1, counts == counts[:, -1:]
         places = is_first.astype(jnp.int32) + 2 * is_last.astype(jnp.int32)
@@ -98,18 +119,19 @@ def _spans(tables: DecoderTables, ids: jax.Array, kept: jax.Array) -> tuple[jax.
     addresses, sizes = jnp.moveaxis(take(tables.spans, entries), -1, 0)
     if tables.is_byte is not None:
         is_byte = kept & take(tables.is_byte, entries)
-        broken = _in_broken_runs(take(tables.pool, addresses), is_byte, counts)
-        addresses = jnp.where(broken, 0, addresses)
-        sizes = jnp.where(broken, len(REPLACEMENT), sizes)
+        invalid = _in_invalid_byte_runs(take(tables.pool, addresses), is_byte, counts)
+        addresses = jnp.where(invalid, 0, addresses)
+        sizes = jnp.where(invalid, len(REPLACEMENT), sizes)
     return addresses, jnp.where(kept, sizes, 0)
 
 
-def _joined(
+def _join_spans(
     pool: Array, addresses: jax.Array, starts: jax.Array, sizes: jax.Array, width: int
 ) -> jax.Array:
-    """uint8[rows, width] with each token's bytes from its start on, and anything after the last.
+    """Copy each token's bytes to its start in `uint8[rows, width]`. The rest of a row is arbitrary.
 
-    Each token marks where it begins, and the bytes up to the next mark are its own.
+    `addresses`, `starts` and `sizes` are `int32[rows, length]`. Each token writes its index where
+    it starts, so a running maximum gives every output byte the token that it belongs to.
     """
     rows = len(starts)
     visible = (sizes > 0) & (starts + sizes > 0) & (starts < width)
@@ -120,33 +142,38 @@ def _joined(
     return take(pool, shifts + indices(width)[None])
 
 
-def _row_sums(values: jax.Array) -> jax.Array:
+def _row_cumsum(values: jax.Array) -> jax.Array:
+    """`cumsum(values, axis=1)`, as one scan over the flattened `int32[rows, length]`."""
     sums = running_sum(values.ravel()).reshape(values.shape)
     return sums - sums[:, :1] + values[:, :1]
 
 
-def _in_broken_runs(data: jax.Array, is_byte: jax.Array, counts: jax.Array) -> jax.Array:
-    """The byte tokens whose run is not UTF-8 as a whole. Skipped tokens do not end a run."""
+def _in_invalid_byte_runs(data: jax.Array, is_byte: jax.Array, counts: jax.Array) -> jax.Array:
+    """Which byte-fallback tokens are in a run of such tokens that is not valid UTF-8 as a whole.
+
+    All arrays are `[rows, length]`. `counts` is the running count of the tokens that are kept. It
+    is used to pack them together, so that a skipped token does not end a run.
+    """
     rows, length = data.shape
     ranks = (indices(rows)[:, None] * length + counts - 1).ravel()
     in_run = put(jnp.zeros(data.size, bool), ranks, True, where=is_byte.ravel())
     packed = put(jnp.zeros(data.size, jnp.uint8), ranks, data.ravel(), where=is_byte.ravel())
-    # A run that is cut off shows as an error on the token after it.
+    # If a run ends inside a character, the error is on the token after it.
     runs = neighbours(last_marked(~in_run), -1)(-1) + 1
     errors = utf8.errors(packed) & (in_run | neighbours(in_run, False)(-1))
-    broken = put(jnp.zeros(data.size, bool), runs, True, where=errors)
-    return is_byte & take(broken, take(runs, ranks)).reshape(data.shape)
+    invalid = put(jnp.zeros(data.size, bool), runs, True, where=errors)
+    return is_byte & take(invalid, take(runs, ranks)).reshape(data.shape)
 
 
-def _stripped(
+def _strip_counts(
     tables: DecoderTables, strip: Strip, addresses: jax.Array, starts: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """How many bytes of each row's text to drop from its start, and from its end."""
+    """How many bytes the `Strip` decoder drops from each row's start and end, `int32[rows]`."""
     content = np.frombuffer(strip.content.encode(), np.uint8)
     lengths, size = starts[:, -1:], len(content)
 
-    def repeats(positions: jax.Array) -> jax.Array:
-        """The bytes in the leading copies of the content, at positions[rows, copy] of the text."""
+    def matching_bytes(positions: jax.Array) -> jax.Array:
+        """How many bytes match `content` at `positions[rows, copies]`, up to the first mismatch."""
         positions = (positions[..., None] + indices(size)[None, None]).reshape(len(starts), -1)
         tokens = (starts[:, None] <= positions[..., None]).astype(jnp.int32).sum(axis=-1) - 1
         data = take(
@@ -159,6 +186,8 @@ def _stripped(
 
     none = jnp.zeros_like(lengths)
     return (
-        repeats(none + size * indices(strip.start)[None]) if strip.start else none[:, 0],
-        repeats(lengths - size * (1 + indices(strip.stop))[None]) if strip.stop else none[:, 0],
+        matching_bytes(none + size * indices(strip.start)[None]) if strip.start else none[:, 0],
+        matching_bytes(lengths - size * (1 + indices(strip.stop))[None])
+        if strip.stop
+        else none[:, 0],
     )

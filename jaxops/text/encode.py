@@ -2,25 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxops import _checks
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, take
 from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import positions_of, running_sum
 from jaxops.text.core.stream import GAP, NO_TOKEN, SEPARATOR, padded_width
-from jaxops.text.layout import BLANK, Layout, Padding, Side, Truncation, check_integer
+from jaxops.text.layout import FILL_VALUES, Layout, Padding, Side, Truncation
 from jaxops.text.stages.pipeline import Fields, Pipeline
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import Encoding, TextBatch, check_batch
 
-MAX_WIDTH = 1 << 27  # Of a row, so that positions in it stay well within int32 as it grows.
-_SLACK = 64  # Room for what a short text gains by a prefix, beyond its `max_growth`.
+MAX_WIDTH = 1 << 27  # Bytes in a row. Positions must still fit in int32 after normalizing.
+_PREFIX_ROOM = 64  # Bytes beyond `max_growth`, since a prefix can more than triple a short text.
 
 
 def encode(
@@ -38,7 +39,7 @@ def encode(
     return_offsets: bool = False,
     is_split_into_words: bool = False,
     max_growth: float = 3,
-) -> Encoding:
+) -> Encoding[jax.Array, jax.Array]:
     """Tokenize `batch`, with any leading axes, to rows of `max_length` ids.
 
     Args:
@@ -53,47 +54,58 @@ def encode(
         truncation_side: which end of a text is cut off.
         pad_id: what to pad with, by default `tokenizer.pad_id`.
         return_offsets: whether to give `offsets`, `word_ids` and `sequence_ids`.
-        is_split_into_words: whether the last leading axis counts the words of a text. `word_ids`
-            then index that axis, and offsets count from the start of each word.
+        is_split_into_words: whether the data is `[..., words, width]`. `word_ids` then index the
+            axis of words, and offsets count from the start of each word.
         max_growth: how many times its width a row may grow when it is normalized. One that grows
-            more is cut there and flagged. Time and memory follow this, if the tokenizer can grow.
+            more is cut there and flagged. If the tokenizer can lengthen text, time and memory
+            rise with this.
     """
-    check_tokenizer(tokenizer)
+    check_tokenizer("encode", tokenizer)
     texts = {"batch": batch} if pair is None else {"batch": batch, "pair": pair}
-    for name, text in texts.items():
-        check_batch(text, name)
-    rank = batch.data.ndim - 1 - is_split_into_words
-    if rank < 0:
-        raise ValueError("with is_split_into_words, batch.data must be [..., words, width]")
-    for name, text in texts.items():
-        if text.data.ndim != batch.data.ndim or text.data.shape[:rank] != batch.data.shape[:rank]:
-            raise ValueError(
-                "batch and pair must have the same leading axes, "
-                f"but their data are {batch.data.shape} and {text.data.shape}"
-            )
-        if math.prod(text.data.shape[rank:]) > MAX_WIDTH:
-            raise ValueError(f"{name}.data is {text.data.shape}; a row may have {MAX_WIDTH} bytes")
+    rank = _check_texts(texts, is_split_into_words)
     if not isinstance(max_growth, int | float) or not max_growth >= 1:
-        raise ValueError(f"max_growth must be a number of at least 1, but it is {max_growth!r}")
+        rule = "be a number of at least 1"
+        raise ValueError(_checks.message("encode", "max_growth", f"is {max_growth!r}", rule))
     layout = Layout(
         tokenizer._post_processor,
         is_pair=pair is not None,
-        max_length=check_integer("max_length", max_length, 1),
+        max_length=_checks.integer("encode", "max_length", max_length),
         add_special_tokens=add_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
-        words_are_given=is_split_into_words,
+        is_split_into_words=is_split_into_words,
     )
-    padding = Padding(padding_side, tokenizer.pad_id if pad_id is None else pad_id)
+    layout.check("encode")
+    padding = Padding.from_arguments("encode", tokenizer, padding_side, pad_id)
     function = _Encode(
         layout, padding, bool(split_special_tokens), bool(return_offsets), max_growth
     )
-    rows = [(jnp.asarray(text.data), _clipped(text)) for text in texts.values()]
+    rows = [(jnp.asarray(text.data), _int32_lengths(text)) for text in texts.values()]
     return map_rows(function, tokenizer._pipeline, rows, function.row_result(), rank)
 
 
-def _clipped(text: TextBatch) -> jax.Array:
-    """Lengths in int32. One that is too great stays too great, instead of wrapping around."""
+def _check_texts(texts: dict[str, TextBatch], is_split_into_words: bool) -> int:
+    """Check `batch` and any `pair`, and return the number of leading axes that index rows."""
+    for name, text in texts.items():
+        check_batch("encode", name, text)
+    shape = texts["batch"].data.shape
+    rank = len(shape) - 1 - is_split_into_words
+    for name, text in texts.items():
+        if rank < 0:
+            rule = "be [..., words, width] with is_split_into_words"
+        elif text.data.ndim != len(shape) or text.data.shape[:rank] != shape[:rank]:
+            rule = f"have the same leading axes as `batch.data`, whose shape is {shape}"
+        elif math.prod(text.data.shape[rank:]) > MAX_WIDTH:
+            rule = f"have at most {MAX_WIDTH} bytes in a row"
+        else:
+            continue
+        found = f"has shape {text.data.shape}"
+        raise ValueError(_checks.message("encode", f"{name}.data", found, rule))
+    return rank
+
+
+def _int32_lengths(text: TextBatch) -> jax.Array:
+    """Clipped before the cast, so that a length that is out of range cannot wrap into range."""
     lengths = jnp.asarray(text.lengths)
     if lengths.dtype.itemsize >= 4:
         lengths = jnp.clip(lengths, max(jnp.iinfo(lengths.dtype).min, -1), MAX_WIDTH + 1)
@@ -101,49 +113,55 @@ def _clipped(text: TextBatch) -> jax.Array:
 
 
 class _Sequences(NamedTuple):
-    """One text of each row, tokenized."""
+    """The tokens of the first text of every row, or of the second."""
 
-    lengths: jax.Array
-    fields_at: Callable[[jax.Array], Fields]  # From [rows, n] indices of tokens in each text.
-    cut: jax.Array
-    valid: jax.Array
+    lengths: jax.Array  # int32[rows]
+    fields_at: Callable[[jax.Array], Fields]  # Takes int32[rows, n] indices into each row's tokens.
+    truncated: jax.Array  # bool[rows]: the text did not fit its width, before or after normalizing.
+    valid: jax.Array  # bool[rows]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Encode:
+    """`encode` for one axis of rows. A dataclass, since `map_rows` needs a hashable function."""
+
     layout: Layout = dataclasses.field(repr=False)
     padding: Padding
     split_special_tokens: bool
     offsets: bool
     max_growth: float
 
-    def row_result(self) -> Encoding:
+    def row_result(self) -> Encoding[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of the result for one row."""
+
         def of(dtype: DTypeLike, *shape: int | None) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype)
 
         length = self.layout.max_length
         ids, flag = of(jnp.int32, length), of(jnp.bool_)
-        located = (of(jnp.int32, length, 2), ids, ids) if self.offsets else ()
-        return Encoding(ids, of(jnp.bool_, length), ids, of(jnp.int32), flag, flag, *located)
+        optional = (of(jnp.int32, length, 2), ids, ids) if self.offsets else ()
+        return Encoding(ids, of(jnp.bool_, length), ids, of(jnp.int32), flag, flag, *optional)
 
     def __call__(self, pipeline: Pipeline, texts: list[tuple[jax.Array, jax.Array]]) -> Encoding:
+        """`texts` has `uint8[rows, width]` and `int32[rows]` for the batch, and for any pair."""
         layout = self.layout
         assert layout.max_length is not None
         sequences = [self._tokenize(pipeline, *text) for text in texts]
         kept = layout.kept_lengths([sequence.lengths for sequence in sequences])
-        lengths = sum(kept, jnp.int32(layout.specials))
+        lengths = sum(kept, jnp.int32(layout.special_count))
 
-        # `slots` counts from the start of the part at hand.
+        # Each column's position within the part of the template that is being written.
         shape = len(lengths), layout.max_length
         slots = jnp.broadcast_to(indices(layout.max_length), shape)
         if self.padding.side == "left":
             slots -= layout.max_length - lengths[:, None]
         mask = (slots >= 0) & (slots < lengths[:, None])
-        blanks = BLANK | {"ids": self.padding.id}
-        result = {name: jnp.full(shape, blank, jnp.int32) for name, blank in blanks.items()}
+        fills = FILL_VALUES | {"ids": self.padding.id}
+        result = {name: jnp.full(shape, fill, jnp.int32) for name, fill in fills.items()}
         for part in layout.template:
-            values: dict[str, Any]
+            values: Mapping[str, jax.Array | int]
             if part.sequence is None:
+                assert part.token is not None
                 size, values = jnp.int32(1), {"ids": part.token, "type_ids": part.type_id}
             else:
                 sequence, size = sequences[part.sequence], kept[part.sequence][:, None]
@@ -155,19 +173,24 @@ class _Encode:
                 result[name] = jnp.where((slots >= 0) & (slots < size), value, result[name])
             slots -= size
 
-        cut = [each.cut | (size < each.lengths) for each, size in zip(sequences, kept, strict=True)]
+        cut = [
+            each.truncated | (size < each.lengths)
+            for each, size in zip(sequences, kept, strict=True)
+        ]
         truncated, valid = cut[0] | cut[-1], sequences[0].valid & sequences[-1].valid
         offsets = jnp.stack([result["start"], result["end"]], axis=-1)
-        located = (offsets, result["word_ids"], result["sequence_ids"]) if self.offsets else ()
+        optional = (offsets, result["word_ids"], result["sequence_ids"]) if self.offsets else ()
         return Encoding(
-            result["ids"], mask, result["type_ids"], lengths, truncated, valid, *located
+            result["ids"], mask, result["type_ids"], lengths, truncated, valid, *optional
         )
 
     def _tokenize(self, pipeline: Pipeline, data: jax.Array, lengths: jax.Array) -> _Sequences:
-        if not self.layout.words_are_given:
+        if not self.layout.is_split_into_words:
             data, lengths = data[:, None], lengths[:, None]
         rows, valid = _stream_rows(data, lengths)
-        max_width = padded_width(int(min(rows.shape[1] * self.max_growth + _SLACK, 4 * MAX_WIDTH)))
+        max_width = padded_width(
+            int(min(rows.shape[1] * self.max_growth + _PREFIX_ROOM, 4 * MAX_WIDTH))
+        )
         stream, fields = pipeline.run(
             rows, max_width, split_special_tokens=self.split_special_tokens, offsets=self.offsets
         )
@@ -175,14 +198,18 @@ class _Encode:
         positions, _ = positions_of(has_token)
         counts = has_token.reshape(len(rows), -1).astype(jnp.int32).sum(axis=1)
         firsts = running_sum(counts) - counts
-        cut = (stream.overflow > 0) | (lengths > data.shape[-1]).any(axis=1)
+        truncated = (stream.overflow > 0) | (lengths > data.shape[-1]).any(axis=1)
         return _Sequences(
-            counts, lambda at: fields(take(positions, firsts[:, None] + at)), cut, valid
+            counts, lambda at: fields(take(positions, firsts[:, None] + at)), truncated, valid
         )
 
 
 def _stream_rows(data: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Mark the ends of the texts in uint8[rows, texts, width], and empty the invalid rows."""
+    """The pipeline's input, `uint8[rows, n]`, and which rows are valid, `bool[rows]`.
+
+    `data` is `uint8[rows, texts, width]`, where a row's texts are its words if it has several.
+    Unused bytes and the text of invalid rows become `GAP`, and a `SEPARATOR` follows each word.
+    """
     count, texts, width = data.shape
 
     def flat(array: jax.Array, fill: int) -> jax.Array:

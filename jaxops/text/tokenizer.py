@@ -1,8 +1,9 @@
-"""A loaded tokenizer."""
+"""`Tokenizer`: the tables that `load_tokenizer` builds, and looking up single tokens."""
 
 import dataclasses
 import operator
 
+from jaxops import _checks
 from jaxops.text.core.struct import static, struct
 from jaxops.text.stages.decoders.tables import DecoderTables
 from jaxops.text.stages.pipeline import Pipeline
@@ -11,7 +12,7 @@ from jaxops.text.stages.post_processors import PostProcessor
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """Equal to another if their files were, so that loading again does not compile again."""
+    """Compared by fingerprint, so that a tokenizer that is loaded again reuses `jit`'s cache."""
 
     fingerprint: str
     ids: dict[str, int] = dataclasses.field(compare=False, repr=False)
@@ -62,9 +63,8 @@ class Tokenizer:
         return f"Tokenizer(vocab_size={self.vocab_size}, {ids})"
 
 
-def check_tokenizer(tokenizer: object) -> None:
+def check_tokenizer(function: str, tokenizer: object) -> None:
     if not isinstance(tokenizer, Tokenizer):
-        raise TypeError(
-            f"tokenizer must come from jaxops.text.load_tokenizer, but it is a "
-            f"{type(tokenizer).__module__}.{type(tokenizer).__name__}"
-        )
+        found = f"is of type {type(tokenizer).__module__}.{type(tokenizer).__name__}"
+        rule = "come from jaxops.text.load_tokenizer"
+        raise TypeError(_checks.message(function, "tokenizer", found, rule))

@@ -1,74 +1,87 @@
 """The arrays that go into the tokenizer and come out of it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
-from jaxops.text.core.struct import struct
+from jaxops import _checks
+from jaxops.text.core.struct import Array, struct
+
+if TYPE_CHECKING:  # The defaults are for annotations with no brackets. `typing` has them from 3.13.
+    from typing_extensions import TypeVar
+
+    PerToken = TypeVar("PerToken", covariant=True, default=Array)
+    PerRow = TypeVar("PerRow", covariant=True, default=Array)
+else:
+    from typing import TypeVar
+
+    PerToken = TypeVar("PerToken", covariant=True)
+    PerRow = TypeVar("PerRow", covariant=True)
 
 
 @struct
-class TextBatch:
+class TextBatch(Generic[PerRow]):
     """UTF-8 text in rows of equal width. A pytree.
 
+    `from_strings` gives a `TextBatch[np.ndarray]`, and `decode` a `TextBatch[jax.Array]`.
+
     Attributes:
-        data: uint8 `[..., width]`. What follows a row's text is ignored.
-        lengths: int32 `[...]`: the bytes of text in each row.
-        truncated: bool `[...]`, from `decode`: the row's text was longer than `width`.
+        data: uint8 `[..., width]`. The bytes after a row's text are ignored.
+        lengths: int32 `[...]`, the number of bytes of text in each row.
+        truncated: bool `[...]`, true where the text was longer than `width`. Only `decode` sets it.
     """
 
-    data: Any
-    lengths: Any
-    truncated: Any = None
+    data: PerRow
+    lengths: PerRow
+    truncated: PerRow | None = None
 
 
 @struct
-class Encoding:
-    """Token ids and what is known of them. A pytree.
+class Encoding(Generic[PerToken, PerRow]):
+    """Token ids, with their mask and other annotations. A pytree.
 
-    `encode` gives JAX arrays and `tokenize` NumPy arrays, of shape `[..., length]` for each token
-    and `[...]` for each row. From `tokenize_ragged` the per-token fields are `batching.Ragged`.
+    The type parameters are the types of the per-token fields and of the per-row fields. `encode`
+    gives an `Encoding[jax.Array, jax.Array]`, `tokenize` an `Encoding[np.ndarray, np.ndarray]`,
+    and `tokenize_ragged` an `Encoding[batching.Ragged, np.ndarray]`.
 
     Attributes:
-        ids: int32, for each token.
-        mask: bool, for each token: false for padding.
-        type_ids: int32, for each token: the model's segment id.
-        lengths: int32, for each row: its tokens, special ones included.
-        truncated: bool, for each row: something did not fit.
-        valid: bool, for each row: its bytes were UTF-8. If not, the row is encoded as empty.
-        offsets: int32 `[..., length, 2]`: each token's span of characters in its own text; `(0, 0)`
-            for special tokens and padding. This and the next two come with `return_offsets=True`.
-        word_ids: int32, for each token: which word of its text it is part of, or -1.
-        sequence_ids: int32, for each token: 0 for the first text, 1 for its pair, or -1.
-        source_rows: int32, for each row: the input that this window came from. Comes with `stride`.
+        ids: int32 `[..., length]`.
+        mask: bool `[..., length]`, false for padding.
+        type_ids: int32 `[..., length]`, the model's segment ids.
+        lengths: int32 `[...]`, the number of tokens in each row, including special tokens.
+        truncated: bool `[...]`, true where some of the text did not fit.
+        valid: bool `[...]`, false where the bytes were not UTF-8. Such a row is encoded as empty.
+        offsets: int32 `[..., length, 2]`, each token's span of characters in its own text, or
+            `(0, 0)` for special tokens and padding. This and the next two need `return_offsets`.
+        word_ids: int32 `[..., length]`, the word of its text that each token is part of, or -1.
+        sequence_ids: int32 `[..., length]`, 0 for the first text, 1 for its pair, and otherwise -1.
+        source_rows: int32 `[...]`, the input that each window came from. It needs `stride`.
     """
 
-    ids: Any
-    mask: Any
-    type_ids: Any
-    lengths: Any
-    truncated: Any
-    valid: Any
-    offsets: Any = None
-    word_ids: Any = None
-    sequence_ids: Any = None
-    source_rows: Any = None
+    ids: PerToken
+    mask: PerToken
+    type_ids: PerToken
+    lengths: PerRow
+    truncated: PerRow
+    valid: PerRow
+    offsets: PerToken | None = None
+    word_ids: PerToken | None = None
+    sequence_ids: PerToken | None = None
+    source_rows: PerRow | None = None
 
 
-def check_batch(batch: Any, name: str) -> None:
+def check_batch(function: str, name: str, batch: object) -> None:
     if not isinstance(batch, TextBatch):
-        raise TypeError(
-            f"{name} must be a TextBatch, but it is a {type(batch).__name__}. "
-            "Make one with from_strings, or pass strings to tokenize."
-        )
+        found = f"is of type {type(batch).__name__}"
+        fix = "Make one with from_strings, or pass strings to tokenize."
+        raise TypeError(_checks.message(function, name, found, "be a TextBatch", fix))
     data, lengths = batch.data, batch.lengths
-    if getattr(data, "dtype", None) != np.uint8:
-        found = getattr(data, "dtype", type(data).__name__)
-        raise TypeError(f"{name}.data must be an array of uint8, but it is {found}")
-    if not np.issubdtype(found := getattr(lengths, "dtype", type(lengths)), np.integer):
-        raise TypeError(f"{name}.lengths must be an array of integers, but it is {found}")
+    if (dtype := getattr(data, "dtype", None)) != np.uint8:
+        found = f"is of type {type(data).__name__}" if dtype is None else f"has dtype {dtype}"
+        raise TypeError(_checks.message(function, f"{name}.data", found, "be an array of uint8"))
+    if not np.issubdtype(kind := getattr(lengths, "dtype", type(lengths)), np.integer):
+        rule = "be an array of integers"
+        raise TypeError(_checks.message(function, f"{name}.lengths", f"is {kind}", rule))
     if data.ndim == 0 or np.shape(lengths) != data.shape[:-1]:
-        raise ValueError(
-            f"{name}.data must be [..., width] and {name}.lengths [...], "
-            f"but their shapes are {data.shape} and {np.shape(lengths)}"
-        )
+        found = f"has data and lengths of shapes {data.shape} and {np.shape(lengths)}"
+        raise ValueError(_checks.message(function, name, found, "have [..., width] and [...]"))

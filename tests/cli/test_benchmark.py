@@ -1,4 +1,4 @@
-"""`jaxops benchmark`, on a clock that the test winds."""
+"""`jaxops benchmark`, with a fake clock."""
 
 import gzip
 import json
@@ -22,7 +22,7 @@ def calls(monkeypatch):
     """The documents of each call. The real tokenizer runs, but a batch of 7 is out of memory."""
     tokenize, calls, clock = text.tokenize_ragged, [], [0.0]
 
-    def wound(tokenizer, documents, *, device, batch_size, **options):
+    def with_fake_time(tokenizer, documents, *, device, batch_size, **options):
         if batch_size == 7:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room\nand a long dump")
         assert jax.tree.leaves(tokenizer)[0].devices() == {device}
@@ -30,7 +30,7 @@ def calls(monkeypatch):
         clock[0] += SECONDS.get(batch_size, 1) / (1 + device.id)
         return tokenize(tokenizer, documents, **options)
 
-    monkeypatch.setattr(text, "tokenize_ragged", wound)
+    monkeypatch.setattr(text, "tokenize_ragged", with_fake_time)
     monkeypatch.setattr(benchmark, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     return calls
 

@@ -81,7 +81,7 @@ def test_a_killed_process_is_resumed_to_the_same_bytes(command, tmp_path, capsys
     ("options", "message"),
     [
         ([], "a.jsonl, line 2: broken JSON"),
-        (["--separator=<eot>"], "not in the tokenizer's vocabulary"),
+        (["--separator=<eot>"], "'<eot>', but must be in the tokenizer's vocabulary"),
         (["--tokenizer=./nowhere.json"], "there is no tokenizer file"),
     ],
 )
@@ -93,7 +93,7 @@ def test_an_error_is_one_line(command, capsys, options, message):
 @pytest.mark.parametrize(
     ("error", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space left"), 1)]
 )
-def test_ctrl_c_and_a_full_disk_say_how_to_go_on(command, capsys, monkeypatch, error, status):
+def test_ctrl_c_and_a_full_disk_say_how_to_resume(command, capsys, monkeypatch, error, status):
     def fail(descriptor):
         raise error
 

@@ -44,7 +44,7 @@ def write(path, content):
 
 
 def tokenize(files, folder, **options):
-    """The ids of each document, by way of the folder."""
+    """Write the files' tokens to `folder`, and read back the ids of each document."""
     corpus.tokenize_files(tiny(), files, folder, **options)
     return documents(folder)
 

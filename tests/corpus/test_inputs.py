@@ -13,7 +13,7 @@ import pytest
 
 from jaxops import corpus
 from jaxops.corpus import formats, streams
-from jaxops.corpus.formats import BadRecordError, Reading
+from jaxops.corpus.formats import BadRecordError, RecordReader
 from tests.corpus.samples import END, IDS, TEXTS, contents, jsonl, parquet, tiny, tokenize, write
 
 if sys.version_info >= (3, 14):
@@ -208,25 +208,25 @@ UNUSUAL = [
 
 
 def outcomes(content):
-    reading, found = Reading("text", "line", 100), []
-    for number, record in reading.records(io.BytesIO(content), "jsonl"):
+    reader, found = RecordReader("text", "line", 100), []
+    for number, record in reader.records(io.BytesIO(content), "jsonl"):
         try:
-            found.append((number, reading.document(record, "jsonl")))
+            found.append((number, reader.document(record, "jsonl")))
         except BadRecordError as error:
             found.append((number, str(error)))
     return found
 
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
-def test_flawless_lines_are_taken(ending):
+def test_arrow_parses_a_block_of_valid_lines(ending):
     expected = ['a\n"b" \\n / é😀\0', "é中", "", " ", "2026-01-01"]
-    found = formats.documents_in(ending.join([*GOOD, b""]), "text")
+    found = formats.parse_jsonl_block(ending.join([*GOOD, b""]), "text")
     assert found == [text.encode() for text in expected]
 
 
 @pytest.mark.parametrize("line", UNUSUAL)
-def test_anything_unusual_is_left(line):
-    assert formats.documents_in(b"\n".join([GOOD[0], line, b""]), "text") is None
+def test_arrow_leaves_a_block_with_an_unusual_line_to_json(line):
+    assert formats.parse_jsonl_block(b"\n".join([GOOD[0], line, b""]), "text") is None
 
 
 def test_blocks_of_any_size_give_the_same_records(monkeypatch, tmp_path):
@@ -234,13 +234,13 @@ def test_blocks_of_any_size_give_the_same_records(monkeypatch, tmp_path):
     lines = generator.choices(GOOD * 30 + UNUSUAL + [b'{"text": "%s"}' % (b"a" * 999)], k=600)
     content = b"".join(line + generator.choice([b"\n", b"\r\n"]) for line in lines)
     with monkeypatch.context() as patch:
-        patch.setattr(formats, "is_available", lambda: False)
+        patch.setattr(formats, "has_arrow", lambda: False)
         expected = outcomes(content)
     for size in (1, 37, 200, 5000):
         monkeypatch.setattr(streams, "BLOCK_BYTES", size)
         assert outcomes(content) == expected
 
     # Processes share a file by this count, so it must agree with the records without parsing them.
-    monkeypatch.delattr(formats, "documents_in")
+    monkeypatch.delattr(formats, "parse_jsonl_block")
     (path := tmp_path / "a.jsonl").write_bytes(content)
-    assert Reading("text", "line", 100).count(path, "jsonl") == len(expected)
+    assert RecordReader("text", "line", 100).count(path, "jsonl") == len(expected)

@@ -102,7 +102,7 @@ def edit(part, **changes):
         (lambda part: part.rename(part.with_name("part-00001-of-00003")), "mixes runs"),
     ],
 )
-def test_a_folder_that_is_not_whole_does_not_open(folder, damage, message):
+def test_a_damaged_or_unfinished_folder_does_not_open(folder, damage, message):
     damage(folder / "part-00001-of-00002")
     with pytest.raises(ValueError, match=message):
         corpus.Corpus(folder)

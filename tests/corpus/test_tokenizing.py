@@ -47,7 +47,7 @@ def files(tmp_path):
 
 
 def interrupt(monkeypatch, files, folder, error=KeyboardInterrupt, **options):
-    """Leave `folder` as a run does that meets `error` in the middle of a write."""
+    """Start a run in `folder`, and stop it with `error` in the middle of a write."""
     append, calls = storage.GrowingArray.append, iter(range(7))
 
     def failing(self, values):
@@ -106,14 +106,14 @@ def test_separators_and_special_text(tmp_path, options, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"separator": "<eot>"}, "'<eot>' is not in the tokenizer's vocabulary"),
-        ({"files": "a.txt"}, "files must be a list"),
-        ({"files": []}, "files is empty"),
-        ({"shard": (2, 2)}, "counts from 0 to 1"),
-        ({"shard_tokens": 0}, "shard_tokens must be at least 1"),
-        ({"format": "csv"}, "format must be one of"),
-        ({"max_document_bytes": 1 << 30}, "at most 128,000,000"),
-        ({"devices": []}, "devices must be a list"),
+        ({"separator": "<eot>"}, "'<eot>', but must be in the tokenizer's vocabulary"),
+        ({"files": "a.txt"}, "`files` is 'a.txt', but must be a list"),
+        ({"files": []}, "`files` .* must not be empty"),
+        ({"shard": (2, 2)}, "`shard` .* an index from 0 to 1"),
+        ({"shard_tokens": 0}, "`shard_tokens` is 0, but must be at least 1"),
+        ({"format": "csv"}, "`format` is 'csv', but must be one of"),
+        ({"max_document_bytes": 1 << 30}, "`max_document_bytes` .* at most 128000000"),
+        ({"devices": []}, "`devices` .* must be a list"),
     ],
 )
 def test_bad_arguments_write_nothing(tmp_path, files, options, message):
@@ -128,13 +128,13 @@ def test_no_end_token_needs_a_separator(tmp_path, files):
 
 
 def test_batches_and_devices_do_not_change_the_bytes(tmp_path, files, monkeypatch):
-    used, tokenize_texts = set(), tokenizing.tokenize_texts
+    used, tokenize_documents = set(), tokenizing.tokenize_documents
 
-    def noting(pipeline, texts, device, *args, **options):
+    def recording(tokenizer, texts, device, *args, **options):
         used.add(device)
-        return tokenize_texts(pipeline, texts, device, *args, **options)
+        return tokenize_documents(tokenizer, texts, device, *args, **options)
 
-    monkeypatch.setattr(tokenizing, "tokenize_texts", noting)
+    monkeypatch.setattr(tokenizing, "tokenize_documents", recording)
     tokenize(files, tmp_path / "small", devices=jax.devices()[:2], **OPTIONS)
     assert used == set(jax.devices()[:2])
     monkeypatch.setattr(tokenizing, "batch_bytes", lambda device: 1 << 20)
@@ -153,20 +153,20 @@ def test_compiling_can_overlap_with_hashing(tmp_path, monkeypatch):
 def test_reading_keeps_only_a_few_batches_ahead():
     taken = []
     batches = (taken.append(None) or tokenizing.Batch([b"a"]) for _ in range(20))
-    encoded = tokenizing.encode_batches(tiny(), batches, jax.devices()[:1], None, True)
+    encoded = tokenizing.tokenize_batches(tiny(), batches, jax.devices()[:1], None, True)
     assert max(len(taken) - done for done, _ in enumerate(encoded)) == 3
 
 
-def test_batches_with_a_large_document_take_turns(tmp_path, monkeypatch):
-    alone, tokenize_texts = threading.Lock(), tokenizing.tokenize_texts
+def test_batches_with_a_large_document_run_one_at_a_time(tmp_path, monkeypatch):
+    alone, tokenize_documents = threading.Lock(), tokenizing.tokenize_documents
 
     def checking(*args, **options):
         assert alone.acquire(blocking=False)
-        encoded = tokenize_texts(*args, **options)
+        encoded = tokenize_documents(*args, **options)
         alone.release()
         return encoded
 
-    monkeypatch.setattr(tokenizing, "tokenize_texts", checking)
+    monkeypatch.setattr(tokenizing, "tokenize_documents", checking)
     monkeypatch.setattr(tokenizing, "_LARGE_DOCUMENT_BYTES", 0)
     assert tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path) == IDS
 
@@ -248,7 +248,7 @@ def test_resuming_is_refused_if_anything_changed(tmp_path, files, monkeypatch):
     refused("content of a.jsonl is different")
 
 
-def test_a_run_goes_on_after_the_fix_that_its_error_suggests(tmp_path):
+def test_a_run_resumes_after_the_fix_that_its_error_suggests(tmp_path):
     path = write(tmp_path / "a.jsonl", jsonl([*TEXTS * 2, "a " * 20]))
     with pytest.raises(ValueError, match="line 121"):
         tokenize([path], tmp_path / "out", max_document_bytes=30)

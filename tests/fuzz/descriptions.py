@@ -1,4 +1,4 @@
-"""Small, sound tokenizer files that between them have every component and field."""
+"""Small, valid tokenizer files that between them have every component and field."""
 
 import base64
 import struct

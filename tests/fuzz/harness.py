@@ -63,7 +63,7 @@ def result_or_none(function, *arguments, naming="", **keywords):
 
 
 def _is_deliberate(error):
-    """Whether jaxops raised it, and did not just put a field's path on another's words."""
+    """Whether jaxops raised it itself, rather than adding a field's path to a library's error."""
     frames = traceback.extract_tb(error.__traceback__)
     if "jaxops" not in Path(frames[-1].filename).parts or not frames[-1].line.startswith("raise"):
         return False
@@ -82,8 +82,8 @@ def _is_deliberate(error):
 def fuzz(case, count):
     """Call `case(rng)` many times, then report the first failure at each place in the code.
 
-    A case returns whether its input was accepted. A run must see both outcomes, or its inputs
-    miss either the checks or all that lies behind them.
+    A case returns whether its input was accepted. A run must see both outcomes, or it tests
+    only the checks, or only the code after them.
     """
     count, failures, accepted = max(int(count * SCALE), 1), {}, 0
     for number in range(count):

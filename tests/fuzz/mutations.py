@@ -82,7 +82,7 @@ def mutate_json(rng, value, spares=()):
 
 
 def _some_place(rng, root):
-    """A walk down from the top, so that one long list does not draw every change."""
+    """A random node, found by walking down so that one long list does not get every change."""
     parent, key = root, 0
     while isinstance(child := parent[key], dict | list) and child:
         if rng.random() < (0.02 if parent is root else 0.2):

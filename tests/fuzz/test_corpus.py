@@ -119,7 +119,7 @@ WORDS = st.sampled_from([*VOCAB, '"', "\\", "\\n", "{", "\ufeff", "\0", "😀", 
     line_end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
 )
-def test_any_sound_jsonl_is_read_whole(tmp_path, rows, space, ensure_ascii, line_end, encoding):
+def test_any_valid_jsonl_is_read_whole(tmp_path, rows, space, ensure_ascii, line_end, encoding):
     lines = [json.dumps({"text": space.join(row)}, ensure_ascii=ensure_ascii) for row in rows]
     expected = [[VOCAB.get(word, 0) for word in row] + [END] for row in rows]
     assert read(tmp_path, "a.jsonl", line_end.join(lines).encode(encoding)) == expected
@@ -135,7 +135,7 @@ def damage_folder(rng, folder):
                 part.rename(other)
         case 1:
             rng.choice(sorted(part.iterdir())).unlink()
-        case 2:  # A boundary that is out of order or out of range. Others cannot be told.
+        case 2:  # A boundary that is out of order or out of range. Others cannot be detected.
             path = rng.choice(sorted(part.glob("*.splits.npy")))
             data = bytearray(path.read_bytes())
             data[rng.randrange(128, len(data), 8) + rng.randint(1, 7)] ^= 1 << rng.randrange(8)
@@ -174,7 +174,7 @@ def test_resuming_from_a_damaged_folder(tmp_path):
     path.write_text(json.dumps(stored | {"shards": saved, "resume": resume, "complete": False}))
 
     def resumes_elsewhere(path):
-        """That the place in the inputs matches the shards is taken on trust."""
+        """Whether `resume` disagrees with the shards, which the writer does not check."""
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             now = json.loads(path.read_bytes())
             return now["resume"]["records"] != sum(shard["documents"] for shard in now["shards"])

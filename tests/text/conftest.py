@@ -15,14 +15,14 @@ def unoptimised(_quick_compiles):
 
 @pytest.fixture
 def smallest_chunks(monkeypatch):
-    """Their program leaves out the search for repeated pieces, and so compiles sooner."""
-    for platform in chunks._USUAL_SIZE:
-        monkeypatch.setitem(chunks._USUAL_SIZE, platform, chunks.CHUNK_SIZES[0])
+    """Use the smallest chunks, whose program skips the search for repeats and compiles sooner."""
+    for platform in chunks._PREFERRED_SIZE:
+        monkeypatch.setitem(chunks._PREFERRED_SIZE, platform, chunks.CHUNK_SIZES[0])
 
 
 @pytest.fixture
 def usual_chunks(monkeypatch):
-    """Those of large calls on the CPU, so that short and long texts share one program."""
-    size, size_for = chunks._USUAL_SIZE["cpu"], chunks._size_for
+    """Use the chunks of large calls on the CPU, so that short and long texts share a program."""
+    size, size_for = chunks._PREFERRED_SIZE["cpu"], chunks._size_for
     monkeypatch.setattr(chunks, "_size_for", lambda length: max(size_for(length), size))
-    monkeypatch.setattr(chunks, "_SMALL", size)
+    monkeypatch.setattr(chunks, "_MIN_PARALLEL_SIZE", size)

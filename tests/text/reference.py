@@ -1,4 +1,4 @@
-"""Pairs of tokenizers, ours and the reference, and text to compare them on."""
+"""Pairs of tokenizers, ours and the reference (`tokenizers`), and text to compare them on."""
 
 import functools
 import json

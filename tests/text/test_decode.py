@@ -86,8 +86,8 @@ def test_ids_with_no_token_give_nothing():
         ([1, 2], None, ValueError, r"pass \[ids\]"),
         ("ab", None, TypeError, "one string"),
         ([[1.0]], None, TypeError, "must be integers"),
-        ([[1, 2]], [[True]], ValueError, "shape of ids"),
-        ([[1]], [[1], [1]], ValueError, "1 rows of ids"),
+        ([[1, 2]], [[True]], ValueError, "shape of `ids`"),
+        ([[1]], [[1], [1]], ValueError, "1 rows of `ids`"),
         ([[1]], [[0.5]], TypeError, "boolean or integer"),
     ],
 )

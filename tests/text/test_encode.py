@@ -183,7 +183,7 @@ def test_text_that_outgrows_its_row_is_flagged():
 
 @pytest.mark.parametrize("name", [GPT2, one_jax(BERT), one_jax("google-t5/t5-small")])
 def test_the_accelerator_schedule_gives_the_same_ids(name, monkeypatch):
-    """It runs on the CPU here, where the other tests take the CPU's."""
+    """The code for accelerators, run on the CPU. The other tests run the code for CPUs."""
     schedule_for = rowwise.schedule_for
     monkeypatch.setattr(rowwise, "schedule_for", lambda platform: schedule_for("cuda"))
     ours, reference = hub(name)
@@ -227,10 +227,10 @@ BATCH = text.from_strings(["a", "b"])
             r"\(2, 16\) and \(3,\)",
         ),
         ({"pair": text.from_strings(["a"])}, ValueError, "same leading axes"),
-        ({"max_length": 0}, ValueError, "max_length must be at least 1"),
-        ({"max_length": None}, TypeError, "max_length must be a Python integer"),
-        ({"padding_side": "top"}, ValueError, "padding_side must be one of"),
-        ({"truncation": True}, ValueError, "truncation must be one of"),
+        ({"max_length": 0}, ValueError, "`max_length` is 0, but must be at least 1"),
+        ({"max_length": None}, TypeError, "`max_length` is None, but must be an integer"),
+        ({"padding_side": "top"}, ValueError, "`padding_side` is 'top', but must be one of"),
+        ({"truncation": True}, ValueError, "`truncation` is True, but must be one of"),
         ({"truncation": "only_second"}, ValueError, "needs a second"),
         ({"max_growth": 0.5}, ValueError, "max_growth"),
     ],

@@ -1,4 +1,4 @@
-"""From Python strings: conversion and chunking."""
+"""The host functions: converting Python strings, and dividing them into chunks."""
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +9,7 @@ import pytest
 
 from jaxops import text
 from jaxops.text.host import chunks
+from jaxops.text.host.tokenize import tokenize_documents
 from tests.text.reference import tiny
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -30,14 +31,14 @@ def test_strings_round_trip():
 @pytest.mark.parametrize(
     ("strings", "error", "reason"),
     [
-        ("abc", TypeError, r"one string. Pass \[strings\]"),
+        ("abc", TypeError, r"`strings` is one string, .* Pass \[strings\]"),
         (b"abc", TypeError, "one string"),
-        ({"a"}, TypeError, "it is a set"),
-        (["a", None], TypeError, r"strings\[1\] must be str or bytes, but it is a NoneType"),
+        ({"a"}, TypeError, "`strings` is of type set"),
+        (["a", None], TypeError, r"strings\[1\]` is of type NoneType, but must be str or bytes"),
         (
             ["a", "b\udc80"],
             ValueError,
-            r"strings\[1\] has a lone surrogate, U\+DC80 at character 1",
+            r"strings\[1\]` has a lone surrogate, U\+DC80 at character 1",
         ),
     ],
 )
@@ -47,7 +48,7 @@ def test_bad_strings(function, strings, error, reason):
 
 
 def test_a_string_wider_than_width_is_refused():
-    with pytest.raises(ValueError, match=r"strings\[1\] has 4 bytes, but width is 3"):
+    with pytest.raises(ValueError, match=r"strings\[1\]` has 4 bytes, but must fit in width=3"):
         text.from_strings(["a", "éé"], width=3)
 
 
@@ -63,12 +64,12 @@ def chunk_sizes(monkeypatch):
     """The size of each chunk that is sent to the device."""
     sizes, take = [], chunks.Planner.take
 
-    def noting(self):
+    def recording(self):
         if chunk := take(self):
             sizes.append(chunk.data.size)
         return chunk
 
-    monkeypatch.setattr(chunks.Planner, "take", noting)
+    monkeypatch.setattr(chunks.Planner, "take", recording)
     return sizes
 
 
@@ -89,11 +90,9 @@ def test_one_long_document_does_not_pad_the_others(chunk_sizes):
 
 
 def test_a_small_call_can_use_the_program_of_large_ones(chunk_sizes):
-    options = {"split_special_tokens": False, "offsets": False}
-    for like in (0, 50_000):
-        found = chunks.tokenize_texts(
-            tiny()._pipeline, ["a"], jax.devices()[0], None, like, **options
-        )
+    options = {"separator_id": None, "split_special_tokens": False}
+    for size in (0, 50_000):
+        found = tokenize_documents(tiny(), [b"a"], jax.devices()[0], usual_bytes=size, **options)
         assert found.lengths.tolist() == [1]
     assert chunk_sizes == list(chunks.CHUNK_SIZES[:2])
 
@@ -111,7 +110,7 @@ def test_chunks_leave_room_only_for_text_that_may_grow(normalizer, count, chunk_
     assert chunk_sizes == [chunks.CHUNK_SIZES[0]] * count
 
 
-def test_text_that_grows_elevenfold_is_whole():
+def test_text_that_grows_elevenfold_is_not_truncated():
     found = text.tokenize(tiny("NFKD"), ["a", "ﷺ" * 600 + " b", *["ﷺ"] * 400])
     assert found.lengths.tolist() == [1, 1802, *[4] * 400]
     assert not found.truncated.any()
@@ -129,7 +128,7 @@ def test_strings_are_encoded_as_the_chunks_need_them():
     found = text.tokenize(tiny(), strings, padding_side="left", pad_id=9)
     assert found.ids.tolist() == [[0] * 900 + [1], [9] * 900 + [2]] * 400
     assert found.mask.sum(axis=1).tolist() == [901, 1] * 400
-    with pytest.raises(ValueError, match=r"pairs\[799\] has a lone surrogate"):
+    with pytest.raises(ValueError, match=r"pairs\[799\]` has a lone surrogate"):
         text.tokenize(tiny(), strings, [*strings[:-1], "\udc80"])
 
 

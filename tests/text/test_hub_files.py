@@ -131,7 +131,7 @@ def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file, status
 
 
 @pytest.mark.parametrize("status", [429, 503])
-def test_a_passing_fault_is_retried(hub, status):
+def test_a_transient_error_is_retried(hub, status):
     hub.fail("tokenizer_config.json", status, times=2)
     assert load().eos_id == 2
 
@@ -169,7 +169,7 @@ def test_offline_it_says_what_the_cache_does_not_know(hub, monkeypatch):
 def test_a_full_disk_and_bad_names(hub, monkeypatch):
     with pytest.raises(FileNotFoundError, match="not a name that the Hub allows"):
         text.load_tokenizer("some/a..b")
-    with pytest.raises(TypeError, match="revision must name a branch, tag or commit, but it is 2"):
+    with pytest.raises(TypeError, match="`revision` is 2, but must name a branch, tag or commit"):
         load(revision=2)
 
     def download(*arguments, **keywords):

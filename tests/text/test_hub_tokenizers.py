@@ -81,12 +81,12 @@ def assert_same_ids(name, strings, return_offsets):
 
 @pytest.mark.usefixtures("usual_chunks")
 @pytest.mark.parametrize(("name", "return_offsets"), [(GPT2, False), (BERT, True)])
-def test_every_way_through_the_pieces(name, return_offsets):
-    """Repeats, more new pieces of one length than can wait, and each length around a limit."""
-    can_wait = chunks._USUAL_SIZE["cpu"] // distinct._BYTES_A_PLACE
-    letters = np.random.default_rng(0).choice(list("etaoinsr"), (can_wait + 2000, 7))
-    crowd, words = list(map("".join, letters)), words_around_every_limit()
-    assert_same_ids(name, [" ".join(crowd * 2), *words, " ".join(words)], return_offsets)
+def test_repeated_new_and_long_pieces(name, return_offsets):
+    """Repeats, more new pieces of one length than fit the queue, and lengths around each limit."""
+    queue_size = chunks._PREFERRED_SIZE["cpu"] // distinct._BYTES_A_PLACE
+    letters = np.random.default_rng(0).choice(list("etaoinsr"), (queue_size + 2000, 7))
+    many, words = list(map("".join, letters)), words_around_every_limit()
+    assert_same_ids(name, [" ".join(many * 2), *words, " ".join(words)], return_offsets)
 
 
 @pytest.mark.parametrize("name", [GPT2, one_jax(CASED_BERT)])
@@ -97,7 +97,7 @@ def test_long_pieces_in_a_small_call(name):
 @pytest.mark.usefixtures("usual_chunks")
 @pytest.mark.parametrize(
     ("name", "size", "return_offsets"),
-    # BPE's queue deepens with the piece, so it alone is worth the program of a larger chunk.
+    # Only BPE's priority queue depends on a piece's length, so only it gets a larger chunk.
     [(GPT2, 1 << 20, False), (BERT, 1 << 18, True), (T5, 1 << 18, True)],
 )
 def test_a_long_text_with_nowhere_to_split(name, size, return_offsets):
@@ -115,7 +115,7 @@ def test_gpt2_is_exact_and_round_trips_over_all_of_unicode(strings):
 
 
 @pytest.mark.one_jax
-def test_users_text_need_not_become_a_control_token():
+def test_special_tokens_in_the_text_can_be_split():
     ours, _ = hub(GPT2)
     assert text.tokenize(ours, ["a<|endoftext|>"]).ids.tolist() == [[64, 50256]]
     plain = text.tokenize(ours, ["a<|endoftext|>"], split_special_tokens=True).ids
@@ -138,8 +138,9 @@ def test_the_comparison_script_reports_differences(tmp_path, capsys):
 
 
 @pytest.mark.one_jax
-def test_results_that_come_in_slices_are_put_together(monkeypatch):
+def test_an_accelerator_s_sliced_results_are_joined(monkeypatch):
+    """The host code for an accelerator, which runs on the CPU where there is none."""
     monkeypatch.setattr(chunks, "_platform_of", lambda device: "other")
     monkeypatch.setattr(chunks, "_program", chunks._program.__wrapped__)
-    monkeypatch.setattr(chunks, "_SLICE", 1 << 12)
+    monkeypatch.setattr(chunks, "_SLICE_ENTRIES", 1 << 12)
     assert_same(*hub(GPT2), decode=False)

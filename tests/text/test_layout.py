@@ -1,4 +1,4 @@
-"""Pairs, truncation, windows, padding and given words, on the host and on the device."""
+"""Pairs, truncation, windows, padding and pre-split words, on the host and on the device."""
 
 import functools
 import itertools
@@ -109,7 +109,7 @@ def test_encode_gives_all_that_tokenize_gives(processor, options):
     "options", OPTIONS, ids=lambda options: "-".join(map(str, options.values()))
 )
 @pytest.mark.parametrize("processor", ["BERT", "RoBERTa"])
-def test_windows_are_the_reference_s(processor, options):
+def test_windows_match_the_reference(processor, options):
     firsts, seconds = inputs_for(options["truncation"])
     found = text.tokenize(
         both(processor)[0], firsts, seconds, stride=2, return_offsets=True, **options
@@ -172,17 +172,17 @@ def test_padding(options, length):
     [
         ({"padding": 4}, "length 11, but padding is 4. Pass max_length"),
         ({"padding": "shortest"}, "padding must be"),
-        ({"padding": "max_length"}, "needs max_length"),
+        ({"padding": "max_length"}, "`max_length` is None, .* padding='max_length'"),
         ({"max_length": 1}, "special tokens alone take 2"),
-        ({"stride": 1}, "stride needs max_length"),
+        ({"stride": 1}, "`max_length` is None, but must be given with `stride`"),
         ({"stride": 4, "max_length": 6}, "no room to advance"),
-        ({"stride": -1, "max_length": 6}, "stride must be at least 0"),
+        ({"stride": -1, "max_length": 6}, "`stride` is -1, but must be at least 0"),
         (
             {"stride": 3, "max_length": 9, "pairs": [" a" * 9]},
-            "no room to advance: a window of row 0",
+            "a window of row 0. It leaves no room to advance",
         ),
         ({"max_length": 9, "pairs": ["a"], "truncation": "only_second"}, "other text alone has 9"),
-        ({"pairs": ["a", "b"]}, "1 and 2 items"),
+        ({"pairs": ["a", "b"]}, "`pairs` has 2 items, but must have 1"),
         ({"batch_size": 0}, "batch_size"),
     ],
 )

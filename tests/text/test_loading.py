@@ -148,7 +148,7 @@ def test_the_fingerprint_follows_the_files_and_stays_across_releases():
     assert from_json(changed("model.merges", ["a b"])).fingerprint != from_json(SMALL).fingerprint
 
 
-def test_a_numpy_flag_loads_as_python_s_does(tmp_path):
+def test_a_numpy_bool_gives_the_same_fingerprint(tmp_path):
     for name, content in FOLDERS["vocab.json"].items():
         (tmp_path / name).write_bytes(content.encode())
     plain, from_numpy = (
@@ -163,7 +163,7 @@ def test_scores_are_read_as_the_reference_reads_them():
     saved = json.loads(tokenizers.Tokenizer.from_str(json.dumps({"model": model})).to_str())
     expected = [score for _, score in saved["model"]["vocab"]]
     assert expected != scores
-    assert [reading.reference_float(repr(score)) for score in scores] == expected
+    assert [reading.tokenizers_float(repr(score)) for score in scores] == expected
 
 
 def sequence(members, *components):
@@ -230,7 +230,7 @@ LOOKBEHIND = {"type": "Split", "pattern": {"Regex": "(?<=a)b"}, "behavior": "Iso
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
-def test_refused_by_its_path(path, value, reason):
+def test_an_error_gives_the_path_of_the_field(path, value, reason):
     with pytest.raises(ValueError, match=rf"tokenizer\.json.*{reason}"):
         from_json(changed(path, value))
 
@@ -269,9 +269,9 @@ def test_a_missing_file_and_a_bad_tiktoken_line(tmp_path):
 
 def test_tiktoken_options_are_checked(tmp_path):
     (tmp_path / "a.tiktoken").write_text(tiktoken_file(RANKS))
-    with pytest.raises(TypeError, match="pattern must be a string, but it is a Pattern"):
+    with pytest.raises(TypeError, match="`pattern` is of type Pattern, but must be a string"):
         text.load_tokenizer(tmp_path, pattern=re.compile("."))
-    with pytest.raises(TypeError, match="special_tokens must map tokens to ids"):
+    with pytest.raises(TypeError, match=r"`special_tokens` is .*, but must map tokens to ids"):
         text.load_tokenizer(tmp_path, pattern=".", special_tokens={"<s>"})
     plain, from_numpy = (
         text.load_tokenizer(tmp_path, pattern=".", special_tokens={"<s>": kind(300)})
@@ -286,7 +286,7 @@ def test_the_lines_of_vocab_txt_end_where_the_reference_ends_them(tmp_path):
     assert {token: ours.token_to_id(token) for token in expected} == expected
 
 
-def test_added_tokens_are_normalized_in_turns(monkeypatch):
+def test_added_tokens_are_normalized_in_several_batches(monkeypatch):
     monkeypatch.setattr(on_host, "_ROW_BYTES", 8)
     contents = ["É" * size for size in range(1, 7)]
     added = [{"id": 4 + n, "content": each} for n, each in enumerate(contents)]

@@ -1,1 +1,1 @@
-"""Tokenizing Python strings: the host code around the compiled program."""
+"""The functions that take or return Python strings, and so run outside `jit`."""

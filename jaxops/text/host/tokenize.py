@@ -1,4 +1,8 @@
-"""`tokenize` and `tokenize_ragged`: from Python strings, with the shapes chosen for you."""
+"""`tokenize` and `tokenize_ragged`: from Python strings to NumPy arrays.
+
+This module checks the arguments and reads the inputs. `chunks.py` runs the texts through the
+tokenizer's pipeline on a device, and `assembly.py` arranges the tokens in rows.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,12 +12,13 @@ import jax
 import numpy as np
 from jax.extend.backend import get_default_device
 
+from jaxops import _checks
 from jaxops.batching.padding import Strategy, padded_length
-from jaxops.batching.ragged import run_indices
-from jaxops.text.host.assembly import Column, assemble, runs
+from jaxops.batching.ragged import Ragged, run_indices
+from jaxops.text.host.assembly import Sequences, assemble, index_of_runs
 from jaxops.text.host.chunks import Tokenized, tokenize_texts
 from jaxops.text.host.strings import as_list, to_utf8
-from jaxops.text.layout import Layout, Padding, Side, Truncation, check_integer
+from jaxops.text.layout import INT32_MAX, Layout, Padding, Side, Truncation
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import Encoding
 
@@ -38,7 +43,7 @@ def tokenize(
     pad_id: int | None = None,
     return_offsets: bool = False,
     is_split_into_words: bool = False,
-) -> Encoding:
+) -> Encoding[np.ndarray, np.ndarray]:
     """Tokenize a list of strings to padded NumPy arrays. Call it outside `jit`.
 
     Args:
@@ -49,20 +54,21 @@ def tokenize(
         padding: `"longest"`, `"power_of_two"`, `"max_length"`, a length, or a list of lengths of
             which the shortest that fits is taken. It never cuts a row.
         max_length: cut rows to this many tokens. By default nothing is cut.
-        stride: keep what is cut as further rows, each repeating this many tokens of the one before.
-            `source_rows` then gives each row's input.
+        stride: keep what is cut as further rows, which overlap by this many tokens. `source_rows`
+            then gives each row's input.
         device: where to run, by default JAX's default device.
-        batch_size: the most strings to send to the device at once. By default as many as suit it.
+        batch_size: the most strings to send to the device at once. By default jaxops chooses.
 
     The other arguments are those of `encode`.
     """
-    check_tokenizer(tokenizer)
-    pad = Padding(padding_side, tokenizer.pad_id if pad_id is None else pad_id)
+    check_tokenizer("tokenize", tokenizer)
+    pad = Padding.from_arguments("tokenize", tokenizer, padding_side, pad_id)
     if isinstance(padding, str) and padding == "max_length":
         if max_length is None:
-            raise ValueError("padding='max_length' needs max_length")
+            rule = "be given with padding='max_length'"
+            raise ValueError(_checks.message("tokenize", "max_length", "is None", rule))
         padding = max_length
-    padded_length(0, padding, name="padding")  # Refuse a bad strategy before the work.
+    padded_length(0, padding, name="padding")  # Refuse a bad strategy before tokenizing.
 
     def width_for(longest: int) -> int:
         width = padded_length(longest, padding, name="padding", remedy="Pass max_length to cut it.")
@@ -75,13 +81,13 @@ def tokenize(
         add_special_tokens=add_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
-        words_are_given=is_split_into_words,
+        is_split_into_words=is_split_into_words,
     )
     options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
-    columns, valid = _columns(
-        tokenizer, strings, pairs, layout, stride, device, batch_size, options
+    sequences, valid = _tokenize_inputs(
+        "tokenize", tokenizer, strings, pairs, layout, stride, device, batch_size, options
     )
-    return assemble(columns, valid, layout, stride, pad, width_for)
+    return assemble("tokenize", sequences, valid, layout, stride, pad, width_for)
 
 
 def tokenize_ragged(
@@ -99,9 +105,9 @@ def tokenize_ragged(
     truncation_side: Side = "right",
     return_offsets: bool = False,
     is_split_into_words: bool = False,
-) -> Encoding:
+) -> Encoding[Ragged, np.ndarray]:
     """`tokenize` with no padding: the per-token fields are `batching.Ragged`."""
-    check_tokenizer(tokenizer)
+    check_tokenizer("tokenize_ragged", tokenizer)
     layout = Layout(
         tokenizer._post_processor,
         is_pair=pairs is not None,
@@ -109,122 +115,164 @@ def tokenize_ragged(
         add_special_tokens=add_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
-        words_are_given=is_split_into_words,
+        is_split_into_words=is_split_into_words,
     )
     options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
-    columns, valid = _columns(
-        tokenizer, strings, pairs, layout, stride, device, batch_size, options
+    sequences, valid = _tokenize_inputs(
+        "tokenize_ragged", tokenizer, strings, pairs, layout, stride, device, batch_size, options
     )
-    return assemble(columns, valid, layout, stride)
+    return assemble("tokenize_ragged", sequences, valid, layout, stride)
 
 
-def _columns(
+def tokenize_documents(
+    tokenizer: Tokenizer,
+    documents: list[bytes],
+    device: jax.Device,
+    *,
+    separator_id: int | None,
+    split_special_tokens: bool,
+    usual_bytes: int = 0,
+) -> Ragged:
+    """The ids of each document and then `separator_id`, if there is one. This is for `corpus`.
+
+    It does less than `tokenize_ragged`: the documents must be valid UTF-8, and nothing is checked.
+
+    Args:
+        usual_bytes: the size of the caller's other calls. A smaller call then reuses their
+            compiled program.
+    """
+    if not documents:
+        return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
+    tokenized = tokenize_texts(tokenizer._pipeline, documents, device, None, usual_bytes, **options)
+    # One unused entry follows each document's ids. It becomes the separator, or is deleted.
+    ids = np.concatenate([part["ids"] for part in tokenized.parts])
+    splits = np.append(0, (tokenized.lengths + 1).cumsum())
+    if separator_id is None:
+        return Ragged(np.delete(ids, splits[1:] - 1), splits - np.arange(len(splits)))
+    ids[splits[1:] - 1] = separator_id
+    return Ragged(ids, splits)
+
+
+def _tokenize_inputs(
+    function: str,
     tokenizer: Tokenizer,
     strings: Texts,
     pairs: Texts | None,
     layout: Layout,
     stride: int | None,
-    device: Any,
+    device: jax.Device | None,
     batch_size: int | None,
     options: dict[str, bool],
-) -> tuple[list[Column], np.ndarray]:
-    """The tokens of the first texts and of the second, and which inputs are valid."""
-    _check_stride(stride, layout)
+) -> tuple[list[Sequences], np.ndarray]:
+    """The tokens of `strings` and of any `pairs`, and which rows are valid, `bool[rows]`."""
+    layout.check(function)
+    if stride is not None:
+        _check_stride(function, stride, layout)
     if batch_size is not None:
-        check_integer("batch_size", batch_size, 1)
+        _checks.integer(function, "batch_size", batch_size, least=1, most=INT32_MAX)
     if device is not None and not isinstance(device, jax.Device):
-        raise TypeError(f"device must be one of jax.devices(), but it is {device!r}")
+        rule = "be one of jax.devices()"
+        raise TypeError(_checks.message(function, "device", f"is {device!r}", rule))
     device = get_default_device() if device is None else device
+
     given = {"strings": strings} if pairs is None else {"strings": strings, "pairs": pairs}
-    inputs = [Input.read(texts, name, layout.words_are_given) for name, texts in given.items()]
-    if len(inputs[0].valid) != len(inputs[-1].valid):
-        raise ValueError(
-            f"strings and pairs must line up, but they have {len(inputs[0].valid)} and "
-            f"{len(inputs[-1].valid)} items"
-        )
+    read = _read_words if layout.is_split_into_words else _read_texts
+    inputs = [read(function, name, texts) for name, texts in given.items()]
+    first, last = inputs[0], inputs[-1]
+    if len(first.valid) != len(last.valid):
+        found = f"has {len(last.valid)} items"
+        rule = f"have {len(first.valid)}, as `strings` has"
+        raise ValueError(_checks.message(function, "pairs", found, rule))
     try:
-        tokenized = tokenize_texts(
-            tokenizer._pipeline, joined(inputs), device, batch_size, **options
-        )
+        texts = _all_texts(function, inputs)
+        tokenized = tokenize_texts(tokenizer._pipeline, texts, device, batch_size, **options)
     except UnicodeEncodeError:
         for each in inputs:
-            each.as_bytes()  # This names the string.
+            each.as_bytes(function)  # Raises an error that says which string it was.
         raise
-    firsts = 0, len(inputs[0].texts)
-    columns = [each.column(tokenized, first) for each, first in zip(inputs, firsts, strict=False)]
-    return columns, inputs[0].valid & inputs[-1].valid
+    starts = 0, len(first.texts)
+    sequences = [each.sequences(tokenized, at) for each, at in zip(inputs, starts, strict=False)]
+    return sequences, first.valid & last.valid
 
 
-def _check_stride(stride: int | None, layout: Layout) -> None:
-    if stride is None:
-        return
+def _check_stride(function: str, stride: int, layout: Layout) -> None:
     if layout.max_length is None:
-        raise ValueError("stride needs max_length, the size of a window")
-    if check_integer("stride", stride, 0) >= (room := layout.max_length - layout.specials):
-        raise ValueError(
-            f"stride={stride} leaves no room to advance: a window of "
-            f"max_length={layout.max_length} holds {room} of the text's tokens"
-        )
+        rule = "be given with `stride`, as the size of a window"
+        raise ValueError(_checks.message(function, "max_length", "is None", rule))
+    room = layout.max_length - layout.special_count
+    if _checks.integer(function, "stride", stride, least=0) >= room:
+        rule = f"be less than the {room} tokens of text in a row of max_length={layout.max_length}"
+        fix = "It leaves no room to advance."
+        raise ValueError(_checks.message(function, "stride", f"is {stride}", rule, fix))
 
 
 @dataclasses.dataclass(frozen=True)
-class Input:
-    """The first texts of all rows, or their second ones."""
+class _Input:
+    """The argument `strings` or `pairs`, as a flat list of texts."""
 
     name: str
-    texts: list[Any]  # All strings, which are left to be encoded later, or all valid UTF-8.
-    word_counts: np.ndarray | None  # Of each row, if the texts are words.
-    valid: np.ndarray
-
-    @classmethod
-    def read(cls, items: Any, name: str, are_words: bool) -> "Input":
-        items = as_list(items, name, "lists of words" if are_words else "strings")
-        if not are_words:
-            if set(map(type, items)) == {str}:
-                return cls(name, items, None, np.ones(len(items), bool))
-            texts, valid = _valid_utf8(items, name)
-            return cls(name, texts, None, valid)
-        rows = [_valid_utf8(words, f"{name}[{index}]") for index, words in enumerate(items)]
-        texts = [word for words, valid in rows if valid.all() for word in words]
-        valid = np.array([valid.all() for _, valid in rows], bool)
-        return cls(
-            name, texts, np.array([len(words) for words, _ in rows], np.int64) * valid, valid
-        )
+    texts: list[Any]  # Either all strings, or all bytes of valid UTF-8.
+    valid: np.ndarray  # bool[rows]
+    word_counts: np.ndarray | None = None  # int64[rows], if the texts are words.
 
     @property
     def has_strings(self) -> bool:
         return bool(self.texts) and isinstance(self.texts[0], str)
 
-    def as_bytes(self) -> list[bytes]:
-        return to_utf8(self.texts, self.name) if self.has_strings else self.texts
+    def as_bytes(self, function: str) -> list[bytes]:
+        return to_utf8(function, self.name, self.texts) if self.has_strings else self.texts
 
-    def column(self, tokenized: Tokenized, first: int) -> Column:
-        """This input's rows, whose texts begin at `first` in `tokenized`."""
+    def sequences(self, tokenized: Tokenized, first: int) -> Sequences:
+        """The tokens of each row, given that this input's texts begin at `first` in `tokenized`."""
         if self.word_counts is None:
-            return Column(tokenized, first)
+            return Sequences(tokenized, first)
+        # Join the tokens of each row's words, and record which word each token came from.
         words = np.arange(first, first + len(self.texts))
         starts, lengths = tokenized.starts[words], tokenized.lengths[words]
-        taken = [(part, runs(starts[own], lengths[own])) for part, own in tokenized.by_part(words)]
+        taken = [
+            (part, index_of_runs(starts[inside], lengths[inside]))
+            for part, inside in tokenized.by_part(words)
+        ]
         fields = {
             name: np.concatenate([field[:0], *(part[name][tokens] for part, tokens in taken)])
             for name, field in tokenized.parts[0].items()
         }
         fields["text"] = np.repeat(run_indices(0 * self.word_counts, self.word_counts), lengths)
         splits = np.append(0, lengths.cumsum())[np.append(0, self.word_counts.cumsum())]
-        return Column(Tokenized([fields], np.zeros(1, int), splits[:-1], np.diff(splits)), 0)
+        return Sequences(Tokenized([fields], np.zeros(1, int), splits[:-1], np.diff(splits)), 0)
 
 
-def joined(inputs: list[Input]) -> list[Any]:
-    """The texts of all inputs, of one type. There is at least one, to take the fields from."""
+def _read_texts(function: str, name: str, items: Iterable[Any]) -> _Input:
+    """Strings are not encoded yet: that is done chunk by chunk, while other threads compute."""
+    items = as_list(function, name, items, "strings")
+    if set(map(type, items)) == {str}:
+        return _Input(name, items, np.ones(len(items), bool))
+    return _Input(name, *_valid_utf8(function, name, items))
+
+
+def _read_words(function: str, name: str, items: Iterable[Any]) -> _Input:
+    """A row with any word that is not UTF-8 is invalid, and keeps none of its words."""
+    items = as_list(function, name, items, "lists of words")
+    rows = [_valid_utf8(function, f"{name}[{index}]", words) for index, words in enumerate(items)]
+    texts = [word for words, valid in rows if valid.all() for word in words]
+    valid = np.array([valid.all() for _, valid in rows], bool)
+    return _Input(name, texts, valid, np.array([len(words) for words, _ in rows], np.int64) * valid)
+
+
+def _all_texts(function: str, inputs: list[_Input]) -> list[str] | list[bytes]:
+    """The texts of all inputs, of one type. Never empty, since `tokenize_texts` needs a text."""
     are_strings = all(each.has_strings for each in inputs)
-    lists = [each.texts if are_strings else each.as_bytes() for each in inputs]
+    lists = [each.texts if are_strings else each.as_bytes(function) for each in inputs]
     return [*lists[0], *(lists[1] if len(lists) > 1 else ())] or [b""]
 
 
-def _valid_utf8(items: Any, name: str) -> tuple[list[bytes], np.ndarray]:
-    """The items as bytes, emptied where they are not UTF-8, and which of them are."""
-    items = as_list(items, name, "strings")
-    texts, valid = to_utf8(items, name), np.ones(len(items), bool)
+def _valid_utf8(
+    function: str, name: str, items: Iterable[str | bytes]
+) -> tuple[list[bytes], np.ndarray]:
+    """The items as bytes, emptied where they are not UTF-8, and which of them are valid."""
+    items = as_list(function, name, items, "strings")
+    texts, valid = to_utf8(function, name, items), np.ones(len(items), bool)
     if set(map(type, items)) != {str}:
         for index, text in enumerate(texts):
             try:

@@ -1,1 +1,1 @@
-"""From files on disk or on the Hub to the JSON that describes a tokenizer."""
+"""`load_tokenizer`: from files on disk or on the Hub to a tokenizer's tables, in NumPy."""

@@ -1,18 +1,18 @@
-"""`load_tokenizer`."""
+"""`load_tokenizer`: find the files, read them as a `tokenizer.json`, and build the tables."""
 
 import hashlib
 import json
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
+from jaxops import _checks
 from jaxops.text.load import formats
 from jaxops.text.load.building import build_tokenizer
 from jaxops.text.load.formats import Config
-from jaxops.text.load.reading import TextFile, reference_float
+from jaxops.text.load.reading import TextFile, tokenizers_float
 from jaxops.text.load.source import locate
 from jaxops.text.load.spec import Spec, SpecError
 from jaxops.text.tokenizer import Tokenizer
@@ -31,19 +31,19 @@ def load_tokenizer(
     Args:
         source: a name such as `"openai-community/gpt2"`, a folder, or a `tokenizer.json`,
             `vocab.json` (with `merges.txt` beside it), `vocab.txt` or `.tiktoken` file.
-        revision: a branch, tag or commit on the Hub. For a branch or tag the Hub is asked where it
-            stands now. By default a tokenizer that is in the cache loads from there.
+        revision: a branch, tag or commit on the Hub. A branch or tag is looked up on every
+            call. By default a tokenizer that is in the cache loads from there.
         add_prefix_space: overrides whether a space is put before the first word. Byte-level
             tokenizers need it for words that are already split.
         pattern: the split pattern of a `.tiktoken` file, which does not hold it.
         special_tokens: the special tokens of a `.tiktoken` file, and their ids.
 
     Raises:
-        FileNotFoundError: there is no such tokenizer, or the Hub did not give it.
+        FileNotFoundError: there is no such tokenizer, or it could not be fetched from the Hub.
         ValueError: a file is malformed, or has something that is not supported.
     """
     special_tokens = _check_tiktoken_options(pattern, special_tokens)
-    if isinstance(add_prefix_space, np.generic):  # The fingerprint takes it as JSON.
+    if isinstance(add_prefix_space, np.generic):  # The fingerprint needs it as JSON.
         add_prefix_space = add_prefix_space.item()
     path, sibling = locate(source, revision)
     files = [TextFile.read(path)]
@@ -56,46 +56,48 @@ def load_tokenizer(
 
     try:
         config = Config.parse(read_sibling("tokenizer_config.json"))
-        description, is_native = _describe(files[0], read_sibling, config, pattern, special_tokens)
+        spec, is_tokenizer_json = _as_tokenizer_json(
+            files[0], read_sibling, config, pattern, special_tokens
+        )
         if add_prefix_space is not None:
-            formats.set_prefix_space(description, bool(add_prefix_space))
+            formats.set_prefix_space(spec, bool(add_prefix_space))
         fingerprint = _fingerprint(files, [add_prefix_space, pattern, special_tokens or {}])
-        return build_tokenizer(description, config, fingerprint, renumber=is_native)
+        return build_tokenizer(spec, config, fingerprint, renumber=is_tokenizer_json)
     except SpecError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def _check_tiktoken_options(pattern: Any, special_tokens: Any) -> dict[str, int] | None:
+def _check_tiktoken_options(pattern: object, special_tokens: object) -> dict[str, int] | None:
     if not isinstance(pattern, str | None):
-        raise TypeError(f"pattern must be a string, but it is a {type(pattern).__name__}")
+        found = f"is of type {type(pattern).__name__}"
+        raise TypeError(_checks.message("load_tokenizer", "pattern", found, "be a string"))
     if special_tokens is None:
         return None
     if not isinstance(special_tokens, Mapping) or not all(
         isinstance(token, str) and isinstance(token_id, numbers.Integral)
         for token, token_id in special_tokens.items()
     ):
-        raise TypeError(
-            "special_tokens must map tokens to ids, as in {'<|endoftext|>': 100257}, "
-            f"but it is {special_tokens!r:.200}"
-        )
+        found = f"is {special_tokens!r:.200}"
+        rule = "map tokens to ids, as in {'<|endoftext|>': 100257}"
+        raise TypeError(_checks.message("load_tokenizer", "special_tokens", found, rule))
     return {token: int(token_id) for token, token_id in special_tokens.items()}
 
 
 def _fingerprint(files: list[TextFile], options: list[object]) -> str:
-    """Stored with tokenized corpora, so the recipe is fixed. How a file was saved plays no part."""
+    """A hash that ignores encodings and line ends. Corpora store it, so it must never change."""
     texts = [json.dumps(options, sort_keys=True), *(file.text.rstrip() for file in files)]
     digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts)
     return hashlib.sha256(digests).hexdigest()
 
 
-def _describe(
+def _as_tokenizer_json(
     file: TextFile,
     read_sibling: Callable[[str], TextFile | None],
     config: Config,
     pattern: str | None,
     special_tokens: Mapping[str, int] | None,
 ) -> tuple[Spec, bool]:
-    """The tokenizer as a `tokenizer.json` describes it, and whether it came from one."""
+    """The `tokenizer.json` that is equivalent to the files, and whether `file` already was one."""
     path = file.path
     if pattern is not None and path.suffix.lower() not in (".json", ".txt"):
         return Spec(formats.from_tiktoken(file, pattern, special_tokens or {})), False
@@ -107,10 +109,10 @@ def _describe(
         raise ValueError(f"{path} is half of a tokenizer: name its vocab.json or its folder")
     if path.suffix.lower() == ".txt":
         return Spec(formats.from_vocab_txt(file, config)), False
-    description = Spec(file.json(parse_float=reference_float))
-    fields = description.expect(dict)
+    spec = Spec(file.json(parse_float=tokenizers_float))
+    fields = spec.expect(dict)
     if fields and all(type(value) is int for value in fields.values()):
         merges = read_sibling("merges.txt")
         return Spec(formats.from_vocab_and_merges(path, fields, merges, config)), False
-    description.choice("version", {"1.0": None}, default="1.0")
-    return description, True
+    spec.choice("version", {"1.0": None}, default="1.0")
+    return spec, True

@@ -1,4 +1,6 @@
-"""From the description of a tokenizer to its tables."""
+"""From the contents of a `tokenizer.json` to a `Tokenizer`, by loading each of its stages."""
+
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -21,22 +23,23 @@ from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
 from jaxops.text.tables.byte_alphabet import ALPHABET
 from jaxops.text.tokenizer import Tokenizer, Vocabulary
 
+# Normalizers that leave ASCII unchanged.
 _KEEP_ASCII = {"NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
 
 
 def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool) -> Tokenizer:
-    """With `renumber`, added tokens get their ids as the reference gives them, not as listed."""
+    """With `renumber`, added tokens get the ids that `tokenizers` assigns, not the listed ones."""
     normalizer_specs = spec["normalizer"].components("normalizers")
-    splitter_specs = spec["pre_tokenizer"].components("pretokenizers")
-    splitting = _stages(splitter_specs, pre_tokenizers.LOADERS)
+    pre_tokenizer_specs = spec["pre_tokenizer"].components("pretokenizers")
+    splitting = _stages(pre_tokenizer_specs, pre_tokenizers.LOADERS)
     post_processor = post_processors.load(spec["post_processor"])
     byte_level = bool(splitting) and isinstance(splitting[-1], SpellBytes)
     model = models.with_type(spec["model"]).load(models.LOADERS, byte_level)
 
     added = _read_added_tokens(spec["added_tokens"], model, renumber)
-    if _only_splits_chinese(normalizer_specs, splitter_specs, added):
+    if _only_splits_chinese(normalizer_specs, pre_tokenizer_specs, added):
         normalizing = bert.load(normalizer_specs[0], space_chinese=False)
-        splitting = words.load_bert(splitter_specs[0], split_chinese=True)
+        splitting = words.load_bert(pre_tokenizer_specs[0], split_chinese=True)
     else:
         normalizing = _stages(normalizer_specs, normalizers.LOADERS)
     keeps_ascii = all(each["type"].value in _KEEP_ASCII for each in normalizer_specs)
@@ -55,7 +58,7 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
 
     if model.reads_bytes:
         splitting = splitting[:-1]
-    inserts = any(isinstance(stage, Prepend | Metaspace | SpellBytes) for stage in splitting)
+    inserts_text = any(isinstance(stage, Prepend | Metaspace | SpellBytes) for stage in splitting)
     pipeline = Pipeline(
         added=extractors[0],
         normalizers=normalizing,
@@ -64,7 +67,7 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
         model=model.stage,
         spaces=_outer_spaces(tokens) if post_processor.trim_offsets else None,
         needs_origins=any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting),
-        may_grow=bool(normalizing) or inserts,
+        may_grow=bool(normalizing) or inserts_text,
     )
     bos, eos, pad = (config.token_id(role, ids, special) for role in ("bos", "eos", "pad"))
     tokenizer = Tokenizer(
@@ -79,7 +82,9 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
     return jax.device_put(tokenizer)
 
 
-def _stages(components: list[Spec], loaders: dict) -> tuple[Stage, ...]:
+def _stages(
+    components: list[Spec], loaders: Mapping[str, Callable[..., Iterable[Stage]]]
+) -> tuple[Stage, ...]:
     return tuple(stage for component in components for stage in component.load(loaders))
 
 
@@ -88,7 +93,7 @@ def _only_splits_chinese(
 ) -> bool:
     """Whether BERT puts spaces around Chinese characters only to split there and drop them.
 
-    Splitting at once gives the same words, and spares rewriting all of a Chinese text.
+    Splitting at those characters directly gives the same words without rewriting the text.
     """
     return (
         [each["type"].value for each in splitting] == ["BertPreTokenizer"]
@@ -101,20 +106,21 @@ def _only_splits_chinese(
 def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedToken]:
     entries = [] if spec.value is None else list(spec)
     check_sizes(spec, [entry.get("content", str) for entry in entries])
-    owners = dict(zip(model.vocab.values(), model.vocab, strict=True))
-    listed = dict(owners)
+    # No two tokens may share an id, either as they are listed or after renumbering.
+    by_final_id = dict(zip(model.vocab.values(), model.vocab, strict=True))
+    by_listed_id = dict(by_final_id)
     added: dict[str, AddedToken] = {}
     next_id = model.size
     for entry in entries:
         content, token_id = entry.get("content", str), entry.count("id", MAX_ID)
         if not content:
             continue
-        _claim(listed, token_id, content, entry)
+        _reserve_id(by_listed_id, token_id, content, entry)
         earlier = added.get(content)
         if renumber:
             token_id = earlier.id if earlier else model.vocab.get(content, next_id)
             next_id += token_id == next_id
-        _claim(owners, token_id, content, entry)
+        _reserve_id(by_final_id, token_id, content, entry)
         special = entry.get("special", bool, False)
         flags = {name: entry.get(name, bool, False) for name in ("lstrip", "rstrip", "single_word")}
         added[content] = AddedToken(
@@ -127,7 +133,7 @@ def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedTo
     return list(added.values())
 
 
-def _claim(owners: dict[int, str], token_id: int, content: str, entry: Spec) -> None:
+def _reserve_id(owners: dict[int, str], token_id: int, content: str, entry: Spec) -> None:
     if owners.setdefault(token_id, content) != content:
         entry["id"].refuse(f"duplicate id {token_id}, of both {owners[token_id]!r} and {content!r}")
 
@@ -135,6 +141,7 @@ def _claim(owners: dict[int, str], token_id: int, content: str, entry: Spec) -> 
 def _by_normalized_text(
     added: list[AddedToken], stages: tuple[Stage, ...], keeps_ascii: bool
 ) -> dict[str, AddedToken]:
+    """The added tokens that are matched after normalizing, by their own normalized text."""
     tokens = [token for token in added if token.normalized]
     texts = [token.content for token in tokens]
     if stages and not all(keeps_ascii and text.isascii() for text in texts):
@@ -151,7 +158,7 @@ def _by_normalized_text(
 
 
 def _outer_spaces(tokens: list[str | None]) -> np.ndarray:
-    """int32[ids, 3]: leading spaces, trailing ones, and 1 if the token is nothing else."""
+    """`int32[ids, 3]`: each token's leading and trailing spaces, and 1 if it is all spaces."""
     spaces = "".join(unicode.characters("whitespace")) + ALPHABET[ord(" ")]
     texts = [token or "" for token in tokens]
     lengths = np.fromiter(map(len, texts), np.int32)

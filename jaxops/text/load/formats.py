@@ -1,4 +1,4 @@
-"""Each file format, as the `tokenizer.json` that means the same."""
+"""The formats other than `tokenizer.json`, each converted to an equivalent `tokenizer.json`."""
 
 import base64
 import binascii
@@ -6,16 +6,21 @@ import dataclasses
 import reprlib
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxops.text import unicode
-from jaxops.text.load.reading import TextFile
+from jaxops.text.load.reading import Json, TextFile
 from jaxops.text.load.spec import Spec
 from jaxops.text.tables import byte_alphabet
 
-_ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
+JsonObject = dict[str, Json]
 
-# Old models leave their special tokens to the code of `transformers`, so they go by name.
+_ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
+_BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
+_GPT2_CLASSES = "GPT2Tokenizer", "CodeGenTokenizer"
+_ROBERTA_CLASSES = "RobertaTokenizer", "BartTokenizer"
+_BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
+
+# Old models name their special tokens only in the code of `transformers`, so we look for these.
 _USUAL_NAMES = {
     "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
     "eos": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
@@ -25,6 +30,8 @@ _USUAL_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """`tokenizer_config.json`, which gives special tokens their roles. It may be empty."""
+
     spec: Spec
 
     @classmethod
@@ -39,6 +46,7 @@ class Config:
         return None if field.value is None else _content(field)
 
     def token_id(self, role: str, ids: Mapping[str, int], special: Container[str]) -> int | None:
+        """The id for `"bos"`, `"eos"` or `"pad"`, by its usual name if the file names none."""
         if not any(f"{each}_token" in self.spec.value for each in _USUAL_NAMES):
             return next((ids[name] for name in _USUAL_NAMES[role] if name in special), None)
         token = self.token(role)
@@ -46,7 +54,9 @@ class Config:
             self.spec[f"{role}_token"].refuse(f"{token!r} is not in the vocabulary")
         return None if token is None else ids[token]
 
-    def added_tokens(self, vocab: Mapping[str, int], defaults: Mapping[str, str]) -> list[Any]:
+    def added_tokens(
+        self, vocab: Mapping[str, int], defaults: Mapping[str, str]
+    ) -> list[JsonObject]:
         """The `added_tokens` of a format that has none of its own."""
         named = [self.token(role) or defaults.get(role) for role in _ROLES]
         if self.spec["additional_special_tokens"].value is not None:
@@ -64,7 +74,7 @@ class Config:
         return list(tokens.values())
 
     def expect_class(self, classes: tuple[str, ...], path: Path) -> str:
-        """A bare vocabulary does not say how its text is split; only known classes are trusted."""
+        """Refuse an unknown `tokenizer_class`: a vocabulary does not say how to split text."""
         name = self.spec.get("tokenizer_class", str, "").removesuffix("Fast")
         if name and name not in classes:
             self.spec["tokenizer_class"].refuse(
@@ -77,15 +87,9 @@ def _content(field: Spec) -> str:
     return field.get("content", str) if isinstance(field.value, dict) else field.expect(str)
 
 
-Json = dict[str, Any]
-
-_BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-_GPT2_CLASSES = "GPT2Tokenizer", "CodeGenTokenizer"
-_ROBERTA_CLASSES = "RobertaTokenizer", "BartTokenizer"
-_BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
-
-
-def from_vocab_and_merges(path: Path, vocab: Json, merges: TextFile | None, config: Config) -> Json:
+def from_vocab_and_merges(
+    path: Path, vocab: JsonObject, merges: TextFile | None, config: Config
+) -> JsonObject:
     """GPT-2's byte-level BPE; RoBERTa's if the vocabulary has its special tokens."""
     if merges is None:
         raise FileNotFoundError(f"{path} looks like a vocab.json, but has no merges.txt beside it")
@@ -94,14 +98,14 @@ def from_vocab_and_merges(path: Path, vocab: Json, merges: TextFile | None, conf
         raise ValueError(f"{path} is not a byte-level vocabulary; load the model's tokenizer.json")
     prefix_space = config.spec.get("add_prefix_space", bool, False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False}
-    post_processor: Json = byte_level
+    post_processor: JsonObject = byte_level
     defaults = {"eos": "<|endoftext|>"}
     if named_class not in _GPT2_CLASSES and {"<s>", "</s>", "<mask>"} <= vocab.keys():
         defaults = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
         ends = {"cls": ["<s>", vocab["<s>"]], "sep": ["</s>", vocab["</s>"]]}
         post_processor = byte_level | ends | {"type": "RobertaProcessing", "trim_offsets": True}
     if named_class not in _ROBERTA_CLASSES and config.spec.get("add_bos_token", bool, False):
-        post_processor = _beginning_with(config.token("bos") or "<|endoftext|>", vocab, config)
+        post_processor = _bos_template(config.token("bos") or "<|endoftext|>", vocab, config)
     added = config.added_tokens(vocab, defaults)
     for token in added:
         if token["content"] == "<mask>":
@@ -116,7 +120,7 @@ def from_vocab_and_merges(path: Path, vocab: Json, merges: TextFile | None, conf
     }
 
 
-def _beginning_with(token: str, vocab: Json, config: Config) -> Json:
+def _bos_template(token: str, vocab: JsonObject, config: Config) -> JsonObject:
     if token not in vocab:
         config.spec["add_bos_token"].refuse(f"{token!r} is not in the vocabulary")
     first, second = ({"Sequence": {"id": name, "type_id": i}} for i, name in enumerate("AB"))
@@ -129,10 +133,10 @@ def _beginning_with(token: str, vocab: Json, config: Config) -> Json:
     }
 
 
-def from_vocab_txt(file: TextFile, config: Config) -> Json:
-    """BERT's WordPiece. Unless the configuration says, it is cased if its vocabulary is."""
+def from_vocab_txt(file: TextFile, config: Config) -> JsonObject:
+    """BERT's WordPiece. Without `do_lower_case`, it is cased if its vocabulary is."""
     config.expect_class(_BERT_CLASSES, path := file.path)
-    spaces = "".join(unicode.characters("whitespace"))  # Python's has four control characters more.
+    spaces = "".join(unicode.characters("whitespace"))  # `str.rstrip()` would strip more.
     vocab = {line.rstrip(spaces): index for index, line in enumerate(file.lines())}
     names = {role: config.token(role) or token for role, token in _BERT_TOKENS.items()}
     for role in ("unk", "cls", "sep"):
@@ -159,7 +163,7 @@ def from_vocab_txt(file: TextFile, config: Config) -> Json:
     }
 
 
-def from_tiktoken(file: TextFile, pattern: str, special_tokens: Mapping[str, int]) -> Json:
+def from_tiktoken(file: TextFile, pattern: str, special_tokens: Mapping[str, int]) -> JsonObject:
     path = file.path
     vocab: dict[str, int] = {}
     for number, line in enumerate(file.lines(), start=1):
@@ -196,8 +200,8 @@ def from_tiktoken(file: TextFile, pattern: str, special_tokens: Mapping[str, int
     }
 
 
-def set_prefix_space(description: Spec, wanted: bool) -> None:
-    """Change, in place, every component that has a say in the space before the first word."""
+def set_prefix_space(spec: Spec, wanted: bool) -> None:
+    """Set `add_prefix_space`, in place, in every component that has that setting."""
     fields = {
         "pre_tokenizer": "pretokenizers",
         "post_processor": "processors",
@@ -205,11 +209,11 @@ def set_prefix_space(description: Spec, wanted: bool) -> None:
     }
     changed = []
     for field, members in fields.items():
-        for component in description[field].components(members):
+        for component in spec[field].components(members):
             if component["type"].value in ("ByteLevel", "RobertaProcessing", "Metaspace"):
                 component.value["add_prefix_space"] = wanted
                 if (component["prepend_scheme"].value == "never") == wanted:
                     component.value["prepend_scheme"] = "always" if wanted else "never"
                 changed.append(field)
     if "pre_tokenizer" not in changed:
-        description["pre_tokenizer"].refuse("add_prefix_space needs ByteLevel or Metaspace here")
+        spec["pre_tokenizer"].refuse("add_prefix_space needs ByteLevel or Metaspace here")

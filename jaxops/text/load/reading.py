@@ -1,62 +1,97 @@
-"""Reading text and JSON files, however they were saved."""
+"""Decoding text files, however they were saved: encodings, byte order marks and line ends.
+
+A tokenizer's files are read whole, by `TextFile`, and any bad byte is an error. A corpus is
+streamed, by `decode_lines`, and a bad byte spoils only its own line.
+"""
 
 import codecs
 import dataclasses
+import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
+
+Json: TypeAlias = Any  # Whatever `json.loads` returns.
 
 MAX_FILE_BYTES = 1 << 27
-MAX_ITEMS = 1 << 23  # Lines or JSON values. Parsed, each can take thirty times its bytes.
+MAX_ITEMS = 1 << 23  # Lines or JSON values. Once parsed, each can take thirty times its bytes.
 
+# UTF-32's little-endian mark begins with UTF-16's, so it must come first.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
 _LFS_POINTER = "version https://git-lfs"
+_KEPT_CHARACTERS = 300  # Of each end of a long message, which say where it went wrong and the fix.
+
+# `decode_lines` turns bad bytes into this lone surrogate, which no valid text holds. The built-in
+# "surrogateescape" cannot do that for UTF-16.
+UNDECODED = "\udcff"
+_MARK_ERRORS = "jaxops.mark_undecoded"
+codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
-def _read_text(path: Path) -> str:
-    """The text of a file in UTF-8, or in UTF-16 with a byte-order mark, with LF line ends."""
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES} bytes")
-    encoding = (
-        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        hint = " SentencePiece models must first be converted to tokenizer.json."
-        raise ValueError(
-            f"{path} is not {error.encoding.upper()} text at byte {error.start}: it is cut off, in "
-            f"another encoding or binary.{hint if path.suffix.lower() == '.model' else ''}"
-        ) from None
-    if not text or text.isspace():
-        raise ValueError(f"{path} is empty")
-    if text.startswith(_LFS_POINTER):
-        raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    return text.replace("\r\n" if "\n" in text else "\r", "\n")
+def detect_encoding(start: bytes, among: Collection[str] = ("utf-32", "utf-16")) -> str:
+    """The encoding whose byte order mark a file's first four bytes begin with, or else "utf-8"."""
+    marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
+    return next((name for name in marked if name in among), "utf-8")
+
+
+def decode_lines(stream: IO[bytes], encoding: str, limit: int) -> Iterator[str | None]:
+    """Each line, ending in "\\n" unless it is the last; None for one of over `limit` characters."""
+    with io.TextIOWrapper(stream, encoding, _MARK_ERRORS) as text:
+        while line := text.readline(limit + 1):
+            if len(line) <= limit or line[-1] == "\n":
+                # Files that were joined with `cat` have byte order marks further on too.
+                yield line.removeprefix("\ufeff")
+                continue
+            while line and line[-1] != "\n":
+                line = text.readline(1 << 20)
+            yield None
 
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
-    """Read once, so that the fingerprint is of the very text that was parsed."""
+    """A tokenizer's file. It is read once, so that the text that is parsed is what is hashed."""
 
     path: Path
     text: str = dataclasses.field(repr=False)
 
     @classmethod
     def read(cls, path: Path) -> "TextFile":
-        return cls(path, _read_text(path))
+        """Read UTF-8, or UTF-16 with a byte order mark, and turn line ends into LF."""
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES} bytes")
+        encoding = detect_encoding(data, among=["utf-16"])
+        try:
+            text = data.decode("utf-8-sig" if encoding == "utf-8" else encoding)
+        except UnicodeDecodeError as error:
+            hint = " SentencePiece models must first be converted to tokenizer.json."
+            raise ValueError(
+                f"{path} is not {error.encoding.upper()} text at byte {error.start}: it is cut "
+                f"off, in another encoding or binary.{hint * (path.suffix.lower() == '.model')}"
+            ) from None
+        if not text or text.isspace():
+            raise ValueError(f"{path} is empty")
+        if text.startswith(_LFS_POINTER):
+            raise ValueError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+            )
+        # A token may contain CR, so CR alone ends a line only in a file that has no LF.
+        return cls(path, text.replace("\r\n" if "\n" in text else "\r", "\n"))
 
     def lines(self) -> list[str]:
         """Split at line feeds only: tokens may hold the other characters that can end a line."""
         self._check_count("\n", "lines")
         return self.text.rstrip("\n \t").split("\n")
 
-    def json(self, parse_float: Callable[[str], float] | None = None) -> Any:
+    def json(self, parse_float: Callable[[str], float] | None = None) -> Json:
         self._check_count(",[{", "values")
         try:
             value = json.loads(self.text, parse_float=parse_float)
@@ -80,8 +115,8 @@ class TextFile:
             raise ValueError(f"{self.path} has more than {MAX_ITEMS} {items}, which is the limit")
 
 
-def reference_float(text: str) -> float:
-    """A JSON number as the reference reads it, which can be one bit away from the nearest float.
+def tokenizers_float(text: str) -> float:
+    """A JSON number as `tokenizers` reads it, which can be one bit away from the nearest float.
 
     It rounds the digits that fit in 64 bits, then scales them by a power of ten.
     """
@@ -100,13 +135,10 @@ def reference_float(text: str) -> float:
     return -value if sign else value
 
 
-_END = 300  # Characters kept of each end, where a message has its place and its remedy.
-
-
 def one_line(message: object) -> str:
-    """Short, and safe to print, however long or strange the text that `message` quotes."""
+    """An error message as one short, printable line, whatever it quotes from a file."""
     text = str(message).strip()
-    if len(text) > 2 * _END:
-        text = f"{text[:_END]} ... {text[-_END:]}"
+    if len(text) > 2 * _KEPT_CHARACTERS:
+        text = f"{text[:_KEPT_CHARACTERS]} ... {text[-_KEPT_CHARACTERS:]}"
     text = "".join(c if c.isprintable() else " " if c == "\n" else ascii(c)[1:-1] for c in text)
-    return text if len(text) <= 3 * _END else one_line(text)
+    return text if len(text) <= 3 * _KEPT_CHARACTERS else one_line(text)

@@ -5,23 +5,30 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-# The files that a tokenizer can be loaded from, best first.
+from jaxops import _checks
+
+# The files that a tokenizer can be loaded from, in order of preference.
 MAIN_FILES = "tokenizer.json", "vocab.json", "vocab.txt"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE_SUFFIXES = ".json", ".txt", ".tiktoken", ".model"
 
-# Gives the file of that name that belongs with the main one, if there is such a file.
+# Finds a file by name in the main file's folder or Hub commit, or returns None.
 Sibling = Callable[[str], Path | None]
 
 
 def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Path, Sibling]:
-    """The main file of `source`, and the way to those beside it. A local path comes first."""
+    """The main file of `source`, and a function that finds the files beside it.
+
+    If `source` is both a local path and a Hub name, the local path is used.
+    """
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise TypeError(f"source must be a Hub name or a path, but it is {source!r}")
+        rule = "be a Hub name or a path"
+        raise TypeError(_checks.message("load_tokenizer", "source", f"is {source!r}", rule))
     if revision is not None and not (isinstance(revision, str) and revision):
-        raise TypeError(f"revision must name a branch, tag or commit, but it is {revision!r}")
-    path = Path(os.path.expanduser(source))  # Path's own raises for an unknown user.
+        rule = "name a branch, tag or commit"
+        raise TypeError(_checks.message("load_tokenizer", "revision", f"is {revision!r}", rule))
+    path = Path(os.path.expanduser(source))  # `Path.expanduser` raises for an unknown user.
     if not path.exists():
         if (
             isinstance(source, str)
@@ -31,7 +38,8 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Path, 
             return _on_hub(source, revision)
         raise FileNotFoundError(f"there is no tokenizer file or folder at {path}")
     if revision is not None:
-        raise ValueError(f"revision is for Hub names, but {path} is a local path")
+        rule = f"be None, since {path} is a local path and not a Hub name"
+        raise ValueError(_checks.message("load_tokenizer", "revision", f"is {revision!r}", rule))
     if path.is_dir():
         candidates = [*(path / name for name in MAIN_FILES), *sorted(path.glob("*.tiktoken"))]
         found = [candidate for candidate in candidates if candidate.is_file()]

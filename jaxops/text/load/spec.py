@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from jaxops.text.load.reading import one_line
+from jaxops.text.load.reading import Json, one_line
 
 T = TypeVar("T")
 
@@ -30,15 +30,16 @@ class SpecError(ValueError):
 class Spec:
     """A JSON value, and the path to it, such as `normalizer.normalizers[1].pattern`."""
 
-    value: Any
+    value: Json
     path: str = ""
 
     def refuse(self, reason: str) -> NoReturn:
+        """Raise a `SpecError` that names this field."""
         raise SpecError(one_line(f"{self.path or 'the top level'}: {reason}"))
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Give this path to a `ValueError` raised by code that knows nothing of JSON."""
+        """Turn any `ValueError` raised in this block into a `SpecError` that names this field."""
         try:
             yield
         except SpecError:
@@ -59,12 +60,12 @@ class Spec:
     def __iter__(self) -> Iterator["Spec"]:
         return (Spec(item, f"{self.path}[{i}]") for i, item in enumerate(self.expect(list)))
 
-    def get(self, key: str, kind: type[T], default: Any = _REQUIRED) -> T:
+    def get(self, key: str, kind: type[T], default: Json = _REQUIRED) -> T:
         """A field of this kind, or `default` where it is absent or null."""
         field = self[key]
         return default if field.value is None and default is not _REQUIRED else field.expect(kind)
 
-    def count(self, key: str, limit: int, default: Any = _REQUIRED) -> int:
+    def count(self, key: str, limit: int, default: int = _REQUIRED) -> int:
         """A field that is an integer from 0 to `limit`."""
         number = self.get(key, int, default)
         if not 0 <= number <= limit:
@@ -78,8 +79,8 @@ class Spec:
             self[key].refuse(f"expected one character, found {reprlib.repr(text)}")
         return text
 
-    def choice(self, key: str, options: Mapping[str, T], default: Any = _REQUIRED) -> T:
-        """What `options` has for a field."""
+    def choice(self, key: str, options: Mapping[str, T], default: str = _REQUIRED) -> T:
+        """`options[name]`, for a field whose value is that name."""
         name = self.get(key, str, default)
         if name not in options:
             supported = ", ".join(sorted(options))
@@ -102,7 +103,7 @@ class Spec:
             self.refuse(f"has {len(flat)} components; the limit is {limit}")
         return flat
 
-    def load(self, loaders: Mapping[str, Callable[..., T]], *context: Any) -> T:
+    def load(self, loaders: Mapping[str, Callable[..., T]], *context: object) -> T:
         """Call the loader for this component's `type`."""
         with self.blamed():
             return self.choice("type", loaders)(self, *context)
