@@ -11,9 +11,9 @@ from jaxops import _jax_compat
 from jaxops.dispatch import Call
 from jaxops.fusion import patterns, report
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.graph import Graph, Node, Value, is_rewritten, opened
-from jaxops.fusion.match import Match, fused
+from jaxops.fusion.graph.dataflow import Graph, Node, Value, is_rewritten, opened
 from jaxops.fusion.notes import Note
+from jaxops.fusion.search import Match, fused
 
 # The parameters that hold the jaxprs of each primitive that is searched inside.
 _BODIES = {

@@ -1,17 +1,16 @@
 """The patterns, and the search that tries them."""
 
-from jaxops.fusion.axes import Mismatch
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.graph import Graph, Node
-from jaxops.fusion.match import Match
-from jaxops.fusion.patterns.attention import ATTENTION
+from jaxops.fusion.graph.dataflow import Graph, Node
+from jaxops.fusion.graph.views import Mismatch
+from jaxops.fusion.patterns.attention import PATTERN as ATTENTION
 from jaxops.fusion.patterns.custom_derivative import CUSTOM_DERIVATIVE
-from jaxops.fusion.patterns.elementwise import ELEMENTWISE
+from jaxops.fusion.patterns.elementwise import PATTERN as ELEMENTWISE
 from jaxops.fusion.patterns.linear import LINEAR
 from jaxops.fusion.patterns.norm_linear import NORM_LINEAR
 from jaxops.fusion.patterns.softmax import SOFTMAX
 from jaxops.fusion.report import Miss
-from jaxops.fusion.search import Pattern, Search
+from jaxops.fusion.search import Match, Pattern, Search
 
 # An earlier pattern has the first pick of the nodes.
 PATTERNS = (ATTENTION, NORM_LINEAR, LINEAR, SOFTMAX, ELEMENTWISE, CUSTOM_DERIVATIVE)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from jaxops import _jax_compat
-from jaxops.fusion.axes import Mismatch
-from jaxops.fusion.graph import Node, equations_in, opened
-from jaxops.fusion.match import Match
-from jaxops.fusion.reading.products import DOT
-from jaxops.fusion.search import Pattern, Search
+from jaxops.fusion.graph.dataflow import Node, equations_in, opened
+from jaxops.fusion.graph.views import Mismatch
+from jaxops.fusion.patterns.matmul import DOT
+from jaxops.fusion.search import Match, Pattern, Search
 
 
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:

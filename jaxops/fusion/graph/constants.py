@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.fusion.graph import Value
+from jaxops.fusion.graph.dataflow import Value
 
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import DotAlgorithmPreset, Precision
 
-from jaxops.fusion.axes import Axis, Mismatch, flat, fresh
-from jaxops.fusion.constants import FLOATS
-from jaxops.fusion.graph import Node
-from jaxops.fusion.views import View
+from jaxops.fusion.graph.constants import FLOATS
+from jaxops.fusion.graph.dataflow import Node
+from jaxops.fusion.graph.views import Axis, Mismatch, View, flat, fresh
 from jaxops.ops.arrays import accumulator_dtype
 
 DOT = "dot_general"

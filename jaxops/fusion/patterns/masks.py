@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.fusion.axes import Axis, leaves, size_of, without
-from jaxops.fusion.constants import concrete, number
-from jaxops.fusion.graph import Node, Value
-from jaxops.fusion.views import CAST, View, source
+from jaxops.fusion.graph.constants import concrete, number
+from jaxops.fusion.graph.dataflow import Node, Value
+from jaxops.fusion.graph.views import CAST, Axis, View, leaves, size_of, source, without
 
 # `a <comparison> b` as `sign * (a - b) >= least`.
 _COMPARISONS = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}
