@@ -1,7 +1,8 @@
-"""Rewriting a traced function with jaxops ops.
+"""`fuse`: rewriting a traced function with jaxops ops.
 
-`function` traces it, `graph` makes a dataflow graph of the jaxpr, `patterns` finds groups in that
-with the help of `reading`, and `rewrite` runs the graph with those groups replaced.
+`api` traces the function and `graph` turns the jaxpr into a dataflow graph. `search` tries the
+`patterns` on that graph, `rewrite` evaluates it with the matches replaced, and `report` records
+what happened for `explain`.
 """
 
 from jaxops.fusion.api import fuse

@@ -1,22 +1,23 @@
-"""`fuse`: from a Python function to a jaxpr, and from the rewritten jaxpr back to a function."""
+"""`fuse`: tracing a Python function, and wrapping the rewritten jaxpr as a function."""
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 import jax
 import numpy as np
 
-from jaxops.fusion import rewrite
+from jaxops import _checks
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.mutation import Snapshot, key_of
-from jaxops.fusion.notes import FUSED
+from jaxops.fusion.mutation import PyTree, Snapshot, cache_key
+from jaxops.fusion.notes import FUSED_ATTRIBUTE
+from jaxops.fusion.rewrite import evaluate_fused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.Ref)
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.Ref)
 _NO_FUNCTION: Any = object()
 
 
@@ -29,7 +30,7 @@ def fuse(*, config: FusionConfig | None = None) -> Callable[[Function], Function
 
 
 def fuse(fn: Any = _NO_FUNCTION, config: FusionConfig | None = None) -> Any:
-    """A function that computes what `fn` does, with jaxops ops where they fit.
+    """Rewrite `fn` to use jaxops ops for its attention, norms, matmuls and softmaxes.
 
     `fn` is traced, rewritten and jitted once for each signature. The arrays among its arguments are
     traced, and every other leaf, such as a flag, a number or a function, is static. Pass the result
@@ -49,47 +50,48 @@ def fuse(fn: Any = _NO_FUNCTION, config: FusionConfig | None = None) -> Any:
     if config is None:
         config = FusionConfig()
     if not isinstance(config, FusionConfig):
-        raise TypeError(
-            f"fuse: `config` is {config!r}, but must be a jaxops.FusionConfig or None, "
-            "as in FusionConfig(attention=False)."
+        rule, fix = (
+            "be a jaxops.FusionConfig or None",
+            "An example is FusionConfig(attention=False).",
         )
+        raise TypeError(_checks.message("fuse", "config", f"is {config!r}", rule, fix))
     if fn is _NO_FUNCTION:
         return functools.partial(fuse, config=config)
-    if not callable(fn):
-        fix = "fuse(f)(x), not fuse(f(x))"
-        fix = "@fuse(config=...)" if isinstance(fn, FusionConfig) else fix
-        raise TypeError(
-            f"fuse: `fn` is of type {type(fn).__name__}, but must be a function. Write {fix}."
-        )
-    call, owner = _with_owner(fn)
+    fix = "@fuse(config=...)" if isinstance(fn, FusionConfig) else "fuse(f)(x), not fuse(f(x))"
+    _checks.function("fuse", "fn", fn, f"Write {fix}.")
+    call, module = _split_module(fn)
 
-    def traced(inputs: _Parted) -> _Parted:
-        def pure(*arrays: Any) -> _Parted:
-            own, args, kwargs = _Parted(list(arrays), inputs.static).whole()
-            snapshot = Snapshot(fn, own, args, kwargs)
-            result = call(own, *args, **kwargs)
-            snapshot.refuse_lost_updates(result)
-            return _Parted.of(result)
+    def traced(inputs: _Partitioned) -> _Partitioned:
+        def pure(*arrays: jax.Array) -> _Partitioned:
+            traced_module, args, kwargs = _Partitioned(list(arrays), inputs.static).combine()
+            snapshot = Snapshot(fn, traced_module, args, kwargs)
+            result = call(traced_module, *args, **kwargs)
+            snapshot.check_for_lost_updates(result)
+            return _Partitioned.of(result)
 
-        _name_after(pure, fn)
+        _copy_name(pure, fn)
         jaxpr, results = jax.make_jaxpr(pure, return_shape=True)(*inputs.arrays)
-        return _Parted(rewrite.run(jaxpr, inputs.arrays, config), results.static)
+        return _Partitioned(evaluate_fused(jaxpr, inputs.arrays, config), results.static)
 
-    _name_after(traced, fn)
+    _copy_name(traced, fn)
     jitted = jax.jit(traced)
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        inputs = _Parted.of((owner, args, kwargs))
-        inputs.static.check_hashable({"fn": owner, "args": args, "kwargs": kwargs})
-        return jitted(inputs).whole()
+        inputs = _Partitioned.of((module, args, kwargs))
+        inputs.static.check_hashable({"fn": module, "args": args, "kwargs": kwargs})
+        return jitted(inputs).combine()
 
-    setattr(fused, FUSED, True)
+    setattr(fused, FUSED_ATTRIBUTE, True)
     return fused
 
 
-def _with_owner(fn: Any) -> tuple[Callable[..., Any], Any]:
-    """A module, or the one that a method is bound to, is an argument: its arrays may change."""
+def _split_module(fn: Callable[..., Any]) -> tuple[Callable[..., Any], PyTree]:
+    """`(call, module)` such that `fn(...)` is `call(module, ...)`. A plain function has None.
+
+    A callable pytree, or the pytree that a method is bound to, has to be an argument of the jitted
+    function, because its arrays may change between calls.
+    """
     if isinstance(fn, types.MethodType) and not jax.tree_util.all_leaves([fn.__self__]):
         return fn.__func__, fn.__self__
     if not jax.tree_util.all_leaves([fn]):
@@ -97,34 +99,36 @@ def _with_owner(fn: Any) -> tuple[Callable[..., Any], Any]:
     return lambda _, /, *args, **kwargs: fn(*args, **kwargs), None
 
 
-def _name_after(function: Any, fn: Any) -> None:
-    function.__name__ = function.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+def _copy_name(wrapper: Callable[..., Any], fn: Callable[..., Any]) -> None:
+    """So that errors and profiles show the name of the user's function."""
+    wrapper.__name__ = wrapper.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
 
 
 @dataclass(frozen=True)
 class _Static:
-    """A pytree without its arrays."""
+    """A pytree without its arrays. `leaves` has None in their place, and is compared by `key`."""
 
-    structure: Any
-    key: tuple[Any, ...]
-    leaves: tuple[Any, ...] = field(compare=False)
+    structure: jax.tree_util.PyTreeDef
+    key: tuple[Hashable, ...]
+    leaves: tuple[object, ...] = field(compare=False)
 
-    def check_hashable(self, trees: dict[str, Any]) -> None:
+    def check_hashable(self, trees: dict[str, PyTree]) -> None:
+        """If a leaf is not hashable, raise an error that says where it is in `trees`."""
         try:
             hash(self.key)
         except TypeError:
+            rule = "be an array, a pytree or hashable"
+            fix = "Make it immutable, or bind it with functools.partial before calling fuse."
             for name, tree in trees.items():
                 for path, leaf in jax.tree.leaves_with_path(tree):
-                    if not isinstance(leaf, _ARRAYS) and not _is_hashable(leaf):
-                        raise TypeError(
-                            f"fuse: {name}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, "
-                            "but must be an array, a pytree or hashable. Make it immutable, or "
-                            "bind it with functools.partial before calling fuse."
-                        ) from None
+                    if not isinstance(leaf, _ARRAY_TYPES) and not _is_hashable(leaf):
+                        where = name + jax.tree_util.keystr(path)
+                        found = f"is a {type(leaf).__name__}"
+                        raise TypeError(_checks.message("fuse", where, found, rule, fix)) from None
             raise
 
 
-def _is_hashable(value: Any) -> bool:
+def _is_hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -134,24 +138,24 @@ def _is_hashable(value: Any) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Parted:
-    """Any pytree, as one that `jit` takes and returns."""
+class _Partitioned:
+    """A pytree split into its arrays and its other leaves, which `jit` then treats as static."""
 
-    arrays: list[Any]
+    arrays: list[jax.Array]
     static: _Static = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: Any) -> "_Parted":
+    def of(cls, tree: PyTree) -> "_Partitioned":
         leaves, structure = jax.tree.flatten(tree)
         arrays = [leaf for leaf in leaves if _is_array(leaf)]
         others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-        return cls(arrays, _Static(structure, tuple(map(key_of, others)), others))
+        return cls(arrays, _Static(structure, tuple(map(cache_key, others)), others))
 
-    def whole(self) -> Any:
+    def combine(self) -> PyTree:
         arrays = iter(self.arrays)
         leaves = [next(arrays) if leaf is None else leaf for leaf in self.static.leaves]
         return jax.tree.unflatten(self.static.structure, leaves)
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, _ARRAYS) and not isinstance(leaf, str | bytes)
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, _ARRAY_TYPES) and not isinstance(leaf, str | bytes)

@@ -1,27 +1,30 @@
-"""`FusionConfig`."""
+"""`FusionConfig`: the switches and limits of `fuse`."""
 
 import dataclasses
 from dataclasses import dataclass
+
+from jaxops import _checks
 
 
 @dataclass(frozen=True, kw_only=True)
 class FusionConfig:
     """What `fuse` may rewrite.
 
-    An op is one arithmetic primitive. Reshapes, transposes, broadcasts, casts and arithmetic on
-    constants do not count. A chain that would pass a limit is cut short, and any other group that
-    would is left as it is.
+    The limits count arithmetic primitives as ops. Reshapes, transposes, broadcasts, casts and
+    arithmetic on constants do not count. An elementwise chain that would exceed a limit is
+    shortened, and any other group is left unfused.
 
     Attributes:
-        attention: scores, scale, bias, mask, softmax and the product with the values.
+        attention: scores, scale, bias, mask, softmax and the matmul with the values.
         norm_linear: LayerNorm or RMSNorm, and the matmuls that it feeds.
         linear: a matmul, with its bias, elementwise chain and residual.
         softmax: a softmax, with its scale, bias and mask.
-        elementwise: chains of elementwise ops. If off, they neither join a matmul nor are reported.
+        elementwise: chains of elementwise ops. If false, they are not reported, and only a bias and
+            a residual are fused into a matmul.
         min_ops: the fewest ops in a group. The default leaves a bare matmul alone.
         max_ops: the most ops in a group.
-        max_extra_operands: the most arrays that a group reads beside its main ones, which are `x`
-            and `weight`, or `query`, `key` and `value`.
+        max_extra_operands: the most arrays that a group may read besides `x` and `weight`, or
+            `query`, `key` and `value`.
     """
 
     attention: bool = True
@@ -37,13 +40,10 @@ class FusionConfig:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if type(value) is not field.type:
-                expected = "True or False" if field.type is bool else "an integer"
-                raise TypeError(
-                    f"FusionConfig: `{field.name}` is {value!r}, but must be {expected}."
-                )
-        for name, least in (("min_ops", 1), ("max_ops", self.min_ops), ("max_extra_operands", 0)):
-            if (value := getattr(self, name)) < least:
-                bound = f"`min_ops`, which is {least}" if name == "max_ops" else least
-                raise ValueError(
-                    f"FusionConfig: `{name}` is {value}, but must be at least {bound}."
-                )
+                rule = "be True or False" if field.type is bool else "be an integer"
+                raise TypeError(_checks.message("FusionConfig", field.name, f"is {value!r}", rule))
+        _checks.integer("FusionConfig", "min_ops", self.min_ops, least=1)
+        if self.max_ops < self.min_ops:
+            found, rule = f"is {self.max_ops}", f"be at least `min_ops`, which is {self.min_ops}"
+            raise ValueError(_checks.message("FusionConfig", "max_ops", found, rule))
+        _checks.integer("FusionConfig", "max_extra_operands", self.max_extra_operands, least=0)

@@ -1,12 +1,22 @@
-"""State that changes, within a call or between calls. A function runs only while it is traced."""
+"""Detecting Python state that changes during a call of a fused function, or between calls.
+
+The function's Python code runs only while it is traced. So a change during a call would be lost,
+and a change to a static argument between calls has to cause a new trace.
+"""
 
 import contextlib
 import functools
 import inspect
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
+from jax.tree_util import KeyPath, PyTreeDef
+
+from jaxops import _checks
+
+PyTree: TypeAlias = Any
 
 _ADVICE = (
     "A fused function runs once for each signature, on copies, so the update would be lost. Return "
@@ -16,70 +26,77 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class _Identity:
-    """Holds on to `value`, so that nothing else can take its address."""
+class _ByIdentity:
+    """Compares by `id(value)`. It keeps `value` alive, so that the id is not reused."""
 
     address: int
-    value: Any = field(compare=False)
+    value: object = field(compare=False)
 
 
-def key_of(leaf: Any) -> Any:
-    """What a static leaf is cached by. It tells 1 from 1.0 and True, and 0.0 from -0.0.
+def cache_key(leaf: object) -> Hashable:
+    """The jit cache's key for a static leaf. It distinguishes 1, 1.0 and True, and 0.0 and -0.0.
 
-    An object that is hashed by its address has a new key once an attribute is set to a new value.
+    An object that is hashed by identity gets a new key when one of its attributes is reassigned.
     """
     if leaf is None or type(leaf).__hash__ is not object.__hash__:
         return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
     return leaf, *(
-        (name, key_of(x) if isinstance(x, int | float | str) else _Identity(id(x), x))
+        (name, cache_key(x) if isinstance(x, int | float | str) else _ByIdentity(id(x), x))
         for name, x in _attributes(leaf).items()
     )
 
 
 class Snapshot:
-    """What a call of `fn` could change, as it is before the call."""
+    """The state that `fn` could change, recorded before it is called."""
 
-    def __init__(self, fn: Any, owner: Any, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], module: PyTree, args: PyTree, kwargs: PyTree
+    ) -> None:
         self._fn = fn
-        self._arguments = {"fn": owner} | {f"args[{i}]": each for i, each in enumerate(args)}
+        self._arguments = {"fn": module} | {f"args[{i}]": each for i, each in enumerate(args)}
         self._arguments |= {f"kwargs[{name!r}]": each for name, each in kwargs.items()}
         self._contents = {name: _contents(tree) for name, tree in self._arguments.items()}
-        self._tracers = _tracers_held(fn, self._arguments)
+        self._tracers = _reachable_tracers(fn, self._arguments)
 
-    def refuse_lost_updates(self, result: Any) -> None:
-        """An update is not lost if `result` has the new value under the same key, as state does."""
+    def check_for_lost_updates(self, result: PyTree) -> None:
+        """Raise an error if the call that returned `result` changed something.
+
+        A change is allowed if `result` has the new value under the same key, as in a state dict.
+        """
         pairs = jax.tree.leaves_with_path(result)
         for path, leaf in pairs:
             if any(isinstance(x, jax.core.Tracer) for x in _leaves(_attributes(leaf))):
-                raise TypeError(
-                    f"fuse: result{jax.tree_util.keystr(path)} is a {type(leaf).__name__} that "
-                    "holds arrays, but is not a pytree. Register its class, as with "
-                    "jax.tree_util.register_dataclass, or return the arrays in a dict."
+                name = f"result{jax.tree_util.keystr(path)}"
+                found = f"is a {type(leaf).__name__} that holds arrays"
+                fix = (
+                    "Register its class, as with jax.tree_util.register_dataclass, or return the "
+                    "arrays in a dict."
                 )
+                raise TypeError(_checks.message("fuse", name, found, "be a pytree", fix))
         returned = {(path[-1:], id(leaf)) for path, leaf in pairs if path}
-        handed_back = set()
+        returned_updates = set()
         for name, tree in self._arguments.items():
             (structure, old), (new_structure, new) = self._contents[name], _contents(tree)
             changed = [path for path in old | new if old.get(path) is not new.get(path)]
             lost = [path for path in changed if (path[-1:], id(new.get(path))) not in returned]
-            lost = [path for path in lost if not _is_a_cache(path, old)]
+            lost = [path for path in lost if not _is_new_cached_property(path, old)]
             if lost or (structure != new_structure and old.keys() == new.keys()):
                 where = name + (jax.tree_util.keystr(lost[0]) if lost else "")
                 raise ValueError(f"fuse: the function changes {where}. {_ADVICE}")
-            handed_back |= {id(new[path]) for path in changed}
-        for name, key in _tracers_held(self._fn, self._arguments):
-            if (name, key) not in self._tracers and key not in handed_back:
+            returned_updates |= {id(new[path]) for path in changed}
+        for name, key in _reachable_tracers(self._fn, self._arguments):
+            if (name, key) not in self._tracers and key not in returned_updates:
                 raise ValueError(f"fuse: the function stores an array in {name}. {_ADVICE}")
 
 
-def _is_a_cache(path: Any, old: dict[Any, Any]) -> bool:
+def _is_new_cached_property(path: KeyPath, old: dict[KeyPath, object]) -> bool:
     """Whether this is a `functools.cached_property` that was read for the first time."""
     attribute = getattr(type(old.get(path[:-1])), getattr(path[-1], "name", ""), None)
     return path not in old and isinstance(attribute, functools.cached_property)
 
 
-def _contents(tree: Any) -> tuple[Any, dict[Any, Any]]:
-    """The structure of a pytree; and by path its leaves, and the attributes of those."""
+def _contents(tree: PyTree) -> tuple[PyTreeDef, dict[KeyPath, object]]:
+    """The structure of a pytree, and a dict by path of its leaves and their attributes."""
     pairs, structure = jax.tree.flatten_with_path(tree)
     contents = dict(pairs)
     for path, leaf in pairs:
@@ -88,14 +105,14 @@ def _contents(tree: Any) -> tuple[Any, dict[Any, Any]]:
     return structure, contents
 
 
-def _attributes(leaf: Any) -> dict[str, Any]:
+def _attributes(leaf: object) -> dict[str, object]:
     if isinstance(leaf, jax.Array | jax.Ref | type) or inspect.ismodule(leaf):
         return {}
     return dict(getattr(leaf, "__dict__", {}))
 
 
-def _tracers_held(fn: Any, arguments: dict[str, Any]) -> dict[tuple[str, int], Any]:
-    """Each tracer within reach of `fn`, by the name of what holds it and its id."""
+def _reachable_tracers(fn: object, arguments: dict[str, PyTree]) -> dict[tuple[str, int], object]:
+    """The tracers in the arguments, object, globals and closure of `fn`, by `(holder, id)`."""
     held = arguments | {"its object": getattr(fn, "__self__", fn)}
     function = getattr(fn, "__func__", fn)
     if inspect.isfunction(function):
@@ -105,15 +122,15 @@ def _tracers_held(fn: Any, arguments: dict[str, Any]) -> dict[tuple[str, int], A
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 held[f"`{name}`"] = cell.cell_contents
 
-    tracers: dict[tuple[str, int], Any] = {}
+    tracers: dict[tuple[str, int], object] = {}
     for name, tree in held.items():
-        with contextlib.suppress(Exception):  # Any global may turn up: unsortable keys, a cycle.
+        with contextlib.suppress(Exception):  # A global may have a cycle or unsortable keys.
             leaves = _leaves(tree)
             leaves += _leaves([list(_attributes(leaf).values()) for leaf in leaves])
             tracers |= {(name, id(x)): x for x in leaves if isinstance(x, jax.core.Tracer)}
     return tracers
 
 
-def _leaves(tree: Any) -> list[Any]:
-    """Without `is_leaf`, JAX warns of each iterator."""
+def _leaves(tree: PyTree) -> list[object]:
+    """`jax.tree.leaves`, without the warning that it gives for a leaf that is an iterator."""
     return jax.tree.leaves(tree, is_leaf=lambda x: not jax.tree_util.is_tree_node(type(x)))

@@ -1,24 +1,27 @@
-"""How `fuse` tells `explain` what it did: through the names of scopes.
+"""How `fuse` tells `explain` what it did: by attaching notes to the names of scopes.
 
-An equation keeps its scopes under every transformation and in every cache, so `explain` finds these
-notes however deeply the fused function is wrapped. To a profiler they are ordinary names.
+An equation keeps its `jax.named_scope`s under every transformation and in every cache, so `explain`
+finds the notes however the fused function is wrapped. A profiler sees ordinary names.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jaxops import _jax_compat
 
-# Set on a fused function, whose arguments are static unless they are arrays.
-FUSED = "_jaxops_fused"
+# An attribute of fused functions. It tells `explain` that arguments other than arrays are static.
+FUSED_ATTRIBUTE = "_jaxops_fused"
 
 
 @dataclass(frozen=True, eq=False)
-class Fusion:
-    """One group. The attributes are those of `Group`; only a group with no op has `operands`."""
+class FusedGroup:
+    """What `explain` reports about a match. See `explain.Group` for the attributes.
+
+    `operands` is set only for a group that is left to XLA, and so has no op to read them from.
+    """
 
     op: str
     parts: tuple[str, ...]
@@ -29,7 +32,13 @@ class Fusion:
 
 @dataclass(frozen=True)
 class NearMiss:
-    """Code that resembles a pattern of `fuse` and was left as it is: which, where and why."""
+    """Code that almost matches a pattern of `fuse`, and was left unchanged.
+
+    Attributes:
+        pattern: the name of the pattern.
+        source: the file and line of the code.
+        reason: why it does not match.
+    """
 
     pattern: str
     source: str
@@ -40,16 +49,16 @@ class NearMiss:
 
 
 class Note(str):
-    """A scope's name. Its `subject` is a `Fusion`, or the report on a whole fused function."""
+    """A scope's name that carries a `FusedGroup`, or the `Report` on a whole fused function."""
 
-    subject: Any
+    payload: object
 
-    def __new__(cls, name: str, subject: Any = None) -> "Note":
+    def __new__(cls, name: str, payload: object = None) -> "Note":
         note = super().__new__(cls, name)
-        note.subject = subject
+        note.payload = payload
         return note
 
 
-def notes_on(equation: Any) -> list[Any]:
-    """The subjects of the notes on an equation, outermost first."""
-    return [name.subject for name in _jax_compat.scope_names(equation) if isinstance(name, Note)]
+def notes_on(equation: JaxprEqn) -> list[object]:
+    """The payloads of the notes on an equation, outermost first."""
+    return [name.payload for name in _jax_compat.scope_names(equation) if isinstance(name, Note)]

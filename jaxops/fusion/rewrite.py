@@ -1,35 +1,36 @@
-"""Running a jaxpr, under a trace, with its groups replaced and all else as it was."""
+"""Evaluating a jaxpr under a trace, with each match replaced by its op."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 from jaxops import _jax_compat
 from jaxops.dispatch import Call
-from jaxops.fusion import patterns, report
+from jaxops.fusion import patterns
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.graph.dataflow import Graph, Node, Value, is_rewritten, opened
+from jaxops.fusion.graph.dataflow import Aval, Graph, Node, Value, is_already_fused, open_jaxpr
 from jaxops.fusion.notes import Note
-from jaxops.fusion.search import Match, fused
+from jaxops.fusion.report import Report
+from jaxops.fusion.search import Match, find_matches, fused
 
-# The parameters that hold the jaxprs of each primitive that is searched inside.
-_BODIES = {
-    "jit": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("body_jaxpr",),
-    "cond": ("branches",),
-    "remat2": ("jaxpr",),
-    "checkpoint": ("jaxpr",),
+# The primitives whose bodies are searched too, each with the parameter that holds its jaxprs.
+_BODY_PARAMS = {
+    "jit": "jaxpr",
+    "scan": "jaxpr",
+    "while": "body_jaxpr",
+    "cond": "branches",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
 }
-# Of the matmul that each op stands for.
-_BATCH_AXES = {"linear": (), "layer_norm_linear": (), "rms_norm_linear": (), "attention": (0,)}
 
 
-def run(jaxpr: Any, arguments: Sequence[Any], config: FusionConfig) -> list[Any]:
-    """The results of `jaxpr`. The equations that this makes carry what `explain` needs."""
+def evaluate_fused(
+    jaxpr: ClosedJaxpr, arguments: Sequence[jax.Array], config: FusionConfig
+) -> list[jax.Array]:
+    """The results of `jaxpr`. The equations that this traces carry notes for `explain`."""
     rewriter = _Rewriter(config)
     with jax.named_scope(Note("fuse", rewriter.report)):
         return rewriter.run(jaxpr, *arguments)
@@ -38,21 +39,23 @@ def run(jaxpr: Any, arguments: Sequence[Any], config: FusionConfig) -> list[Any]
 class _Rewriter:
     def __init__(self, config: FusionConfig) -> None:
         self.config = config
-        self.report = report.Report()
-        self._bodies: dict[Any, Any] = {}
-        self._groups = 0
+        self.report = Report()
+        self._rewritten_bodies: dict[Jaxpr | ClosedJaxpr, Jaxpr | ClosedJaxpr] = {}
+        self._match_count = 0
 
-    def run(self, jaxpr: Any, *arguments: Any, title: str = "") -> list[Any]:
+    def run(
+        self, jaxpr: Jaxpr | ClosedJaxpr, *arguments: jax.Array, title: str = ""
+    ) -> list[jax.Array]:
         graph = Graph.of(jaxpr)
-        matches, misses = patterns.search(graph, self.config)
+        matches, misses = find_matches(graph, patterns.PATTERNS, self.config)
         notes = self.report.add(title, graph, matches, misses)
-        self._groups += len(matches)
+        self._match_count += len(matches)
         note_of = {node: notes[match] for match in matches for node in match.nodes}
 
         arrays = dict(zip(graph.inputs, arguments, strict=True))
 
-        def read(value: Value) -> Any:
-            return arrays[value] if value.known is None else value.known
+        def read(value: Value) -> jax.Array:
+            return arrays[value] if value.constant is None else value.constant
 
         for step in _schedule(graph, matches):
             node = step.anchor if isinstance(step, Match) else step
@@ -71,38 +74,36 @@ class _Rewriter:
                     arrays.update(zip(node.outputs, outputs, strict=True))
         return [read(value) for value in graph.results]
 
-    def _bind(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+    def _bind(self, node: Node, inputs: list[jax.Array]) -> Sequence[jax.Array]:
         primitive, params = node.equation.primitive, node.params
         if node.name == "shard_map":
             return self._shard_map(params, inputs)
-        for name in _BODIES.get(node.name, ()):
-            rewritten = functools.partial(self._body, title=node.name)
-            body = params[name]
-            params = params | {
-                name: tuple(map(rewritten, body)) if isinstance(body, tuple) else rewritten(body)
-            }
-        if node.name in _BODIES and params.get("policy"):
-            params = params | {"policy": functools.partial(_saveable, params["policy"])}
+        if name := _BODY_PARAMS.get(node.name):
+            body, rewrite = params[name], functools.partial(self._rewrite_body, title=node.name)
+            rewritten = tuple(map(rewrite, body)) if isinstance(body, tuple) else rewrite(body)
+            params = params | {name: rewritten}
+            if params.get("policy"):
+                params["policy"] = functools.partial(_apply_checkpoint_policy, params["policy"])
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return outputs if primitive.multiple_results else [outputs]
 
-    def _body(self, jaxpr: Any, title: str) -> Any:
-        """An inner jaxpr with its groups replaced, or the same one if it has none."""
-        types = [variable.aval for variable in opened(jaxpr).invars]
-        if is_rewritten(jaxpr) or not all(isinstance(t, jax.core.ShapedArray) for t in types):
+    def _rewrite_body(self, jaxpr: Jaxpr | ClosedJaxpr, title: str) -> Jaxpr | ClosedJaxpr:
+        """A nested jaxpr with its matches replaced, or the same object if it has none."""
+        types = [variable.aval for variable in open_jaxpr(jaxpr).invars]
+        if is_already_fused(jaxpr) or not all(isinstance(t, jax.core.ShapedArray) for t in types):
             return jaxpr
-        if jaxpr not in self._bodies:
-            before = self._groups
-            # The `jit` keeps constants to itself: the body of a `checkpoint` may have none.
+        if jaxpr not in self._rewritten_bodies:
+            before = self._match_count
+            # The body of a `checkpoint` cannot have constants, so an inner `jit` holds them.
             body = jax.jit(functools.partial(self.run, jaxpr, title=title), keep_unused=True)
             closed = jax.make_jaxpr(lambda *arguments: body(*arguments))(*types)
             rewritten = closed if isinstance(jaxpr, ClosedJaxpr) else closed.jaxpr
-            self._bodies[jaxpr] = rewritten if self._groups > before else jaxpr
-        self._groups += self._bodies[jaxpr] is not jaxpr
-        return self._bodies[jaxpr]
+            self._rewritten_bodies[jaxpr] = rewritten if self._match_count > before else jaxpr
+        self._match_count += self._rewritten_bodies[jaxpr] is not jaxpr
+        return self._rewritten_bodies[jaxpr]
 
-    def _shard_map(self, params: dict[str, Any], inputs: list[Any]) -> Sequence[Any]:
-        """Only `shard_map` itself can set up the context that its body is traced in."""
+    def _shard_map(self, params: dict[str, Any], inputs: list[jax.Array]) -> Sequence[jax.Array]:
+        """Calls `jax.shard_map` again, since its body must be traced with the manual mesh axes."""
         return jax.shard_map(
             lambda *shards: tuple(self.run(params["jaxpr"], *shards, title="shard_map")),
             mesh=params["mesh"],
@@ -113,11 +114,14 @@ class _Rewriter:
         )(*inputs)
 
 
-def _saveable(policy: Any, primitive: Any, *types: Any, **params: Any) -> Any:
-    """A checkpoint policy that saves matmuls goes on saving them, now that they are within ops."""
+def _apply_checkpoint_policy(
+    policy: Callable[..., object], primitive: Primitive, *types: Aval, **params: Any
+) -> object:
+    """Call `policy`, showing it a `dot_general` in place of an op that replaced a matmul."""
     call = params.get("call")
-    if isinstance(call, Call) and call.op.name in _BATCH_AXES:
-        batch = _BATCH_AXES[call.op.name]
+    batch_axes = {op: axes for each in patterns.PATTERNS for op, axes in each.matmul_ops.items()}
+    if isinstance(call, Call) and call.op.name in batch_axes:
+        batch = batch_axes[call.op.name]
         params = dict.fromkeys(("precision", "preferred_element_type", "out_sharding"))
         params["dimension_numbers"] = (((types[0].ndim - 1,), (len(batch),)), (batch, batch))
         primitive, types = jax.lax.dot_general_p, types[:2]
@@ -125,7 +129,7 @@ def _saveable(policy: Any, primitive: Any, *types: Any, **params: Any) -> Any:
 
 
 def _schedule(graph: Graph, matches: Sequence[Match]) -> list[Node | Match]:
-    """What the results and the effects still need, in order. A group runs where it ended."""
+    """The nodes and matches to evaluate, in order. A match takes the place of its last node."""
     ending_at = {match.nodes[-1]: match for match in matches if match.replacement is not None}
     needed = set(graph.results)
     steps: list[Node | Match] = []

@@ -1,59 +1,104 @@
-"""The checks that every match must pass, whichever pattern proposes it."""
+"""What a pattern is, and the search that tries patterns on a graph and keeps the safe matches."""
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.graph.constants import uniform
-from jaxops.fusion.graph.dataflow import Node, Value
-from jaxops.fusion.graph.views import CAST, MOVES, Layout, Mismatch, Move, View, is_exact_cast
+from jaxops.fusion.graph.constants import constant_scalar
+from jaxops.fusion.graph.dataflow import Aval, Graph, Node, Value
+from jaxops.fusion.graph.views import CAST, SHAPE_OPS, Layout, Mismatch, Rearrange, View
 
-_FREE = MOVES | {CAST, "stop_gradient"}
-_OPS_IN_A_SOFTMAX = 5  # As when it is written out, so that no count depends on JAX's version.
+_NOT_ARITHMETIC = SHAPE_OPS | {CAST, "stop_gradient"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pattern:
+    """Everything that `fuse` knows about one kind of group.
+
+    Attributes:
+        name: what its near misses are called in `explain`.
+        anchors: the names of the nodes at which to look for it.
+        propose: called at each anchor that is not yet in a group. It yields proposals, best first,
+            or raises `Mismatch`. A proposal is a list of matches to accept or reject together.
+        main_operands: the operands that do not count towards `max_extra_operands`.
+        is_enabled: reads its switch in `FusionConfig`, if it has one.
+        op_counts: by name, the nodes that count as several ops towards `min_ops` and `max_ops`.
+        matmul_ops: by name, the ops that it emits in place of a matmul, each with that matmul's
+            batch axes. Checkpoint policies such as `dots_saveable` then treat them as matmuls.
+    """
+
+    name: str
+    anchors: Container[str]
+    propose: Callable[[Node, "Search"], Iterator[list["Match"]]]
+    main_operands: Collection[str] = ("x",)
+    is_enabled: Callable[[FusionConfig], bool] = lambda config: True
+    op_counts: Mapping[str, int] = field(default_factory=dict)
+    matmul_ops: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def count_ops(self, nodes: Iterable[Node]) -> int:
+        return sum(self.op_counts.get(node.name, 1) for node in nodes if _is_arithmetic(node))
+
+
+def _is_arithmetic(node: Node) -> bool:
+    if node.name == "max":  # `x.max(initial=-inf)` ends in one that does nothing.
+        return all(constant_scalar(each) != -math.inf for each in node.inputs)
+    return node.name not in _NOT_ARITHMETIC
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An array that a group reads, and the layout in which its op wants it."""
+    """An array that a group reads, and the layout in which the replacement takes it.
+
+    Attributes:
+        broadcasts: whether the replacement accepts size 1 for an axis that the array lacks.
+    """
 
     view: View
     layout: Layout
     broadcasts: bool = False
 
 
+def numbered(prefix: str, arrays: Mapping[str, jax.Array]) -> list[jax.Array]:
+    """The operands whose names are `prefix` and a number, such as "bias0" and "bias1"."""
+    return [array for name, array in arrays.items() if name.rstrip("0123456789") == prefix]
+
+
 @dataclass(frozen=True)
 class Replacement:
-    """A group as a function of its operands. Layers that are alike share one, and so one trace."""
+    """A group as a function of its operands. Equal replacements are traced only once."""
 
     compute: Callable[..., jax.Array]
-    moves: tuple[tuple[str, Move], ...]
-    restore: Move
+    rearrange_operands: tuple[tuple[str, Rearrange], ...]
+    rearrange_result: Rearrange
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
-        named = {name: move(x) for (name, move), x in zip(self.moves, operands, strict=True)}
-        return self.restore(self.compute(**named))
+        pairs = zip(self.rearrange_operands, operands, strict=True)
+        named = {name: rearrange(x) for (name, rearrange), x in pairs}
+        return self.rearrange_result(self.compute(**named))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def fused(replacement: Replacement, *operands: jax.Array) -> jax.Array:
+    """Call `replacement` through `jit`'s cache. Profiles show this function's name."""
     return replacement(*operands)
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
-    """A group of nodes.
+    """A group of nodes, and what replaces them.
 
     Attributes:
         op: the name of the op that replaces them.
-        parts: what they do, in words.
-        anchor: the node whose source line stands for the group.
-        nodes: in program order. The last one makes the group's only result.
-        replacement: None if they are left to XLA.
+        parts: what they do, in words, for `explain`.
+        anchor: the node whose source line `explain` shows.
+        nodes: in program order. The last one produces the group's only result.
+        replacement: None if the group is only reported, and its nodes are left to XLA.
     """
 
     op: str
@@ -66,18 +111,25 @@ class Match:
     @classmethod
     def of(
         cls,
+        *,
         op: str,
         parts: Iterable[str],
         anchor: Node,
         nodes: Iterable[Node],
         operands: Mapping[str, Operand],
         compute: Callable[..., jax.Array],
-        computed: Layout,
+        compute_layout: Layout,
         result: View,
     ) -> "Match":
-        """`compute`, which must be hashable, takes `operands` and gives `result` as `computed`."""
-        moves = tuple(
-            (name, Move.between(each.view.layout, each.layout, broadcasts=each.broadcasts))
+        """A match that replaces `nodes` with `compute(**operands)`.
+
+        Args:
+            compute: must be hashable.
+            compute_layout: the layout of the array that `compute` returns.
+            result: the value that this array replaces.
+        """
+        rearrangements = tuple(
+            (name, Rearrange.between(each.view.layout, each.layout, broadcasts=each.broadcasts))
             for name, each in operands.items()
         )
         return cls(
@@ -86,7 +138,7 @@ class Match:
             anchor,
             sorted(set(nodes), key=lambda node: node.index),
             {name: each.view.value for name, each in operands.items()},
-            Replacement(compute, moves, Move.between(computed, result.layout)),
+            Replacement(compute, rearrangements, Rearrange.between(compute_layout, result.layout)),
         )
 
     @property
@@ -94,52 +146,133 @@ class Match:
         return self.nodes[-1].output
 
 
-def count_ops(nodes: Iterable[Node]) -> int:
-    return sum(
-        _OPS_IN_A_SOFTMAX if node.name == "jax._softmax" else node.name not in _FREE
-        for node in nodes
-        if node.name != "max" or all(uniform(each) != -math.inf for each in node.inputs)
-    )
+class Miss(NamedTuple):
+    """A near miss: `pattern` almost matched at `anchor`."""
+
+    pattern: str
+    anchor: Node
+    reason: str
 
 
-def between(
-    start: Value, end: Value, others: Iterable[View] = (), *, keep_moves: bool = False
-) -> list[Node]:
-    """The nodes on the paths from `start` to `end` that avoid `others`, in program order.
-
-    Those that only move or widen `start` itself are left out, since others may share them.
-    """
-    first = min(user.index for user in start.users)
-    behind, pending, stops = set(), [end], {start, *(other.value for other in others)}
-    while pending:
-        value = pending.pop()
-        node = value.producer
-        if value not in stops and node is not None and node.index >= first and node not in behind:
-            behind.add(node)
-            pending += node.inputs
-    nodes, reached, aliases = [], {start}, set() if keep_moves else {start}
-    for node in sorted(behind, key=lambda node: node.index):
-        if reached.isdisjoint(node.inputs):
+def find_matches(
+    graph: Graph, patterns: Iterable[Pattern], config: FusionConfig
+) -> tuple[list[Match], list[Miss]]:
+    """The matches and the near misses in a graph, each in program order."""
+    search, misses = Search(config), []
+    for pattern in patterns:
+        if not pattern.is_enabled(config):
             continue
-        reached.update(node.outputs)
-        if node.inputs[0] in aliases and (node.name in MOVES or is_exact_cast(node)):
-            aliases.add(node.output)
-        else:
-            nodes.append(node)
-    return nodes
+        for node in graph.nodes:
+            is_candidate = node.name in pattern.anchors and search.is_free(node)
+            if is_candidate and (reason := search.try_pattern(pattern, node)):
+                misses.append(Miss(pattern.name, node, reason))
+    matches = sorted(search.matches, key=lambda match: match.nodes[-1].index)
+    return matches, sorted(misses, key=lambda miss: miss.anchor.index)
 
 
-_MAIN_OPERANDS = frozenset({"x", "weight", "query", "key", "value"})
+class Search:
+    """The state of the search in one graph.
+
+    Attributes:
+        claimed: the nodes that are in an accepted match.
+        operands: the values that accepted matches read. A later match must not remove them.
+        visited: the nodes that each pattern has marked as handled, to avoid a second report.
+    """
+
+    def __init__(self, config: FusionConfig) -> None:
+        self.config = config
+        self.matches: list[Match] = []
+        self.claimed: set[Node] = set()
+        self.operands: set[Value] = set()
+        self.visited: dict[Pattern, set[Node]] = collections.defaultdict(set)
+        self._result_types: dict[tuple[Replacement | Aval, ...], Aval] = {}
+
+    def is_free(self, node: Node) -> bool:
+        return node not in self.claimed
+
+    def try_pattern(self, pattern: Pattern, node: Node) -> str:
+        """Accept the first safe proposal at `node`. If there is none, return the last reason."""
+        reason = ""
+        try:
+            for proposal in pattern.propose(node, self):
+                try:
+                    self._accept(pattern, proposal)
+                except Mismatch as mismatch:
+                    reason = str(mismatch) or reason
+                else:
+                    return ""
+        except Mismatch as mismatch:
+            return str(mismatch) or reason
+        return reason
+
+    def why_outside_limits(self, pattern: Pattern, match: Match) -> str | None:
+        """Which limit of the `FusionConfig` this match breaks, if any."""
+        config, ops = self.config, pattern.count_ops(match.nodes)
+        extra = len(match.operands.keys() - pattern.main_operands)
+        if ops < config.min_ops:
+            return f"it has {ops} ops, and min_ops is {config.min_ops}"
+        if ops > config.max_ops:
+            return f"it has {ops} ops, and max_ops is {config.max_ops}"
+        if extra > (most := config.max_extra_operands):
+            return f"it has {extra} extra operands, and max_extra_operands is {most}"
+        return None
+
+    def _accept(self, pattern: Pattern, matches: Sequence[Match]) -> None:
+        """Accept all of `matches`, which may share nodes, or raise `Mismatch` and accept none."""
+        inside = {node for match in matches for node in match.nodes}
+        results = {match.result for match in matches}
+        if not self.claimed.isdisjoint(inside):
+            raise Mismatch("part of it belongs to another group")
+        for match in matches:
+            if reason := self.why_outside_limits(pattern, match):
+                # A single op, such as a bare matmul, is not worth reporting as a near miss.
+                raise Mismatch(reason if pattern.count_ops(match.nodes) > 1 else "")
+            for node in match.nodes:
+                if node.equation.ctx != match.anchor.equation.ctx:
+                    raise Mismatch("its ops differ in their mesh, metadata or place of execution")
+                if node.output not in results and (why := why_needed_outside(node.output, inside)):
+                    raise Mismatch(why)
+            for value in match.operands.values():
+                if value.producer in inside and value not in results:
+                    what = f"an intermediate value, {_describe(value)}"
+                    raise Mismatch(f"{what}, is needed elsewhere: as an operand of the op")
+            self._check_result_type(match)
+        self.matches += matches
+        self.claimed |= inside
+        self.operands.update(value for match in matches for value in match.operands.values())
+
+    def _check_result_type(self, match: Match) -> None:
+        """Later nodes depend on the result's sharding and weak type, besides shape and dtype."""
+        if match.replacement is None:
+            return
+        computed = (node.output for node in match.nodes)
+        for dtype in {value.dtype for value in (*match.operands.values(), *computed)}:
+            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+                raise Mismatch(f"it uses {dtype}, but x64 is enabled only within the function")
+        types = [value.aval for value in match.operands.values()]
+        call = (match.replacement, *types)
+        if call not in self._result_types:
+            try:
+                with match.anchor.equation.ctx.manager:
+                    (self._result_types[call],) = fused.trace(*call).jaxpr.out_avals
+            except NotImplementedError:  # The implementation that the user asked for refuses it.
+                raise
+            except Exception as error:  # JAX's errors about shardings have no public class.
+                if all(aval.sharding.mesh.empty for aval in types):
+                    raise
+                reason = str(error).strip().partition("\n")[0]
+                raise Mismatch(
+                    f"the op cannot take operands sharded like these: {reason}"
+                ) from None
+        new, original = self._result_types[call], match.result.aval
+        if _comparable_type(new) != _comparable_type(original):
+            raise Mismatch(f"its result is {original!r}, and the op's would be {new!r}")
 
 
-def _describe(value: Value) -> str:
-    return f"{value.dtype.name}[{','.join(map(str, value.shape))}]"
-
-
-def needed_elsewhere(
+def why_needed_outside(
     value: Value, inside: Container[Node], what: str = "an intermediate value"
 ) -> str | None:
-    """Why `value` must exist even if the nodes `inside` are replaced, or None if it need not."""
+    """Why `value` is still needed once the nodes `inside` are replaced, or None if it is not."""
     if value.is_result:
         return f"{what}, {_describe(value)}, is needed elsewhere: it is a result"
     for user in value.users:
@@ -149,105 +282,10 @@ def needed_elsewhere(
     return None
 
 
-@dataclass
-class Search:
-    """The state of the search in one graph.
-
-    Attributes:
-        claimed: the nodes that are in a group.
-        pinned: values that a group reads, which no other may swallow.
-        seen: nodes that a pattern has dealt with, by the pattern's name.
-    """
-
-    config: FusionConfig
-    matches: list[Match] = field(default_factory=list)
-    claimed: set[Node] = field(default_factory=set)
-    pinned: set[Value] = field(default_factory=set)
-    seen: set[tuple[str, Node]] = field(default_factory=set)
-    _types: dict[Any, Any] = field(default_factory=dict)
-
-    def accept(self, matches: Sequence[Match]) -> None:
-        """Take all of these matches, which may share nodes, or raise why none is safe."""
-        inside = {node for match in matches for node in match.nodes}
-        results = {match.result for match in matches}
-        if not self.claimed.isdisjoint(inside):
-            raise Mismatch("part of it belongs to another group")
-        for match in matches:
-            if reason := self.why_beyond_limits(match):
-                # One op is no group, nor nearly one.
-                raise Mismatch(reason if count_ops(match.nodes) > 1 else "")
-            for node in match.nodes:
-                if node.equation.ctx != match.anchor.equation.ctx:
-                    raise Mismatch("its ops differ in their mesh, metadata or place of execution")
-                if node.output not in results and (why := needed_elsewhere(node.output, inside)):
-                    raise Mismatch(why)
-            for value in match.operands.values():
-                if value.producer in inside and value not in results:
-                    what = f"an intermediate value, {_describe(value)}"
-                    raise Mismatch(f"{what}, is needed elsewhere: as an operand of the op")
-            self._check_type(match)
-        self.matches += matches
-        self.claimed |= inside
-        self.pinned.update(value for match in matches for value in match.operands.values())
-
-    def is_free(self, node: Node) -> bool:
-        return node not in self.claimed
-
-    def why_beyond_limits(self, match: Match) -> str | None:
-        config, ops = self.config, count_ops(match.nodes)
-        extra = len(match.operands.keys() - _MAIN_OPERANDS)
-        if ops < config.min_ops:
-            return f"it has {ops} ops, and min_ops is {config.min_ops}"
-        if ops > config.max_ops:
-            return f"it has {ops} ops, and max_ops is {config.max_ops}"
-        if extra > (most := config.max_extra_operands):
-            return f"it has {extra} extra operands, and max_extra_operands is {most}"
-        return None
-
-    def _check_type(self, match: Match) -> None:
-        """A type holds a sharding and weakness too, and later nodes depend on both."""
-        if match.replacement is None:
-            return
-        computed = (node.output for node in match.nodes)
-        for dtype in {value.dtype for value in (*match.operands.values(), *computed)}:
-            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-                raise Mismatch(f"it uses {dtype}, but x64 is enabled only within the function")
-        types = [value.aval for value in match.operands.values()]
-        call = (match.replacement, *types)
-        if call not in self._types:
-            try:
-                with match.anchor.equation.ctx.manager:
-                    (self._types[call],) = fused.trace(*call).jaxpr.out_avals
-            except NotImplementedError:  # From an implementation that the caller named.
-                raise
-            except Exception as error:  # JAX's errors about shardings have no public class.
-                if all(aval.sharding.mesh.empty for aval in types):
-                    raise
-                reason = str(error).strip().partition("\n")[0]
-                raise Mismatch(
-                    f"the op cannot take operands sharded like these: {reason}"
-                ) from None
-        ours, theirs = self._types[call], match.result.aval
-        if _essence(ours) != _essence(theirs):
-            raise Mismatch(f"its result is {theirs!r}, and the op's would be {ours!r}")
+def _describe(value: Value) -> str:
+    return f"{value.dtype.name}[{','.join(map(str, value.shape))}]"
 
 
-def _essence(aval: Any) -> Any:
-    """A type, whether or not its sharding names a mesh that it makes no use of."""
+def _comparable_type(aval: Aval) -> tuple[object, ...]:
+    """Unlike `aval` itself, this ignores a mesh that the sharding names but does not use."""
     return aval.str_short(), aval.weak_type, aval.manual_axis_type
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """A kind of group.
-
-    Attributes:
-        name: of its switch in `FusionConfig`, and of its near misses.
-        anchors: the names of the nodes at which to look for it.
-        propose: yields ways to rewrite at a node, best first; or raises `Mismatch`. Each way is a
-            list of matches that stand or fall together.
-    """
-
-    name: str
-    anchors: Container[str]
-    propose: Callable[[Node, Search], Iterator[list[Match]]]

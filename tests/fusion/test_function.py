@@ -43,7 +43,7 @@ def test_pytrees_keywords_and_static_arguments():
     assert type(result["layers"]) is int
     assert_close(layer({"w": [2 * W]}, x=X, name="out")["out"], np.tanh(2 * X @ W))
     assert traces == [1]
-    for gain in (1.0, True, 0.0, -0.0, 0.0):  # Equal to one before, but not the same.
+    for gain in (1.0, True, 0.0, -0.0, 0.0):  # 1 == 1.0 == True, yet each is traced.
         jax.eval_shape(lambda x: layer({"w": [W]}, x=x, name="out", gain=gain)["out"], X)  # noqa: B023
     assert list(map(repr, traces)) == ["1", "1.0", "True", "0.0", "-0.0"]
 
@@ -64,7 +64,7 @@ def test_a_checkpoint_policy_still_sees_its_matmuls(policy, products):
     )
 
 
-def test_the_signature_includes_the_implementation():
+def test_use_implementation_applies_to_a_function_that_is_already_traced():
     fused = fuse(lambda x: jnp.tanh(x @ W))
     assert "no kernel" in jaxops.explain(fused, X).groups[0].reason
     with jaxops.use_implementation("xla"):
@@ -156,7 +156,7 @@ def test_a_fused_nnx_module_sees_its_new_weights():
 
 
 def built(make):
-    """An NNX module with noise in it, without compiling its initialisers."""
+    """An NNX module with random weights, built without compiling its initialisers."""
     graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
     return nnx.merge(graph, jax.device_put(models.noise(state)))
 
@@ -251,7 +251,7 @@ class Options:
         (lambda: fuse(X), r"`fn` is of type ndarray.*not fuse\(f\(x\)\)"),
         (lambda: fuse(FusionConfig()), r"@fuse\(config=...\)"),
         (lambda: fuse(small, {"attention": False}), "must be a jaxops.FusionConfig"),
-        (lambda: fuse(small)(W, x=[Options(1)]), r"kwargs\['x'\]\[0\] is a Options.*hashable"),
+        (lambda: fuse(small)(W, x=[Options(1)]), r"`kwargs\['x'\]\[0\]` is a Options.*hashable"),
     ],
 )
 def test_bad_arguments(call, message):
@@ -280,10 +280,12 @@ def test_setting_an_attribute_of_a_static_argument_traces_again():
     assert traces == [2, 3, 3]
 
 
-def test_a_result_that_would_hold_dead_tracers_is_refused():
+def test_a_result_that_would_leak_tracers_is_refused():
     class Output:
         def __init__(self, y):
             self.y = y
 
-    with pytest.raises(TypeError, match=r"result\[1\] is a Output that holds arrays, but is not a"):
+    with pytest.raises(
+        TypeError, match=r"`result\[1\]` is a Output that holds arrays.* be a pytree"
+    ):
         fuse(lambda x: (x, Output(2 * x)))(X)

@@ -1,4 +1,4 @@
-"""What `explain` says of a fused function."""
+"""What `explain` reports about a fused function."""
 
 import re
 
@@ -72,8 +72,8 @@ def test_the_drawing(language, frame, box, edge):
     assert text.count("near miss: softmax") == 1
 
 
-def test_what_cannot_be_drawn():
+def test_draw_refuses_an_unfused_function_and_an_unknown_language():
     with pytest.raises(ValueError, match="only a fused function"):
         jaxops.explain(jaxops.softmax, X).draw()
-    with pytest.raises(ValueError, match=r"'svg', but must be one of \('graphviz', 'mermaid'\)"):
+    with pytest.raises(ValueError, match=r"'svg', but must be one of 'graphviz', 'mermaid'"):
         jaxops.explain(model, X, W).draw("svg")

@@ -1,4 +1,4 @@
-"""Values that are one number throughout, such as `jnp.sqrt(64)` or `jnp.zeros_like(x)`."""
+"""Constant folding, for values such as `jnp.sqrt(64)` or `jnp.zeros_like(x)`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxops.fusion.graph.dataflow import Value
 
-FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
+FLOAT_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 
-_UNCHANGED = (
+_IDENTITIES = (
     *("broadcast_in_dim", "convert_element_type", "copy", "pvary"),
     *("reshape", "squeeze", "stop_gradient", "transpose"),
 )
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_UNCHANGED, lambda x: x),
+# What each primitive does to a scalar, before the result is rounded to the output's dtype.
+_FOLDING_RULES: dict[str, Callable[..., np.generic]] = {
+    **dict.fromkeys(_IDENTITIES, lambda x: x),
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -27,56 +29,59 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "gt": np.greater,
 }
-_DEEPEST = 16  # A scale or a fill takes a few steps. The bound keeps Python's stack shallow.
+_MAX_DEPTH = 16  # A scale or a fill value takes only a few steps. This bounds the recursion.
 
 
-def concrete(value: Value) -> np.ndarray | None:
-    """The contents of a literal, or of an array that the function closes over."""
-    known = value.known
-    if known is None or isinstance(known, jax.core.Tracer | jax.Ref) or not _is_real(value):
+def constant_array(value: Value) -> np.ndarray | None:
+    """The contents of a literal or of a closed-over array, or None if they cannot be read."""
+    constant = value.constant
+    if constant is None or isinstance(constant, jax.core.Tracer | jax.Ref) or not _is_real(value):
         return None
-    if isinstance(known, jax.Array) and not known.is_fully_addressable:
+    if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
         return None
-    return np.asarray(known, value.dtype)
+    return np.asarray(constant, value.dtype)
 
 
-def uniform(value: Value, depth: int = 0) -> Any:
-    """The NumPy scalar that fills `value`, or None if there may be no such thing."""
-    if value.folded is ...:
-        value.folded = _fold(value, depth) if depth < _DEEPEST and _is_real(value) else None
-    return value.folded
+def constant_scalar(value: Value, depth: int = 0) -> np.generic | None:
+    """The NumPy scalar that every element of `value` is known to equal, or None."""
+    if value.cached_scalar is ...:
+        can_fold = depth < _MAX_DEPTH and _is_real(value)
+        value.cached_scalar = _fold(value, depth) if can_fold else None
+    return value.cached_scalar
 
 
-def number(value: Value) -> float | None:
-    return None if (scalar := uniform(value)) is None else float(scalar)
+def constant_float(value: Value) -> float | None:
+    """`constant_scalar`, as a Python float."""
+    return None if (scalar := constant_scalar(value)) is None else float(scalar.item())
 
 
-def rounded(x: Any, dtype: Any) -> Any:
-    """`x` as a scalar of `dtype`, in which it may overflow."""
+def round_to(x: float | np.generic, dtype: DTypeLike) -> Any:
+    """`x` as a NumPy scalar of `dtype`, with no warning if it overflows."""
     with np.errstate(all="ignore"):
         return np.asarray(x).astype(dtype)[()]
 
 
-def _fold(value: Value, depth: int) -> Any:
+def _fold(value: Value, depth: int) -> np.generic | None:
     node = value.producer
     if node is None:
-        known = concrete(value) if all(size == 1 for size in value.shape) else None
-        return None if known is None else known.ravel()[0]
-    if node.name not in _FOLDS:
+        array = constant_array(value) if all(size == 1 for size in value.shape) else None
+        return None if array is None else array.ravel()[0]
+    if node.name not in _FOLDING_RULES:
         return None
     operands = []
     for each in node.inputs:
-        if (scalar := uniform(each, depth + 1)) is None:
+        if (scalar := constant_scalar(each, depth + 1)) is None:
             return None
         operands.append(scalar)
-    # NumPy and XLA differ on what integers make of a division, or of a float that is too large.
+    # NumPy and XLA disagree on integer division, and on casting a large float to an integer.
     is_integer = value.dtype.kind in "iu"
-    if is_integer and (node.name in ("div", "pow") or node.inputs[0].dtype in FLOATS):
+    if is_integer and (node.name in ("div", "pow") or node.inputs[0].dtype in FLOAT_DTYPES):
         return None
     with np.errstate(all="ignore"):
-        return rounded(_FOLDS[node.name](*operands), value.dtype)
+        return round_to(_FOLDING_RULES[node.name](*operands), value.dtype)
 
 
 def _is_real(value: Value) -> bool:
+    """Whether it holds floats, integers or booleans, rather than PRNG keys or complex numbers."""
     dtype = getattr(value.aval, "dtype", None)
-    return isinstance(dtype, np.dtype) and (dtype in FLOATS or dtype.kind in "biu")
+    return isinstance(dtype, np.dtype) and (dtype in FLOAT_DTYPES or dtype.kind in "biu")

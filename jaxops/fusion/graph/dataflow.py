@@ -1,42 +1,57 @@
-"""A jaxpr as a dataflow graph: each value knows what makes it and what uses it.
+"""A jaxpr as a dataflow graph: each value knows its producer and its users.
 
-Plain `jit` calls are dissolved, because patterns cross them all the time: `jnp.where` is one.
+Plain `jit` calls are inlined, because patterns cross them all the time: `jnp.where` is one.
 """
 
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxops import _jax_compat
 from jaxops.fusion.notes import notes_on
 
-# A jitted function of more equations than this that is called repeatedly is taken for a layer. It
-# is rewritten once, not once a call, at the price that no pattern crosses its edge.
-_LARGEST_HELPER = 64
+# JAX has no public types for these.
+Aval: TypeAlias = Any  # The type of an array, a `jax.Ref` or a token.
+Size: TypeAlias = Any  # An integer, or a symbolic dimension under `jax.export`.
+Traceback: TypeAlias = Any
+NameStack: TypeAlias = Any
+
+# A jitted function that has more equations than this and is called several times is probably a
+# layer, and is not inlined. It is then rewritten only once, but no pattern crosses its boundary.
+_MAX_INLINED_EQUATIONS = 64
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """An array. `known` is its value if that is a literal or a constant of the jaxpr."""
+    """An array in the graph.
 
-    aval: Any
+    Attributes:
+        producer: None for an input or a constant.
+        constant: the contents of a literal or of a constant of the jaxpr, and otherwise None.
+        is_result: whether the graph returns it.
+        cached_scalar: the result of `constants.constant_scalar`, or `...` until that is called.
+    """
+
+    aval: Aval
     producer: "Node | None" = None
-    known: Any = None
+    constant: Any = None
     users: list["Node"] = field(default_factory=list)
     is_result: bool = False
-    folded: Any = ...  # What `constants.uniform` found, once it has looked.
+    cached_scalar: np.generic | EllipsisType | None = ...
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Size, ...]:
         return self.aval.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.aval.dtype
 
 
@@ -45,24 +60,25 @@ class Node:
     """One equation.
 
     Attributes:
-        name: of its primitive; or, for one of JAX's own custom derivatives, of that function.
-        traceback: where the user's code asked for it.
-        scope: its name stack, with those of the dissolved calls around it.
-        within: the function of `jax.nn` that it is part of, if that was a dissolved call.
-        index: its place in program order.
-        body: for one of JAX's own custom derivatives, its result as computed from `inputs` by nodes
-            that are not part of the graph.
+        name: the name of its primitive. A `custom_jvp` function that JAX itself defines is named
+            after the function instead, as in "jax.relu".
+        traceback: where the user's code called it.
+        scope: its name stack, including those of the inlined calls around it.
+        nn_function: the name of the inlined `jax.nn` function that it came from, if any.
+        index: its position in program order.
+        inner_result: for one of JAX's `custom_jvp` functions, the result of the function's body.
+            Patterns can walk back from it to `inputs`, through nodes that are not in the graph.
     """
 
     name: str
-    equation: Any
+    equation: JaxprEqn
     inputs: list[Value]
-    traceback: Any
-    scope: Any
-    within: str | None = None
+    traceback: Traceback
+    scope: NameStack
+    nn_function: str | None = None
     outputs: list[Value] = field(default_factory=list)
     index: int = -1
-    body: Value | None = None
+    inner_result: Value | None = None
 
     @property
     def params(self) -> dict[str, Any]:
@@ -75,17 +91,17 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """The nodes that a result or an effect needs, in program order."""
+    """The nodes of a jaxpr in program order, without dead code."""
 
     inputs: list[Value]
     nodes: list[Node]
     results: list[Value]
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "Graph":
-        inputs = [Value(variable.aval) for variable in opened(jaxpr).invars]
+    def of(cls, jaxpr: Jaxpr | ClosedJaxpr) -> "Graph":
+        inputs = [Value(variable.aval) for variable in open_jaxpr(jaxpr).invars]
         nodes: list[Node] = []
-        results = _expand(jaxpr, inputs, nodes, None)
+        results = _inline(jaxpr, inputs, nodes, None)
 
         for result in results:
             result.is_result = True
@@ -101,87 +117,92 @@ class Graph:
         return cls(inputs, live, results)
 
 
-def opened(jaxpr: Any) -> Any:
-    """The jaxpr inside a closed one. Later versions of JAX have only one kind."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    """The `Jaxpr` inside a `ClosedJaxpr`. In later versions of JAX the two are one class."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
-def equations_in(jaxpr: Any) -> Iterator[Any]:
-    """Its own, and those of every jaxpr within it."""
-    for equation in opened(jaxpr).eqns:
+def all_equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr` and of every jaxpr nested in it."""
+    for equation in open_jaxpr(jaxpr).eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from equations_in(inner)
+            yield from all_equations(inner)
 
 
-def is_rewritten(jaxpr: Any) -> bool:
-    """Whether this is the body of a function that is fused already."""
-    return any(notes_on(equation) for equation in opened(jaxpr).eqns[:1])
+def is_already_fused(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+    return any(notes_on(equation) for equation in open_jaxpr(jaxpr).eqns[:1])
 
 
-def _expand(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], call: Node | None) -> Any:
-    """Append the nodes of `jaxpr` applied to `inputs`, and return its results."""
-    inner = opened(jaxpr)
-    values = dict(zip(inner.invars, inputs, strict=True))
-    for variable, constant in zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True):
-        values[variable] = Value(variable.aval, known=constant)
+def _inline(
+    jaxpr: Jaxpr | ClosedJaxpr, inputs: Sequence[Value], nodes: list[Node], call: Node | None
+) -> list[Value]:
+    """Append the nodes of `jaxpr` applied to `inputs`, and return its results.
 
-    def read(atom: Any) -> Value:
-        return Value(atom.aval, known=atom.val) if isinstance(atom, Literal) else values[atom]
+    `call` is the node whose body `jaxpr` is, or None for the whole function.
+    """
+    body = open_jaxpr(jaxpr)
+    values = dict(zip(body.invars, inputs, strict=True))
+    for variable, constant in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        values[variable] = Value(variable.aval, constant=constant)
 
-    # JAX traces its own functions once, so their equations point at whoever called them first.
-    borrowed = call.traceback if call is not None and _jax_compat.is_defined_by_jax(inner) else None
-    within = None if call is None else call.within
-    if call is not None and within is None and _jax_compat.is_defined_by_jax_nn(inner):
-        within = _jax_compat.function_name(inner)
-    calls = collections.Counter(id(equation.params.get("jaxpr")) for equation in inner.eqns)
-    for equation in inner.eqns:
+    def read(atom: Var | Literal) -> Value:
+        return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
+
+    call_site = nn_function = None
+    if call is not None:
+        # JAX caches the traces of its own functions, so their equations point at the first caller.
+        call_site = call.traceback if _jax_compat.is_defined_by_jax(body) else None
+        nn_function = call.nn_function
+        if nn_function is None and _jax_compat.is_defined_by_jax_nn(body):
+            nn_function = _jax_compat.function_name(body)
+    call_counts = collections.Counter(id(equation.params.get("jaxpr")) for equation in body.eqns)
+    for equation in body.eqns:
         scope = _jax_compat.name_stack(equation)
         node = Node(
             equation.primitive.name,
             equation,
             [read(atom) for atom in equation.invars],
-            borrowed or _jax_compat.traceback_of(equation),
+            call_site or _jax_compat.traceback_of(equation),
             scope if call is None else call.scope + scope,
-            within,
+            nn_function,
         )
-        if node.name == "jit" and _dissolves(equation, calls[id(equation.params["jaxpr"])]):
-            outputs = _expand(equation.params["jaxpr"], node.inputs, nodes, node)
+        if node.name == "jit" and _should_inline(equation, call_counts[id(node.params["jaxpr"])]):
+            outputs = _inline(node.params["jaxpr"], node.inputs, nodes, node)
         else:
             outputs = node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
             nodes.append(node)
             if node.name == "custom_jvp_call":
-                _look_inside(node)
+                _identify_custom_jvp(node)
         values.update(zip(equation.outvars, outputs, strict=True))
-    return [read(atom) for atom in inner.outvars]
+    return [read(atom) for atom in body.outvars]
 
 
-def _dissolves(equation: Any, calls: int) -> bool:
-    """Whether a `jit` says nothing that its equations do not."""
-    params, body = equation.params, opened(equation.params["jaxpr"])
+def _should_inline(jit: JaxprEqn, call_count: int) -> bool:
+    """False for a `jit` with settings that inlining would lose, and for a repeated layer."""
+    params, body = jit.params, open_jaxpr(jit.params["jaxpr"])
     shardings = (*params["in_shardings"], *params["out_shardings"])
     return not (
         any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
         or any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
-        or any(inner.ctx != equation.ctx for inner in body.eqns[:1])
-        or is_rewritten(body)
-        or (calls > 1 and _is_large(body))
+        or any(first.ctx != jit.ctx for first in body.eqns[:1])
+        or is_already_fused(body)
+        or (call_count > 1 and _is_large(body))
     )
 
 
-def _is_large(jaxpr: Any) -> bool:
-    return any(itertools.islice(equations_in(jaxpr), _LARGEST_HELPER, None))
+def _is_large(jaxpr: Jaxpr) -> bool:
+    return any(itertools.islice(all_equations(jaxpr), _MAX_INLINED_EQUATIONS, None))
 
 
-def _look_inside(node: Node) -> None:
-    """Name a custom derivative that JAX itself defines. One that a user defined stays opaque."""
-    function = node.params["call_jaxpr"]
-    if len(node.outputs) != 1 or not all(
-        map(_jax_compat.is_defined_by_jax, (opened(function), node.params["jvp_jaxpr_fun"]))
-    ):
+def _identify_custom_jvp(node: Node) -> None:
+    """Set `name` and `inner_result` if JAX defines this `custom_jvp`. A user's stays opaque."""
+    jaxpr, rule = node.params["call_jaxpr"], node.params["jvp_jaxpr_fun"]
+    function = open_jaxpr(jaxpr)
+    if len(node.outputs) != 1 or not all(map(_jax_compat.is_defined_by_jax, (function, rule))):
         return
-    inside: list[Node] = []
-    (body,) = _expand(function, node.inputs, inside, node)
-    # A user's rule around one of JAX's functions takes that function's name and address.
-    if all(each.equation.primitive is not node.equation.primitive for each in inside):
-        node.name, node.body = f"jax.{_jax_compat.function_name(opened(function))}", body
+    inner_nodes: list[Node] = []
+    (result,) = _inline(jaxpr, node.inputs, inner_nodes, node)
+    # A user's `custom_jvp(jax.nn.relu)` inherits relu's name and file, but has relu's own inside.
+    if all(inner.equation.primitive is not node.equation.primitive for inner in inner_nodes):
+        node.name, node.inner_result = f"jax.{_jax_compat.function_name(function)}", result

@@ -1,43 +1,48 @@
-"""A chain of elementwise ops with no matmul to join. It is reported, and left to XLA."""
+"""Chains of elementwise ops, which may fork and rejoin as GELU does.
+
+`linear` takes a chain that follows a matmul as its epilogue. The pattern here reports any other
+chain and leaves it to XLA, which already fuses it.
+"""
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxops import _jax_compat
-from jaxops.fusion.graph.constants import FLOATS, uniform
-from jaxops.fusion.graph.dataflow import Node, Value, equations_in
-from jaxops.fusion.graph.views import CAST, MOVES, Mismatch, View, moved, source
+from jaxops.fusion.graph.constants import FLOAT_DTYPES, constant_scalar
+from jaxops.fusion.graph.dataflow import Node, Value, all_equations
+from jaxops.fusion.graph.views import CAST, SHAPE_OPS, Mismatch, View, after_shape_op, source
 from jaxops.fusion.search import Match, Pattern, Search
 
-# JAX's own custom derivatives are bound to a shape, so they are called again by name.
-WITH_OWN_DERIVATIVE: dict[str, Callable[..., jax.Array]] = {
+# The equation of a `custom_jvp` is specific to one shape, so an epilogue calls the function again.
+CUSTOM_JVP_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "jax.relu": jax.nn.relu,
     "jax.relu6": jax.nn.relu6,
     "jax.logaddexp": jnp.logaddexp,
 }
-ELEMENTWISE = frozenset(
+ELEMENTWISE_OPS = frozenset(
     {
         *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
         *("square", "integer_pow", "pow", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p"),
         *("logistic", "tanh", "erf", "erfc", "sin", "cos"),
         *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
-        *(CAST, *WITH_OWN_DERIVATIVE),
+        *(CAST, *CUSTOM_JVP_FUNCTIONS),
     }
 )
-_MOST_NODES = 256  # Bounds the work for one chain, whatever the configuration allows.
+_MAX_CHAIN_NODES = 256  # Bounds the search for one chain, however large `max_ops` is.
 
 
 class Chain(NamedTuple):
-    """What follows `start`. Nothing outside needs any of its values but `result`.
+    """Elementwise and shape ops that follow `start`. Only `result` is used outside the chain.
 
     Attributes:
-        views: of the result of each node, in program order.
+        views: the result of each node, in program order.
     """
 
     start: View
@@ -51,108 +56,134 @@ class Chain(NamedTuple):
     def result(self) -> View:
         return self.views[-1] if self.views else self.start
 
-    def extras(self, view: View) -> list[View]:
-        """The arrays that one of its nodes reads from outside."""
-        own = {self.start.value, *(each.value for each in self.views)}
-        outside = [each for each in view.node.inputs if each not in own and uniform(each) is None]
-        return [source(view.operand(each)) for each in outside]
+    @property
+    def elementwise_views(self) -> list[View]:
+        return [view for view in self.views if view.node.name not in SHAPE_OPS]
+
+    def outside_operands(self, view: View) -> list[View]:
+        """The arrays from outside the chain that the node of `view` reads, other than constants."""
+        inside = {self.start.value, *(each.value for each in self.views)}
+        return [
+            source(view.operand(each))
+            for each in view.node.inputs
+            if each not in inside and constant_scalar(each) is None
+        ]
 
     def parts(self) -> list[str]:
-        """Its ops by name, with those of one function of `jax.nn` as that function."""
-        computing = (node for node in self.nodes if node.name not in MOVES and node.name != CAST)
+        """The names of its ops. The ops of one `jax.nn` function are listed as that function."""
+        arithmetic = (view.node for view in self.elementwise_views if view.node.name != CAST)
         parts: list[str] = []
-        for function, nodes in itertools.groupby(computing, _function_of):
+        for function, nodes in itertools.groupby(arithmetic, _nn_function_of):
             parts += [function] if function else (node.name.removeprefix("jax.") for node in nodes)
         return ["sigmoid" if part == "logistic" else part for part in parts]
 
 
-def _function_of(node: Node) -> str | None:
-    return _jax_compat.jax_nn_function_in(node.traceback) or node.within
+def _nn_function_of(node: Node) -> str | None:
+    return _jax_compat.jax_nn_function_in(node.traceback) or node.nn_function
 
 
 def chains_after(
-    start: View, is_free: Callable[[Node], bool], pinned: set[Value], widest: Any = np.float64
+    start: View,
+    is_free: Callable[[Node], bool],
+    must_keep: Container[Value],
+    widest_dtype: DTypeLike = np.float64,
 ) -> list[Chain]:
-    """Each chain of nodes that are free and compute in at most `widest`, longest first."""
+    """Every chain that follows `start`, from the longest to the empty one.
+
+    Args:
+        is_free: whether a node may be part of a chain.
+        must_keep: values that a chain may end at, but not pass through.
+        widest_dtype: the widest float that a chain may compute in.
+    """
     chains, views = [Chain(start)], []
-    for view, is_the_only_one in _grow(start, is_free, pinned, np.dtype(widest).itemsize):
+    for view, can_end_here in _grow(start, is_free, must_keep, np.dtype(widest_dtype).itemsize):
         views.append(view)
-        if is_the_only_one and view.dtype in FLOATS and view.node.name not in MOVES:
+        if can_end_here and view.dtype in FLOAT_DTYPES and view.node.name not in SHAPE_OPS:
             chains.append(Chain(start, tuple(views)))
     return chains[::-1]
 
 
 def _grow(
-    start: View, is_free: Callable[[Node], bool], pinned: set[Value], itemsize: int
+    start: View, is_free: Callable[[Node], bool], must_keep: Container[Value], max_itemsize: int
 ) -> Iterator[tuple[View, bool]]:
-    """Take users in program order. Once one cannot be taken, its input is needed for good."""
+    """Add the users of the chain's values in program order, until one cannot be added.
+
+    Yields each new result, and whether all the users of the earlier values are now in the chain.
+    """
     views: dict[Value, View] = {}
-    waiting: list[tuple[int, Node]] = []
+    users: list[tuple[int, Node]] = []
     uses_left, view = 0, start
-    for _ in range(_MOST_NODES):
-        if view.value.is_result or view.value in pinned or not view.value.users:
+    for _ in range(_MAX_CHAIN_NODES):
+        if view.value.is_result or view.value in must_keep or not view.value.users:
             return
         views[view.value] = view
         uses_left += len(view.value.users)
         for user in view.value.users:
-            if (user.index, user) not in waiting:
-                heapq.heappush(waiting, (user.index, user))
-        _, node = heapq.heappop(waiting)
+            if (user.index, user) not in users:
+                heapq.heappush(users, (user.index, user))
+        _, node = heapq.heappop(users)
         inputs = [views[value] for value in dict.fromkeys(node.inputs) if value in views]
-        following = _following(node, inputs, itemsize) if is_free(node) else None
-        if following is None:
+        output = _output_view(node, inputs, max_itemsize) if is_free(node) else None
+        if output is None:
             return
-        view, uses_left = following, uses_left - len(inputs)
+        view, uses_left = output, uses_left - len(inputs)
         yield view, uses_left == 0
 
 
-def _following(node: Node, inputs: list[View], itemsize: int) -> View | None:
-    if node.name in MOVES:
+def _output_view(node: Node, inputs: list[View], max_itemsize: int) -> View | None:
+    """The result of `node`, given its inputs from the chain, or None if it cannot join."""
+    if node.name in SHAPE_OPS:
         try:
-            return moved(inputs[0], node)
+            return after_shape_op(inputs[0], node)
         except Mismatch:
             return None
-    if node.name not in ELEMENTWISE or not all(
-        _fits(x, itemsize) for x in (*node.inputs, node.output)
-    ):
+    if node.name not in ELEMENTWISE_OPS:
         return None
-    if node.body is not None and not _takes_operands_as_they_lie(node):
+    if not all(_has_supported_dtype(x, max_itemsize) for x in (*node.inputs, node.output)):
         return None
-    lined_up = all(
+    if node.inner_result is not None and _rearranges_its_operands(node):
+        return None
+    line_up = all(
         each.value.shape == node.output.shape and each.factors == inputs[0].factors
         for each in inputs
     )
-    return View(node.output, inputs[0].layout) if lined_up else None
+    return View(node.output, inputs[0].layout) if line_up else None
 
 
-def _takes_operands_as_they_lie(node: Node) -> bool:
-    """Under `vmap`, a custom derivative lines up its operands' axes only within its body."""
-    if any(len(each.shape) not in (0, len(node.output.shape)) for each in node.inputs):
-        return False
-    inside = equations_in(node.params["call_jaxpr"])
-    return all(equation.primitive.name != "transpose" for equation in inside)
+def _rearranges_its_operands(custom_jvp: Node) -> bool:
+    """Under `vmap`, the body of a `custom_jvp` may transpose or broadcast its operands."""
+    if any(len(x.shape) not in (0, len(custom_jvp.output.shape)) for x in custom_jvp.inputs):
+        return True
+    body = all_equations(custom_jvp.params["call_jaxpr"])
+    return any(equation.primitive.name == "transpose" for equation in body)
 
 
-def _fits(value: Value, itemsize: int) -> bool:
-    if value.dtype in FLOATS:
-        return value.dtype.itemsize <= itemsize
+def _has_supported_dtype(value: Value, max_itemsize: int) -> bool:
+    if value.dtype in FLOAT_DTYPES:
+        return value.dtype.itemsize <= max_itemsize
     return value.dtype in (jnp.bool_, jnp.int32)
 
 
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
     start = View.of(node.output)
-    if not start.factors or 0 in node.output.shape or uniform(node.output) is not None:
+    if not start.factors or 0 in node.output.shape or constant_scalar(node.output) is not None:
         return
-    if not any(value.dtype in FLOATS and uniform(value) is None for value in node.inputs):
+    if not any(x.dtype in FLOAT_DTYPES and constant_scalar(x) is None for x in node.inputs):
         return
-    for rest in chains_after(start, search.is_free, search.pinned):
+    for rest in chains_after(start, search.is_free, search.operands):
         chain = Chain(start, (start, *rest.views))
-        computing = [view for view in chain.views if view.node.name not in MOVES]
-        extras = dict.fromkeys(each.value for view in computing for each in chain.extras(view))
-        operands = {f"operand{index}" if index else "x": x for index, x in enumerate(extras)}
+        inputs = dict.fromkeys(
+            each.value for view in chain.elementwise_views for each in chain.outside_operands(view)
+        )
+        operands = {f"operand{index}" if index else "x": x for index, x in enumerate(inputs)}
         match = Match("elementwise", tuple(chain.parts()), node, chain.nodes, operands)
-        if chain.result.dtype in FLOATS and not search.why_beyond_limits(match):
+        if chain.result.dtype in FLOAT_DTYPES and not search.why_outside_limits(PATTERN, match):
             yield [match]
 
 
-PATTERN = Pattern("elementwise", ELEMENTWISE - {CAST}, _propose)
+PATTERN = Pattern(
+    name="elementwise",
+    anchors=ELEMENTWISE_OPS - {CAST},
+    propose=_propose,
+    is_enabled=lambda config: config.elementwise,
+)

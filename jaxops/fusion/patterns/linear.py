@@ -1,99 +1,114 @@
-"""Matmul, bias, an elementwise chain and a residual, as `linear`."""
+"""A matmul and its epilogue (bias, elementwise chain, residual), rewritten as the `linear` op.
 
-from collections.abc import Container, Iterator, Sequence
+`norm_linear` builds its matches here too, since its ops are `linear` with a norm in front.
+"""
+
+import functools
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 
 from jaxops import dispatch
-from jaxops.dispatch import vary_over
-from jaxops.fusion.graph.constants import uniform
+from jaxops.fusion.graph.constants import constant_scalar
 from jaxops.fusion.graph.dataflow import Node, Value
 from jaxops.fusion.graph.views import (
     CAST,
-    MOVES,
     Axis,
     Mismatch,
     View,
-    among,
-    flat,
-    moved,
+    after_shape_op,
+    all_factors,
+    common,
     source,
     without,
 )
-from jaxops.fusion.patterns.elementwise import ELEMENTWISE, WITH_OWN_DERIVATIVE, Chain, chains_after
-from jaxops.fusion.patterns.logits import numbered, total_scale
-from jaxops.fusion.patterns.matmul import DOT, Product
-from jaxops.fusion.search import Match, Operand, Pattern, Search, needed_elsewhere
+from jaxops.fusion.patterns import attention
+from jaxops.fusion.patterns.elementwise import (
+    CUSTOM_JVP_FUNCTIONS,
+    ELEMENTWISE_OPS,
+    Chain,
+    chains_after,
+)
+from jaxops.fusion.patterns.matmul import DOT, Matmul, has_batch_axes
+from jaxops.fusion.search import Match, Operand, Pattern, Search, numbered, why_needed_outside
 from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.linear import activation
-from jaxops.ops.linear import op as forward
+from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR, LinearOptions
 from jaxops.ops.norm.xla import Norm
+
+# The epilogue
 
 
 class _Constant(NamedTuple):
-    """Compared by its bytes, so that NaN equals itself and -0.0 is not 0.0."""
+    """A scalar that is compared by its bytes, so that NaN equals itself and -0.0 is not 0.0."""
 
     dtype: np.dtype
     data: bytes
 
 
-class _Step(NamedTuple):
-    """An integer input counts from `y` through the steps' results. A name is a captured array."""
+# An integer is an earlier result: 0 for `y`, 1 for the first instruction's, and so on. A string is
+# the name of a captured array.
+_Input = int | str | _Constant
 
+
+class _Instruction(NamedTuple):
     name: str
-    primitive: Any
+    primitive: Primitive
     params: tuple[tuple[str, Any], ...]
-    inputs: tuple[int | str | _Constant, ...]
+    inputs: tuple[_Input, ...]
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The chain's own ops in their own dtypes, on `y` of any shape."""
+class _ChainFunction:
+    """A chain as a hashable function of `y`, of any shape. Each op keeps its original dtype."""
 
-    dtype: np.dtype
-    steps: tuple[_Step, ...]
+    input_dtype: np.dtype
+    instructions: tuple[_Instruction, ...]
 
-    def __call__(self, y: jax.Array, captured: dict[str, jax.Array]) -> jax.Array:
-        values = [y.astype(self.dtype)]
+    def __call__(self, y: jax.Array, captured: Mapping[str, jax.Array]) -> jax.Array:
+        results = [y.astype(self.input_dtype)]
         varying = jax.typeof(y).manual_axis_type.varying
 
-        def read(name: int | str | _Constant) -> jax.Array:
-            if isinstance(name, int):
-                return values[name]
-            if isinstance(name, str):
-                return vary_over(jnp.broadcast_arrays(y, captured[name])[1], varying)
-            return jax.lax.full_like(y, np.frombuffer(name.data, name.dtype)[0], name.dtype)
+        def read(operand: _Input) -> jax.Array:
+            if isinstance(operand, int):
+                return results[operand]
+            if isinstance(operand, str):
+                return dispatch.vary_over(jnp.broadcast_arrays(y, captured[operand])[1], varying)
+            scalar = np.frombuffer(operand.data, operand.dtype)[0]
+            return jax.lax.full_like(y, scalar, operand.dtype)
 
-        for step in self.steps:
-            inputs, params = list(map(read, step.inputs)), dict(step.params)
-            if step.name == CAST:
-                values.append(inputs[0].astype(params["new_dtype"]))
-            elif step.name in WITH_OWN_DERIVATIVE:
-                values.append(WITH_OWN_DERIVATIVE[step.name](*inputs))
+        for instruction in self.instructions:
+            inputs, params = list(map(read, instruction.inputs)), dict(instruction.params)
+            if instruction.name == CAST:
+                results.append(inputs[0].astype(params["new_dtype"]))
+            elif instruction.name in CUSTOM_JVP_FUNCTIONS:
+                results.append(CUSTOM_JVP_FUNCTIONS[instruction.name](*inputs))
             else:
-                values.append(step.primitive.bind(*inputs, **params))
-        return values[-1]
+                results.append(instruction.primitive.bind(*inputs, **params))
+        return results[-1]
 
 
-class Epilogue(NamedTuple):
-    """`steps(y + bias, captured) + residual`."""
+class _Epilogue(NamedTuple):
+    """A chain after a matmul `y`, as `function(y + bias, captured) + residual`."""
 
     bias: View | None
-    steps: Steps | None
+    function: _ChainFunction | None
     captured: dict[str, View]
     residual: View | None
     parts: list[str]
 
     @classmethod
-    def of(cls, chain: Chain, columns: Axis) -> "Epilogue":
-        views = [view for view in chain.views if view.node.name not in MOVES]
+    def of(cls, chain: Chain, columns: Axis) -> "_Epilogue":
+        views = chain.elementwise_views
         bias = residual = None
         if views and (added := _addend(chain, views[0])) and not without(added.factors, columns):
-            # The sum may stand in for the product only if nothing else reads that.
+            # `function` sees only `y + bias`, so nothing else in the chain may read `y` itself.
             before = [chain.start, *chain.views[: chain.views.index(views[0])]]
             if all(len(view.value.users) == 1 for view in before):
                 bias, views = added, views[1:]
@@ -102,26 +117,27 @@ class Epilogue(NamedTuple):
 
         middle = Chain(chain.start, tuple(views)).parts()
         parts = ["bias"] * bool(bias) + middle + ["residual"] * bool(residual)
-        captured: dict[str, View] = {}
-        steps = _steps(chain, views, captured) if views else None
-        return cls(bias, steps, captured, residual, parts)
+        function, captured = _chain_function(chain, views) if views else (None, {})
+        return cls(bias, function, captured, residual, parts)
 
 
 def _addend(chain: Chain, view: View) -> View | None:
-    extras = chain.extras(view) if view.made_by == "add" else []
-    return extras[0] if extras else None
+    """The array from outside the chain that the node of `view` adds, if it adds one."""
+    operands = chain.outside_operands(view) if view.made_by == "add" else []
+    return operands[0] if operands else None
 
 
-def _steps(chain: Chain, views: Sequence[View], captured: dict[str, View]) -> Steps:
-    """Translate the nodes of `views`, adding what they read from outside to `captured`."""
-    places: dict[Value, int] = {chain.start.value: 0}
-    wanted = {view.value for view in views}
-    steps: list[_Step] = []
+def _chain_function(chain: Chain, views: Sequence[View]) -> tuple[_ChainFunction, dict[str, View]]:
+    """The nodes of `views` as a function, and the arrays that it captures from outside."""
+    result_index: dict[Value, int] = {chain.start.value: 0}
+    included = {view.value for view in views}
+    instructions: list[_Instruction] = []
+    captured: dict[str, View] = {}
 
-    def name_of(operand: View) -> int | str | _Constant:
-        if operand.value in places:
-            return places[operand.value]
-        if (constant := uniform(operand.value)) is not None:
+    def as_input(operand: View) -> _Input:
+        if operand.value in result_index:
+            return result_index[operand.value]
+        if (constant := constant_scalar(operand.value)) is not None:
             return _Constant(operand.dtype, constant.tobytes())
         operand = source(operand)
         names = (name for name, other in captured.items() if other.is_same(operand))
@@ -130,23 +146,30 @@ def _steps(chain: Chain, views: Sequence[View], captured: dict[str, View]) -> St
 
     for view in chain.views:
         node = view.node
-        if view.value not in wanted:  # A move, the bias or the residual.
-            places[view.value] = next(places[each] for each in node.inputs if each in places)
+        if view.value not in included:  # A shape op, the bias or the residual: pass its input on.
+            indices = (result_index[each] for each in node.inputs if each in result_index)
+            result_index[view.value] = next(indices)
             continue
-        params = () if node.name in WITH_OWN_DERIVATIVE else tuple(node.params.items())
-        inputs = tuple(map(name_of, view.operands()))
-        steps.append(_Step(node.name, node.equation.primitive, params, inputs))
-        places[view.value] = len(steps)
-    return Steps(chain.start.dtype, tuple(steps))
+        params = () if node.name in CUSTOM_JVP_FUNCTIONS else tuple(node.params.items())
+        inputs = tuple(map(as_input, view.operands()))
+        instructions.append(_Instruction(node.name, node.equation.primitive, params, inputs))
+        result_index[view.value] = len(instructions)
+    return _ChainFunction(chain.start.dtype, tuple(instructions)), captured
+
+
+# The replacement
 
 
 @dataclass(frozen=True)
-class _Linear:
-    """Binds the op itself: the public functions round a float32 scale or bias to half precision."""
+class _ComputeLinear:
+    """Binds the op directly, since `jaxops.linear` would round a float32 bias to half precision.
 
-    options: forward.LinearOptions
+    `x` is `[..., features]`, and `weight` is `[features, columns]` or its transpose.
+    """
+
+    options: LinearOptions
     dtype: np.dtype
-    steps: Steps | None
+    function: _ChainFunction | None
 
     def __call__(self, x: jax.Array, weight: jax.Array, **others: jax.Array) -> jax.Array:
         options, op = self.options, _op_for(self.options.norm)
@@ -154,148 +177,153 @@ class _Linear:
         operands |= {"x": x if options.norm else cast(x, self.dtype)}
         operands |= {"weight": cast(weight, self.dtype)}
         if scales := numbered("scale", others):
-            several = len(scales) > 1
-            operands["scale"] = (
-                total_scale(scales, [False] * len(scales), x.dtype) if several else scales[0]
-            )
+            wide = (scale.astype(accumulator_dtype(x.dtype)) for scale in scales)
+            operands["scale"] = functools.reduce(operator.mul, wide) if scales[1:] else scales[0]
         operands = dispatch.align(op, options, **operands)
 
-        if (steps := self.steps) is not None:
-            affine = replace(options, out_dtype=accumulator_dtype(self.dtype))
-            (y,) = dispatch.result_types(op, affine, **operands | {"residual": None})
-            function, captured = activation.trace(op.name, lambda y: steps(y, others), y)
-            options = replace(options, activation=function)
+        if (function := self.function) is not None:
+            unrounded = replace(options, out_dtype=accumulator_dtype(self.dtype))
+            (y,) = dispatch.result_types(op, unrounded, **operands | {"residual": None})
+            traced, captured = activation.trace(op.name, lambda y: function(y, others), y)
+            options = replace(options, activation=traced)
             operands |= {f"captured{index}": each for index, each in enumerate(captured)}
         return dispatch.bind(op, options, dispatch.requested(op, None), **operands)[0]
 
 
 def _op_for(norm: Norm | None) -> dispatch.Op:
     if norm is None:
-        return forward.LINEAR
-    return forward.LAYER_NORM_LINEAR if norm.subtract_mean else forward.RMS_NORM_LINEAR
+        return LINEAR
+    return LAYER_NORM_LINEAR if norm.subtract_mean else RMS_NORM_LINEAR
+
+
+# The pattern
 
 
 class Normalized(NamedTuple):
-    """`result` is `norm(x)`, times each of `scales`, plus `offset`."""
+    """`result` is the LayerNorm or RMSNorm of `x`, times each of `scales`, plus `offset`."""
 
-    norm: Norm
     x: View
+    subtract_mean: bool
+    epsilon: float
     scales: list[View]
     offset: View | None
     result: View
 
 
-class NormedOperand(NamedTuple):
-    """The operand `side` of a product is `normalized`, by `nodes` from the norm's input on."""
+class InputNorm(NamedTuple):
+    """A norm that produces a matmul's `operands[side]`, and the nodes that compute it."""
 
-    side: int
     normalized: Normalized
+    side: int
     nodes: list[Node]
 
 
-def matches_of(
-    product: Product,
+def linear_matches(
+    matmul: Matmul,
     search: Search,
-    normed: NormedOperand | None = None,
-    taken: Container[Node] = (),
+    input_norm: InputNorm | None = None,
+    reserved: Container[Node] = (),
 ) -> Iterator[Match]:
-    """`product` with each epilogue that it could have, longest first.
+    """A match for `matmul` with each epilogue that it could have, longest first.
 
     Args:
-        normed: a norm that is to be part of the op.
-        taken: nodes that are about to be claimed.
+        input_norm: a norm to include in the op.
+        reserved: nodes that other matches of the same proposal have taken.
     """
-    dtype, out_dtype = product.dtype, product.result.dtype
+    dtype, out_dtype = matmul.dtype, matmul.result.dtype
     wide = accumulator_dtype(dtype)
-    # A float16 product's gradient is taken in float16, where a float32 cotangent may not fit.
+    # The op differentiates a float16 matmul in float16, where a float32 cotangent could overflow.
     if out_dtype != dtype and (out_dtype != wide or dtype == jnp.float16):
         raise Mismatch(f"the op cannot keep a product of {dtype} whose result is {out_dtype}")
 
-    normalized = normed.normalized if normed else None
-    norm = normalized.norm if normalized else None
+    normalized = input_norm.normalized if input_norm else None
+    norm = Norm(normalized.subtract_mean, normalized.epsilon) if normalized else None
 
     def is_free(node: Node) -> bool:
-        return search.is_free(node) and node not in taken
+        return search.is_free(node) and node not in reserved
 
-    for chain in chains_after(product.result, is_free, search.pinned, wide):
-        side = normed.side if normed else _side_of_the_rows(product, chain)
-        x, weight = product.operands[side], product.operands[1 - side]
-        inner, columns = product.contracted, without(weight.factors, product.contracted)
-        rows = tuple(axis for axis in x.layout if not among(axis, inner))
-        epilogue = Epilogue.of(chain, columns)
+    for chain in chains_after(matmul.result, is_free, search.operands, wide):
+        side = input_norm.side if input_norm else _side_of_x(matmul, chain)
+        x, weight = matmul.operands[side], matmul.operands[1 - side]
+        features, columns = matmul.contracted, without(weight.factors, matmul.contracted)
+        rows = tuple(axis for axis in x.layout if not common(axis, features))
+        epilogue = _Epilogue.of(chain, columns)
         if not search.config.elementwise and set(epilogue.parts) - {"bias", "residual"}:
             continue
 
         weight = source(weight)
-        transposed = bool(among(weight.factors[:1], columns))
-        result = (*rows, columns)
+        transposed = bool(common(weight.factors[:1], columns))
+        layout = (*rows, columns)
         operands = {
-            "x": Operand(normalized.x if normalized else x, (*rows, inner)),
-            "weight": Operand(weight, (columns, inner) if transposed else (inner, columns)),
+            "x": Operand(normalized.x if normalized else x, (*rows, features)),
+            "weight": Operand(weight, (columns, features) if transposed else (features, columns)),
         }
         parts = ["matmul", *epilogue.parts]
         if normalized:
             vectors = {f"scale{index}": each for index, each in enumerate(normalized.scales)}
             vectors |= {"offset": normalized.offset} if normalized.offset else {}
-            operands |= {name: Operand(each, (inner,)) for name, each in vectors.items()}
-            parts.insert(0, "layer norm" if normalized.norm.subtract_mean else "rms norm")
+            operands |= {name: Operand(each, (features,)) for name, each in vectors.items()}
+            parts.insert(0, "layer norm" if normalized.subtract_mean else "rms norm")
         if epilogue.bias:
             operands["bias"] = Operand(epilogue.bias, (columns,))
-        by_row = epilogue.captured | ({"residual": epilogue.residual} if epilogue.residual else {})
-        operands |= {name: Operand(each, result, broadcasts=True) for name, each in by_row.items()}
+        arrays = epilogue.captured | ({"residual": epilogue.residual} if epilogue.residual else {})
+        operands |= {name: Operand(each, layout, broadcasts=True) for name, each in arrays.items()}
 
-        options = forward.LinearOptions(
-            norm, None, transposed, product.precision, chain.result.dtype
-        )
+        options = LinearOptions(norm, None, transposed, matmul.precision, chain.result.dtype)
         yield Match.of(
-            _op_for(norm).name,
-            parts,
-            product.node,
-            [*(normed.nodes if normed else ()), product.node, *chain.nodes],
-            operands,
-            _Linear(options, dtype, epilogue.steps),
-            result,
-            chain.result,
+            op=_op_for(norm).name,
+            parts=parts,
+            anchor=matmul.node,
+            nodes=[*(input_norm.nodes if input_norm else ()), matmul.node, *chain.nodes],
+            operands=operands,
+            compute=_ComputeLinear(options, dtype, epilogue.function),
+            compute_layout=layout,
+            result=chain.result,
         )
 
 
-def _side_of_the_rows(product: Product, chain: Chain) -> int:
+def _side_of_x(matmul: Matmul, chain: Chain) -> int:
     """Which operand is `x`. Either gives the right result, but the wrong one costs transposes.
 
-    The weight is the side along which the bias varies, or else the one whose axis ends up last.
+    The weight is the operand along whose axis the bias varies, or else whose axis ends up last.
     """
-    left = without(product.operands[0].factors, product.contracted)
-    first = next((view for view in chain.views if view.node.name not in MOVES), None)
-    for extra in chain.extras(first) if first and first.made_by == "add" else ():
-        if extra.factors and not without(extra.factors, left) and left != product.result.factors:
+    left = without(matmul.operands[0].factors, matmul.contracted)
+    first = next(iter(chain.elementwise_views), None)
+    for bias in chain.outside_operands(first) if first and first.made_by == "add" else ():
+        if bias.factors and not without(bias.factors, left) and left != matmul.result.factors:
             return 1
     view = chain.result
     while len(users := view.value.users) == 1 and users[0].name == "transpose":
-        view = moved(view, users[0])
-    return int(bool(among(flat(view.layout[-1:]), left)))
-
-
-def has_batch_axes(node: Node) -> bool:
-    return any(node.inputs[0].shape[axis] != 1 for axis in node.params["dimension_numbers"][1][0])
+        view = after_shape_op(view, users[0])
+    return int(bool(common(all_factors(view.layout[-1:]), left)))
 
 
 def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
-    product = Product.behind(View.of(node.output))
-    if not product.contracted:  # An outer product is elementwise work.
+    matmul = Matmul.from_result(View.of(node.output))
+    if not matmul.contracted:  # An outer product is elementwise work.
         return
-    followers = [user for user in node.output.users if search.is_free(user)]
-    has_epilogue = any(user.name in ELEMENTWISE and user.name != CAST for user in followers)
+    users = node.output.users
+    elementwise = [user for user in users if search.is_free(user) and user.name in ELEMENTWISE_OPS]
+    has_epilogue = any(user.name != CAST for user in elementwise)
     if has_batch_axes(node):
-        if has_epilogue and ("attention", node) not in search.seen:
+        if has_epilogue and node not in search.visited[attention.PATTERN]:
             raise Mismatch("the matmul has batch axes, so there is no one weight")
         return
-    yield from ([match] for match in matches_of(product, search))
-    # What follows a product that is reduced as well is a norm or a softmax, and no epilogue.
-    is_reduced = any(user.name.startswith("reduce_") for user in node.output.users)
-    if has_epilogue and not is_reduced and node.output not in search.pinned:
-        inside = {user for user in followers if user.name in ELEMENTWISE}
-        if reason := needed_elsewhere(node.output, inside, "the product"):
-            raise Mismatch(reason)
+    yield from ([match] for match in linear_matches(matmul, search))
+
+    # No proposal was accepted. If the product is also reduced, its elementwise users are part of a
+    # norm or a softmax, and so there is no near miss to report.
+    is_reduced = any(user.name.startswith("reduce_") for user in users)
+    is_near_miss = has_epilogue and not is_reduced and node.output not in search.operands
+    if is_near_miss and (reason := why_needed_outside(node.output, elementwise, "the product")):
+        raise Mismatch(reason)
 
 
-LINEAR = Pattern("linear", (DOT,), _propose)
+PATTERN = Pattern(
+    name="linear",
+    anchors=(DOT,),
+    propose=_propose,
+    main_operands=("x", "weight"),
+    is_enabled=lambda config: config.linear,
+    matmul_ops={"linear": ()},
+)
