@@ -1,4 +1,4 @@
-"""Comparing a function with its fused self."""
+"""Comparing a fused function with the original."""
 
 import functools
 
@@ -14,12 +14,12 @@ def explain(fn, *args, config=None):
 
 
 def ops(explanation):
-    """The ops that replaced something. Chains that are left to XLA replace nothing."""
+    """The names of the fused ops, without the elementwise chains that are left to XLA."""
     return [group.op for group in explanation.groups if group.op != "elementwise"]
 
 
 def with_gradients(fn):
-    """The result, and the gradient of every float argument for a cotangent of fixed noise."""
+    """`fn`, returning also the gradient of each float argument for a fixed random cotangent."""
 
     def both(*args):
         result, pull = jax.vjp(fn, *args)
@@ -31,9 +31,10 @@ def with_gradients(fn):
 
 
 def assert_agree(fn, *args, config=None, gradients=True, tolerance=2e-5):
-    """The same types, the same NaNs, and the same numbers relative to each array's largest.
+    """Fused and unfused `fn` give the same types, NaNs and values.
 
-    A gradient may be finite where the original's is zero times NaN.
+    `tolerance` is relative to the largest entry of each array. A fused gradient may be finite
+    where the original's is NaN.
     """
     whole = with_gradients if gradients else lambda fn: lambda *args: (fn(*args), [])
     pair = jax.jit(lambda *args: [whole(f)(*args) for f in (jaxops.fuse(fn, config), fn)])
@@ -43,7 +44,7 @@ def assert_agree(fn, *args, config=None, gradients=True, tolerance=2e-5):
         assert jax.typeof(got) == jax.typeof(want)
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * _largest(want))
-    # Some gradients, such as that of a key's bias, are zero but for rounding.
+    # Some gradients, such as that of a key's bias, are zero apart from rounding error.
     floor = 0.05 * max(map(_largest, their_gradients), default=0)
     for got, want in zip(our_gradients, their_gradients, strict=True):
         assert got.dtype == want.dtype
@@ -58,7 +59,7 @@ def _largest(x):
 
 
 def lenient(fn):
-    """`fn` under JAX's default promotion, as models are written. `fuse` stays under strict."""
+    """`fn` with JAX's default rank and dtype promotion. `fuse` itself still runs in strict mode."""
 
     @functools.wraps(fn)
     def wrapped(*args):

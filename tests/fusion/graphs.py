@@ -1,6 +1,7 @@
 """Random programs made of pieces that match a pattern, or nearly do.
 
-Most sizes are equal on purpose: a matcher that confused two axes would then raise no error.
+Each piece is a function of `p`, a `Choices`, and an array `[batch, SIZE, SIZE * SIZE]`. Most sizes
+are equal on purpose, so that a shape error cannot save a pattern that confuses two axes.
 """
 
 import jax
@@ -11,7 +12,7 @@ SIZE = 4
 
 
 def program(seed, pieces, dtype=np.float32):
-    """A function made of these kinds of piece, and its arguments. `seed` makes every choice."""
+    """A function that applies `pieces` in order, and its arguments. `seed` fixes every choice."""
     random = np.random.default_rng(seed)
     x = random.normal(size=(random.choice([1, 2, SIZE]), SIZE, SIZE * SIZE)).astype(dtype)
 
@@ -19,7 +20,7 @@ def program(seed, pieces, dtype=np.float32):
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             for piece in pieces:
                 x = piece(choices, x).astype(dtype)
-        return x, choices.escaped
+        return x, choices.extra_results
 
     first = Choices(seed, dtype, given=None)
     jax.eval_shape(lambda x: run(first, x), x)
@@ -27,11 +28,11 @@ def program(seed, pieces, dtype=np.float32):
 
 
 class Choices:
-    """Makes up the arrays that a program asks for, or on a later run hands out those `given`."""
+    """A program's random choices. Its arrays are generated, or taken from `given` if not None."""
 
     def __init__(self, seed, dtype, given):
         self.random, self.dtype, self.given = np.random.default_rng([seed, 1]), dtype, given
-        self.arrays, self.escaped = [], []
+        self.arrays, self.extra_results = [], []
 
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
@@ -50,11 +51,11 @@ class Choices:
     def broadcastable(self, shape, **options):
         return self.array(*(size if self.chance(0.6) else 1 for size in shape), **options)
 
-    def disturbed(self, x):
-        """Mostly `x` itself. Otherwise something that a careless matcher would take for it."""
+    def perturbed(self, x):
+        """Usually `x`, and sometimes a variant that a careless pattern would mistake for it."""
         kind = self.random.integers(40)
         if kind == 0:
-            self.escaped.append(x)
+            self.extra_results.append(x)
         elif kind == 1:
             return jax.lax.stop_gradient(x)
         elif kind == 2 and x.shape[-1] == x.shape[-2]:
@@ -85,9 +86,9 @@ def chain(p, x):
             lambda x: x + p.broadcastable(x.shape),
             lambda x: p.broadcastable(x.shape) - x,
             lambda x: x * p.broadcastable(x.shape),
-            lambda x: x + jnp.tanh(p.disturbed(x)),
+            lambda x: x + jnp.tanh(p.perturbed(x)),
             lambda x: jnp.where(p.broadcastable(x.shape, make=lambda n: n > 0), x / 0.9, 0),
-        )(p.disturbed(x))
+        )(p.perturbed(x))
     return x
 
 
@@ -104,7 +105,7 @@ def dense(p, x, residual=None):
         lambda: jnp.einsum("bthd,dhn->btn", x.reshape(heads), weight.reshape(SIZE, SIZE, width)),
     )()
     if p.chance():
-        y = p.disturbed(y) + p.array(*y.shape[2:])
+        y = p.perturbed(y) + p.array(*y.shape[2:])
     y = (chain(p, y) if p.chance() else y).reshape(x.shape)
     return y + (x if residual is None else residual) if p.chance() else y
 
@@ -114,7 +115,7 @@ def norm_dense(p, x):
     axis = p.pick(*[-1] * 16, 1, (1, 2))
 
     def mean(y):
-        return p.disturbed(jnp.mean(p.disturbed(y), axis, keepdims=True))
+        return p.perturbed(jnp.mean(p.perturbed(y), axis, keepdims=True))
 
     centred = rows - mean(rows)
     numerator, variance = p.pick(
@@ -133,7 +134,7 @@ def norm_dense(p, x):
         lambda: numerator * (variance + 0.1) ** p.pick(-0.5, -0.5, 0.5, -1.0),
         lambda: numerator / (jnp.sqrt(variance + 0.1) + p.pick(0.1, 0.0)),
     )()
-    y = p.disturbed(y + p.array(rows.shape[-1]) if p.chance() else y).reshape(x.shape)
+    y = p.perturbed(y + p.array(rows.shape[-1]) if p.chance() else y).reshape(x.shape)
     outputs = [dense(p, y, residual=x) for _ in range(p.pick(1, 1, 2))]
     return outputs[0] if len(outputs) == 1 else outputs[0] * outputs[1]
 
@@ -170,11 +171,11 @@ def _weights(p, scores, axis):
     if p.chance(0.2):
         p.random.shuffle(steps)
     for step in steps:
-        scores = p.disturbed(step(scores)) if p.chance() else scores
+        scores = p.perturbed(step(scores)) if p.chance() else scores
 
     def by_hand():
-        weights = jnp.exp(scores - p.disturbed(scores.max(axis, keepdims=True)))
-        return weights / p.disturbed(p.disturbed(weights).sum(axis, keepdims=True))
+        weights = jnp.exp(scores - p.perturbed(scores.max(axis, keepdims=True)))
+        return weights / p.perturbed(p.perturbed(weights).sum(axis, keepdims=True))
 
     return p.pick(
         *[lambda: jax.nn.softmax(scores, axis)] * 3,
@@ -213,7 +214,7 @@ def attention(p, x):
         lambda: query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1),
         lambda: jnp.einsum(p.pick(*["bthd,bshd->bhts"] * 2, "bthd,bshd->bhst"), query, key),
     )()
-    weights = p.disturbed(_weights(p, p.disturbed(scores), p.pick(*[-1] * 12, -2, 1)))
+    weights = p.perturbed(_weights(p, p.perturbed(scores), p.pick(*[-1] * 12, -2, 1)))
     if p.chance(0.1):
         weights = weights * p.broadcastable(weights.shape, make=lambda noise: noise > -1)
     output = p.pick(

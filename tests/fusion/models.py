@@ -41,7 +41,7 @@ class LinenBlock(linen.Module):
 
 
 def linen_block(dtype=None, width=WIDTH, heads=HEADS):
-    """A wide one has only the shapes of its parameters."""
+    """If `width` is more than `WIDTH`, the parameters are only `ShapeDtypeStruct`s."""
     block = LinenBlock(dtype, heads)
     x = jax.ShapeDtypeStruct((1, 2, width), dtype or jnp.float32)
     params = jax.eval_shape(lenient(lambda x: block.init(jax.random.key(0), x)), x)
@@ -49,7 +49,7 @@ def linen_block(dtype=None, width=WIDTH, heads=HEADS):
 
 
 def _nnx_attention(query, key, value, mask, **options):
-    """NNX's own takes its softmax in float32, so the float64 reference borrows Linen's."""
+    """NNX computes its softmax in float32, so the float64 reference uses Linen's attention."""
     if query.dtype == jnp.float64:
         return linen.dot_product_attention(query, key, value, mask=mask)
     return nnx.dot_product_attention(query, key, value, mask=mask, **options)
@@ -98,7 +98,7 @@ def equinox_block():
 
 
 def plain(p, x):
-    """In the manner of Llama: RMSNorm, grouped heads by repetition, and a gated MLP."""
+    """Like Llama: RMSNorm, grouped-query attention with repeated heads, and a gated MLP."""
 
     def norm(x, scale):
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale[None, None]

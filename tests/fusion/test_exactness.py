@@ -1,4 +1,4 @@
-"""Where the ops differ from hand-written code, a rewrite must side with the hand-written code."""
+"""Where the ops differ from hand-written code, a fused function must behave as that code does."""
 
 import dataclasses
 
@@ -15,11 +15,11 @@ from tests.fusion.checks import assert_agree, cast, explain, lenient, ops
 from tests.fusion.models import normal
 
 LOWEST = float(np.finfo(np.float32).min)
-LENGTH = 21  # Two tiles of 16 that overlap, where tiles are small.
+LENGTH = 21  # With `small_tiles`, this makes two overlapping tiles of 16.
 
 
 def operands():
-    """Query 1 sees nothing, and all that query 2 sees has a bias of -inf. Key 3 is seen by none."""
+    """Query 1 is fully masked, query 2 has a bias of -inf, and key 3 is masked for all queries."""
     query, key, value = normal(3, 2, LENGTH, 8)
     keep, bias = normal(LENGTH, LENGTH, seed=1) > 0, normal(LENGTH, LENGTH, seed=2)
     keep[1], keep[:, 3], bias[2] = False, False, -np.inf
@@ -48,11 +48,12 @@ ATTENTIONS = {
 WITH_GRADIENTS = ("uniform", "bias, then a fill")
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=() if n == "uniform" else pytest.mark.one_jax) for n in ATTENTIONS],
 )
-def test_empty_rows_and_hidden_nans(name, request):
+def test_attention_keeps_its_empty_rows_and_masked_nans(name, request):
     if "fill" in name:
         request.getfixturevalue("small_tiles")
     query, key, value, keep, bias = operands()
@@ -64,6 +65,7 @@ def test_empty_rows_and_hidden_nans(name, request):
     assert_agree(ATTENTIONS[name], query, key, value, keep, bias, gradients=name in WITH_GRADIENTS)
 
 
+@pytest.mark.optimized
 @pytest.mark.one_jax
 def test_a_row_of_the_lowest_float16_bias_stays_uniform():
     def fn(x, bias):
@@ -83,12 +85,13 @@ def softmaxes(x, keep):
 
 
 def rows():
-    """One is empty, one is all -inf, one has a NaN that is kept and one a NaN that is not."""
+    """Row 0 is fully masked, row 1 is all -inf, row 2 has a visible NaN and row 3 a masked one."""
     x, keep = normal(5, 8), np.tile(np.arange(8) < 5, (5, 1))
     keep[0], x[1], x[2, 0], x[3, 7] = False, -np.inf, np.nan, np.nan
     return x, keep
 
 
+@pytest.mark.optimized
 def test_softmax_keeps_its_empty_rows_and_nans():
     assert ops(explain(softmaxes, *rows())) == ["softmax"] * 5
     assert_agree(softmaxes, *rows(), gradients=False)
@@ -98,7 +101,7 @@ def test_softmax_keeps_its_empty_rows_and_nans():
 
 @pytest.mark.one_jax
 @absent_gpu.needs_interpreter
-def test_the_softmax_kernel_gives_way_on_rows_where_it_would_differ():
+def test_the_softmax_kernel_falls_back_to_xla_on_rows_where_it_would_differ():
     def fn(x, keep):
         return softmaxes(x, keep)[1]
 
@@ -113,12 +116,12 @@ def test_the_softmax_kernel_gives_way_on_rows_where_it_would_differ():
 
 @pytest.mark.one_jax
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_an_attention_kernel_gives_way_where_the_fill_has_weight(direction):
-    """The XLA form of ordinary attention, doubled, stands in for a kernel."""
-    form, guarded = getattr(xla, direction), getattr(masked_fill, f"guarded_{direction}")
+def test_an_attention_kernel_falls_back_to_xla_where_masked_keys_have_weight(direction):
+    """The fake kernel doubles the XLA implementation's result, which shows which of them ran."""
+    reference, guarded = getattr(xla, direction), getattr(masked_fill, f"guarded_{direction}")
 
     def doubled(launch, options, **operands):
-        first, *others = form(options, **operands)
+        first, *others = reference(options, **operands)
         return 2 * first, *others
 
     kernel = guarded(dataclasses.replace(pallas.FORWARD, adapt=doubled))
@@ -132,14 +135,15 @@ def test_an_attention_kernel_gives_way_where_the_fill_has_weight(direction):
         if direction == "backward":
             output, residual = xla.forward(options, **arrays)
             arrays |= {"output": output, "residual": residual, "cotangent": arrays["query"]}
-        return kernel.adapt(None, options, **arrays)[0], form(options, **arrays)[0]
+        return kernel.adapt(None, options, **arrays)[0], reference(options, **arrays)[0]
 
     for mask, factor in ((CAUSAL[:4, :4], 2), (~CAUSAL[:4, :4], 1)):  # The second has an empty row.
         got, exact = both(mask)
         np.testing.assert_allclose(got, factor * np.asarray(exact), atol=1e-5)
 
 
-def test_derivatives_at_a_kink_and_a_users_own_are_kept():
+@pytest.mark.optimized
+def test_derivatives_at_zero_and_custom_derivatives_are_kept():
     @jax.custom_vjp
     def reversed_gradient(x):
         return x
@@ -174,7 +178,7 @@ def test_a_float32_scale_is_not_rounded_to_half_precision():
 
 
 @pytest.mark.parametrize("precision", ["highest", "TF32_TF32_F32"])
-def test_precision_reaches_every_product(precision):
+def test_precision_reaches_every_matmul(precision):
     def fn(x, w):
         with jax.default_matmul_precision(precision):
             y = jnp.tanh(x @ w)
@@ -240,6 +244,7 @@ def test_float64_that_is_enabled_only_inside_is_not_narrowed():
     assert jaxops.fuse(fn)(np.float32([2**12, 1])) == 1
 
 
+@pytest.mark.optimized
 @pytest.mark.one_jax
 @pytest.mark.parametrize(
     ("bias", "then"), [(1, lambda s: s - 1e4), (-6e4, lambda s: s * 2)], ids=["bias", "scale"]
@@ -254,6 +259,7 @@ def test_float32_arithmetic_after_a_half_precision_bias_is_not_rounded(bias, the
     assert_agree(fn, *arguments, gradients=False, tolerance=1e-2)
 
 
+@pytest.mark.optimized
 @pytest.mark.one_jax
 def test_an_array_that_scales_float32_scores_does_not_round_the_queries():
     def fn(query, key, scale):

@@ -43,7 +43,7 @@ def test_attention_norms_and_linears_are_found(library):
 
 
 def as_vectors(fn, arguments):
-    """The output, and all the gradients end to end."""
+    """The output, and all the gradients concatenated."""
     results = jax.jit(with_gradients(fn))(*arguments)
     return [
         np.concatenate([np.ravel(x) for x in jax.tree.leaves(jax.device_get(r))]) for r in results
@@ -57,6 +57,7 @@ def in_float64(library):
         return as_vectors(apply, cast((params, X), np.float64))
 
 
+@pytest.mark.optimized
 @pytest.mark.one_jax
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_as_accurate_against_float64_as_the_original(library):
@@ -71,7 +72,7 @@ def test_as_accurate_against_float64_as_the_original(library):
     ours, theirs = errors(jaxops.fuse(apply)), errors(apply)
     assert in_float64(library)[0].dtype == np.float64
     assert (theirs < 10 * float(jnp.finfo(dtype).eps)).all()
-    assert (ours < 1.5 * theirs).all()  # Two orders of the same sums differ by that much.
+    assert (ours < 1.5 * theirs).all()  # Reordering a sum can change its error this much.
 
 
 def large_block(dtype):

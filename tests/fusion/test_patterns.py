@@ -1,6 +1,8 @@
-"""What each pattern takes and what it leaves, on every version of JAX. Nothing here is compiled."""
+"""What each pattern matches and rejects, on every version of JAX. Nothing here is compiled."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +42,7 @@ def layer_norm(x, axis=-1, ddof=0):
     )
 
 
-def own_rule(function):
+def with_custom_jvp(function):
     wrapped = jax.custom_jvp(function)
     wrapped.defjvps(lambda tangent, *_: tangent)
     return wrapped
@@ -75,11 +77,13 @@ def test_matches(parts):
 CAUSAL = {
     "tril": masked(lambda: jnp.tril(jnp.ones((8, 8)))),
     "not triu": masked(lambda: jnp.triu(jnp.ones((8, 8)), 1) == 0, -jnp.inf),
-    "stored": masked(lambda: ROW >= COLUMN),
-    "a slice of one stored": masked(lambda: jnp.asarray(np.tri(16, dtype=bool))[:8, :8]),
+    "constant": masked(lambda: ROW >= COLUMN),
+    "a slice of a constant": masked(lambda: jnp.asarray(np.tri(16, dtype=bool))[:8, :8]),
     "a window": masked(lambda: lax.le(0, gap := jnp.subtract(*positions())) & (gap < 3)),
     "additive": lambda x, w, b: attend(x, lambda s: s + jnp.triu(jnp.full((8, 8), -jnp.inf), 1)),
-    "additive, stored": lambda x, w, b: attend(x, lambda s: s + np.float32(-1e9) * (ROW < COLUMN)),
+    "additive, constant": lambda x, w, b: attend(
+        x, lambda s: s + np.float32(-1e9) * (ROW < COLUMN)
+    ),
 }
 NOT_CAUSAL = {
     "its transpose": masked(lambda: jnp.less_equal(*positions())),
@@ -145,7 +149,7 @@ NEAR_MISSES = [
         "not laid along",
         lambda x, w, b: (e := jnp.exp(w - w.max(-1, keepdims=True))) / e.sum(-1),
     ),
-    ("custom_derivative", "is kept", lambda x, w, b: attend(x, softmax=own_rule(by_hand))),
+    ("custom_derivative", "is kept", lambda x, w, b: attend(x, softmax=with_custom_jvp(by_hand))),
 ]
 
 
@@ -160,8 +164,8 @@ def test_near_misses(pattern, reason, fn):
     assert not any(op.endswith(pattern) for op in ops(explanation))
 
 
-def test_a_users_rule_around_relu_is_not_taken_for_relus_own():
-    (group,) = explain(lenient(lambda x: own_rule(jax.nn.relu)(x @ W + B)), X).groups
+def test_a_users_custom_jvp_around_relu_is_not_mistaken_for_relu():
+    (group,) = explain(lenient(lambda x: with_custom_jvp(jax.nn.relu)(x @ W + B)), X).groups
     assert group.parts == ("matmul", "bias")
 
 
@@ -183,7 +187,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_it_looks_inside(name):
+def test_nested_functions_are_searched(name):
     (group,) = explain(WRAPPERS[name], X).groups
     assert (group.op, group.parts) == ("linear", ("matmul", "tanh"))
 
@@ -249,3 +253,13 @@ def test_limits_cut_a_chain_and_leave_the_rest():
 def test_a_bad_config(options, error, message):
     with pytest.raises(error, match=message):
         FusionConfig(**options)
+
+
+def test_each_ops_internals_are_imported_by_one_pattern():
+    importers = {
+        (op, path.name)
+        for path in Path(jaxops.fusion.__file__).parent.rglob("*.py")
+        for op in re.findall(r"from jaxops\.ops\.(\w+)", path.read_text("utf-8"))
+        if op != "arrays"  # Helpers that all ops share.
+    }
+    assert len(importers) == len({op for op, _ in importers}) > 0, sorted(importers)
