@@ -6,12 +6,150 @@ first branch that can. Neither ever backs up.
 """
 
 import dataclasses
+import functools
+import graphlib
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.text.regex.nodes import Characters, Node, can_be_empty
-from jaxops.text.regex.program import FAIL, MATCH, Program, check_limit
+from jaxops.text.regex.syntax import Chain, Characters, Choice, Node, Peek, Repeat, can_be_empty
 from jaxops.text.tables.character_table import CODE_POINTS
+
+MAX_INSTRUCTIONS = 1024
+
+MATCH, FAIL = 0, -1  # Instruction 0 ends a match.
+
+
+class _Consume(NamedTuple):
+    """Take a character of the set with this index, and go on to instruction `then`."""
+
+    characters: int
+    then: int
+
+
+class _Look(NamedTuple):
+    """Go on to `then` if the next character is (or is not) in the set, without taking it."""
+
+    characters: int
+    then: int
+    wanted: bool
+
+
+class _Try(NamedTuple):
+    """Go on to the first of these instructions that leads to a match."""
+
+    branches: list[int]
+
+
+_Instruction = _Consume | _Look | _Try
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"the pattern needs more than {limit} {what}, which is the limit")
+
+
+class Program:
+    """The instructions of one expression.
+
+    Attributes:
+        start: the first instruction.
+        sets: the sets of characters that it tests, each with its index.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._instructions: list[_Instruction | None] = [None]  # In the place of `MATCH`.
+        self._emitted = 0  # Counts nodes, so that even those that add nothing are bounded.
+        self.sets: dict[Characters, int] = {}
+        self.start = self._emit(node, MATCH)
+
+    def __len__(self) -> int:
+        return len(self._instructions)
+
+    def after_characters(self) -> list[int]:
+        """The instructions at which an engine can stand just after it has taken a character."""
+        return sorted({each.then for each in self._instructions if isinstance(each, _Consume)})
+
+    def outcomes(self, members: np.ndarray, live: frozenset[int]) -> np.ndarray:
+        """What an engine at each instruction does with a character of each class.
+
+        `members[set, class]` describes the classes, and `live` holds the instructions that lead to
+        a match after this character. Gives `FAIL`, `MATCH` for a match that ends before the
+        character, or one more than the instruction that follows it.
+        """
+        table = np.full((len(self), members.shape[1]), FAIL)
+        table[MATCH] = MATCH
+        for index in self._order:
+            match self._instructions[index]:
+                case _Consume(characters, then) if then in live:
+                    table[index] = np.where(members[characters], then + 1, FAIL)
+                case _Look(characters, then, wanted):
+                    table[index] = np.where(members[characters] == wanted, table[then], FAIL)
+                case _Try(branches):
+                    tried = table[branches]
+                    first = (tried != FAIL).argmax(axis=0)
+                    table[index] = tried[first, np.arange(len(first))]
+        return table
+
+    @functools.cached_property
+    def _order(self) -> list[int]:
+        """Each instruction after those that it reaches without consuming.
+
+        There is such an order because nothing that can match the empty string is repeated.
+        """
+
+        def reached(instruction: _Instruction | None) -> list[int]:
+            if isinstance(instruction, _Try):
+                return instruction.branches
+            return [instruction.then] if isinstance(instruction, _Look) else []
+
+        graph = dict(enumerate(map(reached, self._instructions)))
+        return list(graphlib.TopologicalSorter(graph).static_order())
+
+    def _emit(self, node: Node, then: int) -> int:
+        """Add instructions that match `node` and go on to `then`; return the first."""
+        self._emitted += 1
+        check_limit(self._emitted, MAX_INSTRUCTIONS, "instructions")
+        match node:
+            case Characters():
+                return self._add(_Consume(self._index_of(node), then))
+            case Peek(characters, wanted):
+                return self._add(_Look(self._index_of(characters), then, wanted))
+            case Chain(parts):
+                for part in reversed(parts):
+                    then = self._emit(part, then)
+                return then
+            case Choice(options):
+                return self._add(_Try([self._emit(option, then) for option in options]))
+            case Repeat():
+                return self._repeat(node, then)
+
+    def _repeat(self, node: Repeat, then: int) -> int:
+        if node.most != 1 and can_be_empty(node.part):
+            raise ValueError("repeating something that can match the empty string is not supported")
+
+        def once_more_or_on(after: int) -> _Try:
+            once_more = self._emit(node.part, after)
+            return _Try([then, once_more] if node.lazy else [once_more, then])
+
+        if node.most is None:
+            entry = self._add(_Try([]))  # The loop's body needs its address first.
+            self._instructions[entry] = once_more_or_on(entry)
+        else:
+            entry = then
+            for _ in range(node.most - node.least):
+                entry = self._add(once_more_or_on(entry))
+        for _ in range(node.least):
+            entry = self._emit(node.part, entry)
+        return entry
+
+    def _add(self, instruction: _Instruction) -> int:
+        self._instructions.append(instruction)
+        return len(self) - 1
+
+    def _index_of(self, characters: Characters) -> int:
+        return self.sets.setdefault(characters, len(self.sets))
+
 
 MAX_CLASSES = 120
 MAX_STATES = 256

@@ -5,15 +5,88 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import neighbours, once
+from jaxops.text.core.arrays import indices, neighbours, on_cpu, once, put, take
 from jaxops.text.core.stream import Stream
-from jaxops.text.core.struct import struct
+from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.regex import compiler, syntax
-from jaxops.text.regex.automaton import Automaton
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
+
+# Inputs composed at a time on an accelerator. More means fewer launches but more to compile.
+_BLOCK = 8
+
+
+@struct
+class Automaton:
+    """A state is stored as the offset of its row, which saves a product on the critical path."""
+
+    transitions: Array  # int32[states * symbols]
+    outputs: Array  # int32[states * symbols]
+    symbols: int = static()  # The last one leaves the state as it is.
+
+    @classmethod
+    def build(cls, transitions: np.ndarray, outputs: np.ndarray, idle_output: int) -> "Automaton":
+        """From [state, symbol] tables. The idle symbol is added, and gives `idle_output`."""
+        states = np.arange(len(transitions))
+        transitions = np.column_stack([transitions, states])
+        outputs = np.column_stack([outputs, np.full_like(states, idle_output)])
+        symbols = transitions.shape[1]
+        return cls(
+            (transitions * symbols).astype(np.int32).ravel(),
+            outputs.astype(np.int32).ravel(),
+            symbols,
+        )
+
+    @property
+    def idle(self) -> int:
+        return self.symbols - 1
+
+    def run(self, inputs: jax.Array, reverse: bool = False) -> jax.Array:
+        """The output for each of int32[size] `inputs`, starting from state 0."""
+        if on_cpu():
+            return self._run_serially(inputs, reverse)
+        inputs = inputs[::-1] if reverse else inputs
+        outputs = take(self.outputs, self._states_before(self.transitions, inputs) + inputs)
+        return outputs[::-1] if reverse else outputs
+
+    def _run_serially(self, inputs: jax.Array, reverse: bool) -> jax.Array:
+        def step(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
+            index = inputs.size - 1 - count if reverse else count
+            cell = carry[0] + take(inputs, index)
+            return take(self.transitions, cell), put(carry[1], index, take(self.outputs, cell))
+
+        return lax.fori_loop(0, inputs.size, step, (jnp.int32(0), jnp.zeros_like(inputs)))[1]
+
+    def _states_before(
+        self, table: Array, offsets: jax.Array, composed_before: bool = False
+    ) -> jax.Array:
+        """The state before each step, where a step takes `state` to `table[offset + state]`.
+
+        Each block of steps is composed into one, for every state that it might start from, and the
+        shorter sequence is solved in the same way. So the depth is logarithmic, with no loop.
+        """
+        states = indices(len(self.transitions) // self.symbols) * self.symbols
+
+        def advance(state: jax.Array, offset: jax.Array) -> jax.Array:
+            return take(table, offset + (state // self.symbols if composed_before else state))
+
+        size = offsets.size
+        blocks = jnp.pad(offsets, (0, -size % _BLOCK)).reshape(-1, _BLOCK)
+        if len(blocks) == 1:
+            state = jnp.zeros(1, jnp.int32)
+        else:
+            composed = jnp.broadcast_to(states, (len(blocks), states.size))
+            for step in range(_BLOCK):
+                composed = advance(composed, blocks[:, step, None])
+            block_offsets = indices(len(blocks)) * states.size
+            state = self._states_before(once(composed).reshape(-1), block_offsets, True)
+        visited = [once(state)]
+        for step in range(_BLOCK - 1):
+            visited.append(advance(visited[-1], blocks[:, step]))
+        return jnp.stack(visited, axis=1).reshape(-1)[:size]
 
 
 class Matches(NamedTuple):

@@ -7,16 +7,16 @@ only joins the results.
 from collections.abc import Callable
 
 from jaxops.text.load.spec import Spec
-from jaxops.text.stages.decoders import steps
+from jaxops.text.stages.decoders import plan
 from jaxops.text.stages.decoders.plan import Plan
 
 LOADERS: dict[str, Callable[[Spec, Plan], Plan]] = {
-    "BPEDecoder": steps.bpe,
-    "ByteFallback": steps.byte_fallback,
-    "ByteLevel": steps.byte_level,
-    "Fuse": steps.fuse,
-    "Metaspace": steps.metaspace,
-    "Replace": steps.replace,
-    "Strip": steps.strip,
-    "WordPiece": steps.word_piece,
+    "BPEDecoder": plan.bpe,
+    "ByteFallback": plan.byte_fallback,
+    "ByteLevel": plan.byte_level,
+    "Fuse": plan.fuse,
+    "Metaspace": plan.metaspace,
+    "Replace": plan.replace,
+    "Strip": plan.strip,
+    "WordPiece": plan.word_piece,
 }

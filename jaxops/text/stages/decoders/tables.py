@@ -9,8 +9,7 @@ import numpy as np
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages import decoders
-from jaxops.text.stages.decoders.plan import PLACES, Plan, Strip
-from jaxops.text.stages.decoders.steps import spaced
+from jaxops.text.stages.decoders.plan import PLACES, Plan, Strip, spaced
 from jaxops.text.tables.byte_alphabet import ALPHABET
 
 ABSENT, ORDINARY, SPECIAL = range(3)

@@ -9,8 +9,7 @@ from jax import lax
 from jaxops.text.core.arrays import for_chunks, indices, once, put, take
 from jaxops.text.core.native import run_if
 from jaxops.text.core.stream import NO_TOKEN
-from jaxops.text.stages.models.pieces import Body, Pieces
-from jaxops.text.stages.models.whole_pieces import KEY_BYTES, key_reader
+from jaxops.text.stages.models.pieces import KEY_BYTES, Body, Pieces, key_reader
 from jaxops.text.tables.hash_table import hash_words
 
 _LANES = 256  # Enough to have many cache misses in flight, and few enough to stay in the cache.

@@ -22,6 +22,19 @@ class Model(NamedTuple):
     shadowed: tuple[tuple[int, str], ...] = ()  # Ids whose token has a later id too.
 
 
+def with_type(spec: Spec) -> Spec:
+    """Old files give their model no `type`; its fields tell."""
+    if spec["type"].value is not None:
+        return spec
+    if spec["merges"].value is not None:
+        name = "BPE"
+    elif spec["max_input_chars_per_word"].value is not None:
+        name = "WordPiece"
+    else:
+        name = "Unigram" if isinstance(spec["vocab"].value, list) else "WordLevel"
+    return Spec(spec.value | {"type": name}, spec.path)
+
+
 def check_sizes(spec: Spec, tokens: Collection[str]) -> None:
     if len(tokens) > MAX_ID:
         spec.refuse(f"has {len(tokens)} tokens; the limit is {MAX_ID}")

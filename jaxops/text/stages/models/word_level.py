@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.load.spec import Spec
-from jaxops.text.stages.models.pieces import Pieces
+from jaxops.text.stages.models.pieces import Pieces, WholePieces
 from jaxops.text.stages.models.vocab import Model, read_vocab, unknown_id
-from jaxops.text.stages.models.whole_pieces import WholePieces
 
 
 @struct

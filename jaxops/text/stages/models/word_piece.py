@@ -12,9 +12,8 @@ from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.models.distinct import each_distinct_once
-from jaxops.text.stages.models.pieces import Bucket, Pieces
+from jaxops.text.stages.models.pieces import Bucket, Pieces, WholePieces
 from jaxops.text.stages.models.vocab import Model, read_vocab, unknown_id
-from jaxops.text.stages.models.whole_pieces import WholePieces
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
 
 

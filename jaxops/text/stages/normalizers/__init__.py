@@ -7,20 +7,20 @@ from jaxops.text.load.spec import Spec
 from jaxops.text.stages.normalizers import (
     bert,
     character_map,
-    forms,
     precompiled,
     prepend,
     replace,
     strip,
+    unicode_forms,
 )
 
 LOADERS: dict[str, Callable[[Spec], tuple[Stage, ...]]] = {
     "BertNormalizer": bert.load,
     "Lowercase": character_map.load_lowercase,
-    "NFC": forms.load,
-    "NFD": forms.load,
-    "NFKC": forms.load,
-    "NFKD": forms.load,
+    "NFC": unicode_forms.load,
+    "NFD": unicode_forms.load,
+    "NFKC": unicode_forms.load,
+    "NFKD": unicode_forms.load,
     "Precompiled": precompiled.load,
     "Prepend": prepend.load,
     "Replace": replace.load,

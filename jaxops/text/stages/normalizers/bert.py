@@ -8,7 +8,7 @@ from jaxops.text.core.stream import Stage, Stream, run_stages
 from jaxops.text.core.struct import struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.normalizers.character_map import CharacterMap, then
-from jaxops.text.stages.normalizers.forms import Reorder
+from jaxops.text.stages.normalizers.unicode_forms import Reorder
 
 _LASTING = -2
 
