@@ -66,11 +66,11 @@ def check_with_oniguruma(pattern):
     return automata
 
 
-def test_patterns_in_oniguruma_s_dialect():
+def test_patterns_in_the_oniguruma_dialect():
     fuzz(lambda rng: check_with_oniguruma(some_pattern(rng)), 250)
 
 
-def test_patterns_in_tiktoken_s_dialect():
+def test_patterns_in_the_tiktoken_dialect():
     # Every piece that a pattern can find is one token, so the tokens show the matches.
     pieces = {s[a:b].encode() for s in STRINGS for b in range(len(s) + 1) for a in range(b)}
     ranks = {piece: rank for rank, piece in enumerate(sorted(pieces))}
@@ -112,7 +112,7 @@ MANY_CLASSES = "|".join(map(chr, range(0x100, 0x170)))
         "[" + r"\p{L}" * 800 + "]",
         r"\P{L}" * 250,
     ],
-    ids=["nested loops", "many places", "one large class", "many large classes"],
+    ids=["nested loops", "many states", "one large class", "many large classes"],
 )
 def test_costly_patterns(pattern):
     with capped():

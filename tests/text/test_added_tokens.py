@@ -35,7 +35,7 @@ def test_every_flag_before_and_after_normalizing():
     assert_same(*with_tokens(TOKENS), STRINGS)
 
 
-def test_offsets_take_in_stripped_whitespace():
+def test_offsets_include_stripped_whitespace():
     ours, reference = with_tokens(TOKENS[:2])
     ours = text.tokenize(ours, ["a  <l><r>\u3000 b"], return_offsets=True)
     expected = reference.encode("a  <l><r>\u3000 b")
@@ -59,6 +59,6 @@ def test_split_special_tokens_and_overlapping_runs_of_spaces():
         ([AddedToken("Xy"), AddedToken("xY")], "both normalize to 'xy'"),
     ],
 )
-def test_refuses_what_the_reference_gets_wrong_or_leaves_to_chance(tokens, reason):
+def test_refuses_tokens_for_which_the_reference_is_wrong_or_nondeterministic(tokens, reason):
     with pytest.raises(ValueError, match=f"added_tokens: .*{reason}"):
         with_tokens(tokens)

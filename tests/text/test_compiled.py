@@ -1,4 +1,4 @@
-"""What the tokenizer compiles to. These faults change no result, only the time by orders."""
+"""Checks of the compiled program, for faults that change no result but make it far slower."""
 
 import re
 
@@ -14,7 +14,7 @@ SIZE = 1 << 16
 
 
 def copies_in_native_loops(hlo):
-    """The sizes of the arrays that are copied in each round of some loop within a native kernel."""
+    """The sizes of the arrays that some loop inside a `native_loop` copies in every iteration."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", hlo, re.MULTILINE))
 
     def within(name, in_loop):

@@ -1,4 +1,4 @@
-"""Each data-parallel step against a plain loop, in both of its forms."""
+"""Each data-parallel step against a plain loop, in its CPU and accelerator implementations."""
 
 import itertools
 
@@ -10,7 +10,7 @@ import pytest
 from jaxops.text.core import scans, utf8
 from jaxops.text.core.arrays import any_true, put, schedule_for, take
 from jaxops.text.core.native import native_loop
-from jaxops.text.core.rewrite import KEEP, pool_of, rewrite
+from jaxops.text.core.rewrite import KEEP, build_pool, rewrite
 from jaxops.text.core.stream import GAP, Stream
 from jaxops.text.stages.added_tokens import follow_chain
 from jaxops.text.stages.models import float64
@@ -63,10 +63,10 @@ def test_each_run_is_visited_once_with_its_length(exact):
         first[start] = last[start + length - 1] = True
     last[110] = True  # The end of a run that is left out.
 
-    def note(start, length, lengths):
+    def record(start, length, lengths):
         return put(lengths, start, take(lengths, start) + length)
 
-    visit = jax.jit(lambda *masks: Pieces(*masks).one_by_one(note, jnp.zeros(320, "int32"), exact))
+    visit = jax.jit(lambda *masks: Pieces(*masks).serially(record, jnp.zeros(320, "int32"), exact))
     found = np.asarray(visit(first, last))
     expected = [(start, length if exact else min(length, 33)) for start, length in runs]
     assert [(at, found[at]) for at in np.flatnonzero(found)] == expected
@@ -75,7 +75,7 @@ def test_each_run_is_visited_once_with_its_length(exact):
 def test_rewrite_cuts_a_row_between_characters_and_leaves_the_others(run):
     rows = [b"xx-a", "xxxxxxxa中中".encode(), b"-" * 31, b"a" * 31]
     data = np.array([list(row.ljust(32, bytes([GAP]))) for row in rows], np.uint8)
-    pool, (expand, delete) = pool_of(["éé".encode(), b""])
+    pool, (expand, delete) = build_pool(["éé".encode(), b""])
     edits = np.select([data == ord("x"), data == ord("-")], [expand, delete], KEEP).ravel()
     stream = run(
         lambda data: rewrite(Stream.from_rows(data, 32, True), edits, pool, growth=4), data
@@ -89,7 +89,7 @@ def test_rewrite_cuts_a_row_between_characters_and_leaves_the_others(run):
 def test_rewrite_carries_tokens_splits_and_origins_along(run, rng):
     data = rng.choice([*b"aaaaaaaaaaaax-", GAP], (3, 96)).astype(np.uint8)
     data[:, -1] = GAP
-    pool, (expand, delete) = pool_of([b"0123456789", b""])
+    pool, (expand, delete) = build_pool([b"0123456789", b""])
     edits = np.select([data == ord("x"), data == ord("-")], [expand, delete], KEEP).ravel()
     tokens = np.where((data == ord("a")) & (rng.random(data.shape) < 0.1), 7, -1).astype(np.int32)
     splits, origins = rng.random(data.shape) < 0.1, rng.integers(0, 99, data.shape, np.int32)
@@ -112,25 +112,8 @@ def rewrite_wide(stream, edits, pool):
     return rewrite(stream, edits, pool, growth=10)
 
 
-def test_utf8_errors_are_python_s():
-    edges = [
-        0x00,
-        0x7F,
-        0x80,
-        0x8F,
-        0x90,
-        0x9F,
-        0xA0,
-        0xBF,
-        0xC1,
-        0xC2,
-        0xE0,
-        0xE1,
-        0xED,
-        0xF0,
-        0xF4,
-        0xF5,
-    ]
+def test_utf8_errors_agree_with_python():
+    edges = bytes.fromhex("00 7f 80 8f 90 9f a0 bf c1 c2 e0 e1 ed f0 f4 f5")
     rows = [bytes(row) + b"\0" for row in itertools.product(edges, repeat=4)]
     errors = (
         jax.jit(utf8.errors)(np.frombuffer(b"".join(rows), np.uint8)).reshape(-1, 5).any(axis=1)
@@ -181,7 +164,7 @@ def test_hash_table_finds_its_keys_and_no_others(count, rng):
     keys = rng.permutation(np.array(list(itertools.product(range(100), repeat=2))) << [0, 24])
     table = HashTable.build(keys[:count], np.arange(count), missing=-5)
     expected = [*range(count), *[-5] * (len(keys) - count)]
-    assert table.get_on_host(*keys.T).tolist() == expected
+    assert table.get_numpy(*keys.T).tolist() == expected
     assert jax.jit(HashTable.get)(table, *keys.T.astype(np.uint32)).tolist() == expected
 
 

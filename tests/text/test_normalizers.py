@@ -13,7 +13,7 @@ pytestmark = pytest.mark.one_jax
 
 @functools.cache
 def every_changed_character():
-    """Alone and before a mark, with every pair that composes."""
+    """Each character that normalizing changes, alone and before a mark, and each composing pair."""
     changed = unicode.decompositions(compatible=True).keys() | unicode.lowercase().keys()
     characters = [c for c in sorted(changed) if not "\uac40" < c < "\ud780"]
     marks = itertools.cycle(unicode.combining_classes())
@@ -47,7 +47,7 @@ NORMALIZERS = {
 
 @pytest.mark.parametrize("name", NORMALIZERS)
 def test_same_as_the_reference(name, monkeypatch):
-    monkeypatch.setattr(on_host, "_GROWTH", 4)  # Time follows this, and a row with no room raises.
+    monkeypatch.setattr(on_host, "_GROWTH", 4)  # Faster, and it raises if this is too little.
     reference = NORMALIZERS[name]()
     strings = sample_texts(count=4000) + every_changed_character()
     found = on_host.normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)

@@ -13,7 +13,7 @@ def compiled(pattern):
 
 
 def matches(automata, string):
-    """Both passes, as plain loops."""
+    """The spans of the matches, from running both automata in plain Python loops."""
     symbols = [
         2 * int(automata.classes[ord(c)]) + (i == len(string) - 1) for i, c in enumerate(string)
     ]
@@ -123,6 +123,6 @@ def test_a_pattern_may_have_as_many_instructions_as_the_limit():
     ],
     ids=lambda value: value[:16],
 )
-def test_refuses_what_it_cannot_do_exactly(pattern, reason):
+def test_refuses_unsupported_syntax_and_patterns_past_the_limits(pattern, reason):
     with pytest.raises(ValueError, match=reason):
         compiled(pattern)

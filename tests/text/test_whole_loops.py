@@ -30,8 +30,8 @@ pytestmark = [
 ]
 
 # A kernel outside all loops runs once for each step of rows, or up to three times for a sort.
-# Older XLA compiles only the scalar loops whole, and runs the others once for 256 pieces, in under
-# 1,000 rounds here. A scalar loop would take 16,000 or more.
+# Older XLA compiles only the scalar loops whole. It runs the loops over batches of 256 pieces op by
+# op, under 1,000 times here. A scalar loop that ran op by op would show 16,000 runs or more.
 MOST_RUNS = 4 if jax.__version_info__ >= (0, 12, 1) else 2000
 
 
@@ -65,7 +65,7 @@ def other_components():
 
 
 def texts_for_every_loop(reference):
-    """Also new words, words too long for a lane or a flat queue, and marks to sort and compose."""
+    """Sample texts, plus unknown words, very long words, and marks to sort and compose."""
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshrdlu", k=k)) for k in [9] * 1500 + [40] * 200 + [900] * 8]
     rare = [" ".join(words[at : at + 20]) for at in range(0, 1700, 20)] + words[1700:]
@@ -79,7 +79,7 @@ def runs_of_each_kernel(call, folder):
     with jax.profiler.trace(folder, profiler_options=options):
         jax.block_until_ready(call())
     (path,) = folder.rglob("*.trace.json.gz")
-    trace = gzip.decompress(path.read_bytes()).decode()  # Too large to parse, if loops fell apart.
+    trace = gzip.decompress(path.read_bytes()).decode()  # Too large for json if a loop was split.
     return collections.Counter(re.findall(r'"hlo_op": ?"([^"]+)"', trace))
 
 
@@ -101,10 +101,11 @@ SOURCES = GPT2, BERT, T5, trained.llama2, trained.llama3, trained.bpe_with_affix
 @pytest.mark.one_jax
 def test_the_tokenizers_here_have_every_component():
     files = "".join(load(source)[1].to_str() for source in SOURCES)
-    types = {*re.findall(r'"type":"(\w+)"', files), "Tiktoken"}  # That is BPE from another file.
+    types = {*re.findall(r'"type":"(\w+)"', files), "Tiktoken"}  # Tiktoken runs the BPE stage.
     for package in our_normalizers, our_pre_tokenizers, models, decoders:
         used = {loader for name, loader in package.LOADERS.items() if name in types}
-        assert [name for name, loader in package.LOADERS.items() if loader not in used] == []
+        missing = [name for name, loader in package.LOADERS.items() if loader not in used]
+        assert missing == [], "add these components to other_components(), or to another source"
 
 
 @pytest.mark.parametrize("source", [GPT2, *map(one_jax, SOURCES[1:])])

@@ -1,1 +1,1 @@
-"""What every stage is made of: the byte stream, and data-parallel steps over it."""
+"""What all stages are built from: the byte stream, and data-parallel steps over it."""

@@ -1,13 +1,14 @@
-"""Scalar loops that XLA:CPU compiles to plain machine code, as a C compiler would.
+"""Scalar loops that XLA:CPU compiles to a single kernel, as a C compiler would.
 
-Such a loop may index, update and branch, but not scatter or sort. It updates an array in place only
-if every read of the old array leads to the write: pass what is read through `once`, and use it.
-Every program is traced through `with_whole_loops`, which keeps XLA from splitting these or others.
+Such a loop may index, update and branch, but not scatter or sort. XLA updates an array in place
+only if the write depends on every earlier read of that array. So pass what is read through
+`materialize`, and use it in the write. Otherwise the array is copied in every iteration.
+
+docs/contributing/tokenizer.md says what each version of JAX does with these loops.
 """
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,16 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from jaxops import _jax_compat
-from jaxops.text.core.arrays import State, on_cpu, once, take
+from jaxops.text.core.arrays import State, materialize, on_cpu, take
 
-WORD = 32  # Masks are packed in words of this many bits, so their sizes are multiples of it.
-_LOOP_BODIES = {"while": "body_jaxpr", "scan": "jaxpr"}  # The parameter of each primitive.
+WORD = 32  # Bits in a word of a packed mask. The size of a stream is a multiple of this.
+_LOOP_BODIES = {"while": "body_jaxpr", "scan": "jaxpr"}  # The parameter that holds the body.
 
 
 def native_loop(count: int, body: Callable[[jax.Array, State], State], state: State) -> State:
-    """`lax.fori_loop` as one function on the CPU, where otherwise each op is a call of its own.
+    """`lax.fori_loop(0, count, body, state)`, compiled to one kernel on a CPU.
 
-    XLA gives the same mark to the loops that it finds small enough. Results do not depend on it.
+    XLA would otherwise dispatch each op of each iteration separately. The result is the same.
     """
     if not on_cpu():
         return lax.fori_loop(0, count, body, state)
@@ -34,7 +35,8 @@ def native_loop(count: int, body: Callable[[jax.Array, State], State], state: St
     loop, shapes = trace(jnp.int32(0))
 
     def kernel(operands: list[jax.Array]) -> list[jax.Array]:
-        # Before JAX 0.12, XLA aborts if it finds an operand unused. It cannot see that this is 0.
+        # Before JAX 0.12, XLA aborts if an operand is unused. So the loop starts from an expression
+        # that uses every operand and is always 0, which XLA cannot prove.
         mixed = sum(each.ravel()[0].astype(jnp.int32) for each in operands)
         return jax.core.eval_jaxpr(loop.jaxpr, operands, ((mixed | 1) & 1) - 1)
 
@@ -43,35 +45,36 @@ def native_loop(count: int, body: Callable[[jax.Array, State], State], state: St
 
 
 def with_whole_loops(function: Callable[[], State]) -> State:
-    """`function()`, with every loop in it in a form that XLA:CPU compiles to one kernel.
+    """`function()`, with its loops rewritten so that XLA:CPU compiles each to one kernel.
 
-    From JAX 0.12.2 on, XLA runs a loop op by op if a body or a branch anywhere inside it has two
-    independent kernels that each take 256 KiB of buffers, even if they only read one entry of a
-    table. It does not apply that rule to the top level of a marked call, and the call then counts
-    as a single kernel. So each such body and branch becomes a marked call, which LLVM inlines.
+    From JAX 0.12.2 on, XLA runs a loop op by op if any body or branch inside it has two independent
+    kernels that each use 256 KiB of buffers, even if they read only one entry of a table. That rule
+    does not apply to the top level of an `as_one_cpu_kernel` call, and the loop around the call
+    sees a single kernel. So each body and branch is wrapped in such a call, which LLVM inlines
+    again.
     """
     if not (on_cpu() and _jax_compat.splits_concurrent_loops()):
         return function()
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    results = jaxpr_as_fun(_mark_bodies(program, in_loop=False))()
+    results = jaxpr_as_fun(_wrap_bodies(program, in_loop=False))()
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _mark_bodies(program: ClosedJaxpr, in_loop: bool) -> ClosedJaxpr:
-    """`program` with each loop's body, and each branch inside a loop, as one marked call."""
+def _wrap_bodies(program: ClosedJaxpr, in_loop: bool) -> ClosedJaxpr:
+    """`program` with `_as_one_kernel` applied to each loop body and each branch inside a loop."""
 
     def rewrite(equation: JaxprEqn) -> JaxprEqn:
         name, params = equation.primitive.name, equation.params
         if name in _LOOP_BODIES:
             key = _LOOP_BODIES[name]
-            changed: dict[str, Any] = {key: _as_small_call(_mark_bodies(params[key], True))}
+            changed: dict[str, object] = {key: _as_one_kernel(_wrap_bodies(params[key], True))}
         elif name == "cond":
-            branches = (_mark_bodies(each, in_loop) for each in params["branches"])
-            changed = {"branches": tuple(map(_as_small_call, branches) if in_loop else branches)}
+            branches = (_wrap_bodies(each, in_loop) for each in params["branches"])
+            changed = {"branches": tuple(map(_as_one_kernel, branches) if in_loop else branches)}
         elif name == "jit":
-            changed = {"jaxpr": _mark_bodies(params["jaxpr"], in_loop)}
-            if changed["jaxpr"] is params["jaxpr"]:  # JAX lowers a shared function only once.
-                return equation
+            changed = {"jaxpr": _wrap_bodies(params["jaxpr"], in_loop)}
+            if changed["jaxpr"] is params["jaxpr"]:
+                return equation  # Keeps the jaxpr shared, so that JAX lowers it only once.
         else:
             return equation
         return equation.replace(params=params | changed)
@@ -82,8 +85,8 @@ def _mark_bodies(program: ClosedJaxpr, in_loop: bool) -> ClosedJaxpr:
     return ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
 
 
-def _as_small_call(body: ClosedJaxpr) -> ClosedJaxpr:
-    """`body` as one marked call. What it only passes on goes round the call, uncopied."""
+def _as_one_kernel(body: ClosedJaxpr) -> ClosedJaxpr:
+    """`body` as one kernel. Inputs that it returns unchanged bypass it, which avoids copies."""
     inputs, outputs = body.jaxpr.invars, body.jaxpr.outvars
     variables = (each for each in outputs if not isinstance(each, Literal))
     computed = [each for each in dict.fromkeys(variables) if each not in inputs]
@@ -91,7 +94,7 @@ def _as_small_call(body: ClosedJaxpr) -> ClosedJaxpr:
         return body
     compute = jaxpr_as_fun(ClosedJaxpr(body.jaxpr.replace(outvars=computed), body.consts))
 
-    def call(*operands: jax.Array) -> list[Any]:
+    def call(*operands: jax.Array) -> list[jax.Array]:
         results = _jax_compat.as_one_cpu_kernel(compute, *operands)
         values = dict(zip([*inputs, *computed], [*operands, *results], strict=True))
         return [each.val if isinstance(each, Literal) else values[each] for each in outputs]
@@ -109,7 +112,7 @@ def run_if(condition: jax.Array, change: Callable[[State], State], state: State)
 
 
 def _lowest_bit(word: jax.Array) -> jax.Array:
-    """The index of the lowest set bit of a uint32, or 32."""
+    """The index of the lowest set bit of a uint32, or 32 if none is set."""
     return lax.population_count(~word & (word - 1)).astype(jnp.int32)
 
 
@@ -126,7 +129,7 @@ def _for_bits_of(word: jax.Array, body: Callable[[jax.Array, State], State], sta
 def for_each_bit(
     words: jax.Array, body: Callable[[jax.Array, State], State], state: State
 ) -> State:
-    """Run `body(position, state)` for each true position of a packed mask, in order."""
+    """Run `body(position, state)` for each true position of a `pack_bits` mask, in order."""
 
     def visit_word(index: jax.Array, state: State) -> State:
         return _for_bits_of(take(words, index), lambda bit, s: body(index * WORD + bit, s), state)
@@ -141,18 +144,21 @@ def for_each_run(
     state: State,
     exact: bool = True,
 ) -> State:
-    """Run `body(start, length, state)` from each bit of `firsts` to the next bit of `lasts`.
+    """Run `body(start, length, state)` for each run of positions, in order.
 
-    Unless `exact`, no length is given as more than 33, which saves a branch.
+    `firsts` and `lasts` are uint32[size / 32] masks from `pack_bits`. A run starts at each bit of
+    `firsts` and includes the nearest bit of `lasts` at or after it. With `exact=False`, lengths
+    above 33 are reported as 33, which saves a branch.
     """
 
     def visit_word(index: jax.Array, state: State) -> State:
-        own, following = once((take(lasts, index), take(lasts, index + 1)))
+        own, following = materialize((take(lasts, index), take(lasts, index + 1)))
 
         def visit(bit: jax.Array, state: State) -> State:
             shift = bit.astype(jnp.uint32) & WORD - 1
+            # The distance to the run's end, in the 32 bits from `bit` on; 32 if it is further.
             to_last = _lowest_bit(own >> shift | following << 1 << WORD - 1 - shift)
-            if exact:
+            if exact:  # Scan later words for the end of a longer run.
                 words, word = lax.while_loop(
                     lambda carry: carry[1] == 0,
                     lambda carry: (carry[0] + 1, take(lasts, index + carry[0] + 1)),

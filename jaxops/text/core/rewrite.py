@@ -1,7 +1,10 @@
-"""Replacing bytes by any number of others, which every stage that changes text comes down to."""
+"""Replacing each byte of a stream by zero or more bytes. Stages that change text use this.
+
+A stage says what each byte becomes with an int32 *edit*: `KEEP`, `DELETE`, or `address << SIZE_BITS
+| size`, which names `size` bytes in a *pool* of replacement strings.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,33 +14,32 @@ from jax import lax
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import (
     MARGIN,
-    for_chunks,
+    for_range,
     indices,
+    materialize,
     neighbours,
     on_cpu,
-    once,
     put,
-    read_chunk,
+    read_slice,
     take,
     with_margins,
-    write_chunk,
+    write_slice,
 )
 from jaxops.text.core.native import for_each_run
 from jaxops.text.core.scans import pack_bits, running_max, running_sum
 from jaxops.text.core.stream import GAP, NO_TOKEN, Stream
 from jaxops.text.core.struct import Array
 
-# An edit is an int32 that says what a byte becomes: an address in a pool of bytes, and a size.
 SIZE_BITS = 8
 MAX_REPLACEMENT = (1 << SIZE_BITS) - 1
 MAX_POOL = 1 << 22
 KEEP = -1
 DELETE = 0
-_BLOCK = 8  # The CPU copies so many bytes at a time.
+_BLOCK = 8  # Bytes that the CPU copies at a time.
 
 
-def pool_of(replacements: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """The pool that holds `replacements`, and the edit that writes each of them."""
+def build_pool(replacements: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """The uint8 pool of all `replacements`, and int32[len(replacements)]: the edit for each."""
     sizes = np.fromiter(map(len, replacements), np.int64, len(replacements))
     if sizes.max(initial=0) > MAX_REPLACEMENT:
         raise ValueError(f"a replacement has {sizes.max()} bytes; the limit is {MAX_REPLACEMENT}")
@@ -47,22 +49,29 @@ def pool_of(replacements: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join(replacements) + bytes(_BLOCK), np.uint8), edits.astype(np.int32)
 
 
-def at_leads(edits: jax.Array, data: jax.Array) -> jax.Array:
-    """Turn edits that each byte has from its character into edits of the bytes."""
+def keep_lead_edits(edits: jax.Array, data: jax.Array) -> jax.Array:
+    """Turn per-character edits into per-byte edits, both int32[size].
+
+    Every byte arrives with its character's edit. The first byte of a replaced character keeps that
+    edit and the others are deleted, so the replacement is written once.
+    """
     return jnp.where(utf8.is_continuation(data) & (edits != KEEP), DELETE, edits)
 
 
 def rewrite(stream: Stream, edits: jax.Array, pool: Array, growth: float) -> Stream:
-    """Apply int32[size] `edits`, which make no row more than `growth` times as long.
+    """Apply int32[size] `edits` to the stream.
 
-    A row that outgrows `stream.max_width` is cut between characters and counted in `overflow`.
-    New bytes have the origin of the byte that they replace.
+    `growth` bounds how many times longer a row can get, and so sets the new width. A row that
+    outgrows `stream.max_width` is cut at a character boundary, and the lost bytes are counted in
+    `overflow`. New bytes get the origin of the byte that they replace.
     """
     width = stream.grown_width(growth)
-    written, totals = (_write_in_turn if on_cpu() else _write_at_once)(stream, edits, pool, width)
+    written, totals = (_write_serially if on_cpu() else _write_in_parallel)(
+        stream, edits, pool, width
+    )
 
     def lengths_that_fit() -> jax.Array:
-        columns = _columns(stream, _sizes(stream, edits))
+        columns = _output_columns(stream, _output_sizes(stream, edits))
         can_end = ~(utf8.is_continuation(stream.data) & (edits == KEEP)).reshape(columns.shape)
         return jnp.where(can_end & (columns < width), columns, 0).max(axis=1)
 
@@ -74,34 +83,39 @@ def rewrite(stream: Stream, edits: jax.Array, pool: Array, growth: float) -> Str
     )
 
 
-def _sizes(stream: Stream, edits: jax.Array) -> jax.Array:
-    """How many bytes each byte becomes. One gap ends a piece as well as many do."""
+def _output_sizes(stream: Stream, edits: jax.Array) -> jax.Array:
+    """int32[size]: how many bytes each byte becomes. A run of gaps shrinks to at most one."""
     byte = neighbours(stream.data, GAP)
     is_last = (indices(stream.width) == stream.width - 1)[None].repeat(stream.rows, axis=0).ravel()
-    is_spare = (byte(0) & byte(1) == GAP) | is_last
-    return jnp.where(edits == KEEP, (~is_spare).astype(jnp.int32), edits & MAX_REPLACEMENT)
+    is_dropped = (byte(0) & byte(1) == GAP) | is_last
+    return jnp.where(edits == KEEP, (~is_dropped).astype(jnp.int32), edits & MAX_REPLACEMENT)
 
 
-def _columns(stream: Stream, sizes: jax.Array) -> jax.Array:
-    """int32[rows, width]: where in its row each byte's output begins."""
+def _output_columns(stream: Stream, sizes: jax.Array) -> jax.Array:
+    """int32[rows, width]: the column of the new row at which each byte's output starts."""
     columns = (running_sum(sizes) - sizes).reshape(stream.rows, -1)
     return columns - columns[:, :1]
 
 
-def _write_at_once(
+def _write_in_parallel(
     stream: Stream, edits: jax.Array, pool: Array, width: int
 ) -> tuple[Stream, jax.Array]:
-    """The new rows, whose data is arbitrary past their ends, and the length that each needs."""
-    size, sizes = stream.rows * width, _sizes(stream, edits)
-    columns = _columns(stream, sizes)
-    targets = once((columns + indices(stream.rows)[:, None] * width).reshape(-1))
+    """The rewritten stream, and int32[rows]: the length that each row needs.
+
+    Each input byte scatters its position to where its output starts. Positions only increase, so a
+    running maximum tells every output byte which input byte it came from. Data past the end of a
+    row is arbitrary.
+    """
+    size, sizes = stream.rows * width, _output_sizes(stream, edits)
+    columns = _output_columns(stream, sizes)
+    targets = materialize((columns + indices(stream.rows)[:, None] * width).reshape(-1))
     is_written = (sizes > 0) & (columns < width - 1).reshape(-1)
 
-    # Each byte marks where its output begins; the bytes after a mark belong to the same source.
     marks = put(jnp.full(size, -1, jnp.int32), targets, stream.positions(), where=is_written)
     sources, begins = running_max(marks), marks >= 0
+    # Addresses index the old data followed by the pool.
     addresses = jnp.where(edits == KEEP, stream.positions(), stream.size + (edits >> SIZE_BITS))
-    addresses = once(take(once(addresses - targets), sources) + indices(size))
+    addresses = materialize(take(materialize(addresses - targets), sources) + indices(size))
     return stream.replace(
         data=take(jnp.concatenate([stream.data, jnp.asarray(pool)]), addresses),
         tokens=jnp.where(begins, take(stream.tokens, sources), NO_TOKEN),
@@ -110,46 +124,49 @@ def _write_at_once(
     ), columns[:, -1]
 
 
-def _write_in_turn(
+def _write_serially(
     stream: Stream, edits: jax.Array, pool: Array, width: int
 ) -> tuple[Stream, jax.Array]:
-    """`_write_at_once`, by copying each replacement and each stretch of unchanged text in blocks.
+    """Like `_write_in_parallel`, but copies each replacement and each run of kept bytes in turn.
 
-    What a copy writes past its end, the next one writes over.
+    Copies are in whole blocks of `_BLOCK` bytes. The next copy overwrites any excess.
     """
     size, data = stream.rows * width, with_margins(stream.data, GAP)
-    is_written = once(_sizes(stream, edits) > 0)
-    # A stretch ends before a token or a split, so that those are only ever at its start.
-    is_marked = stream.tokens != NO_TOKEN
-    is_marked = is_marked if stream.splits is None else is_marked | stream.splits
-    is_plain = neighbours(is_written & (edits == KEEP), False)
-    continues = neighbours(is_plain(-1) & is_plain(0) & ~is_marked, False)
+    is_written = materialize(_output_sizes(stream, edits) > 0)
+    # A token or a split starts a new run, so only a run's first byte can have one.
+    starts_run = stream.tokens != NO_TOKEN
+    starts_run = starts_run if stream.splits is None else starts_run | stream.splits
+    is_copied = neighbours(is_written & (edits == KEEP), False)
+    continues = neighbours(is_copied(-1) & is_copied(0) & ~starts_run, False)
     origins = None if stream.origins is None else with_margins(stream.origins, 0)
 
     def write(start: jax.Array, length: jax.Array, carry: tuple) -> tuple:
         totals, new = carry
         row, edit = lax.div(start, jnp.int32(stream.width)), take(edits, start)
-        column, is_kept = once(take(totals, row)), edit == KEEP
+        column, is_kept = materialize(take(totals, row)), edit == KEEP
         target, count = row * width + column, jnp.where(is_kept, length, edit & MAX_REPLACEMENT)
 
-        def copy(new: Any, block_at: Callable[[jax.Array], jax.Array], count: jax.Array) -> Any:
-            return for_chunks(
-                0, count, _BLOCK, lambda k, new: write_chunk(new, target + k, block_at(k)), new
+        def copy(
+            new: jax.Array, block_at: Callable[[jax.Array], jax.Array], count: jax.Array
+        ) -> jax.Array:
+            return for_range(
+                0, count, _BLOCK, lambda k, new: write_slice(new, target + k, block_at(k)), new
             )
 
-        def mark(new: jax.Array, old: jax.Array) -> jax.Array:
+        def copy_first(new: jax.Array, old: jax.Array) -> jax.Array:
+            # What does not fit goes to the very last position, which is always a gap.
             return put(new, jnp.where(column < width - 1, target, size - 1), take(old, start))
 
         kept, replaced = jnp.where(is_kept, count, 0), jnp.where(is_kept, 0, count)
-        text = copy(new.data, lambda k: read_chunk(data, MARGIN + start + k, _BLOCK), kept)
-        text = copy(text, lambda k: read_chunk(pool, (edit >> SIZE_BITS) + k, _BLOCK), replaced)
-        new = new.replace(data=text, tokens=mark(new.tokens, stream.tokens))
+        text = copy(new.data, lambda k: read_slice(data, MARGIN + start + k, _BLOCK), kept)
+        text = copy(text, lambda k: read_slice(pool, (edit >> SIZE_BITS) + k, _BLOCK), replaced)
+        new = new.replace(data=text, tokens=copy_first(new.tokens, stream.tokens))
         if stream.splits is not None:
-            new = new.replace(splits=mark(new.splits, stream.splits))
+            new = new.replace(splits=copy_first(new.splits, stream.splits))
         if origins is not None:
 
             def origins_at(k: jax.Array) -> jax.Array:
-                own = read_chunk(origins, MARGIN + start + k, _BLOCK)
+                own = read_slice(origins, MARGIN + start + k, _BLOCK)
                 return jnp.where(is_kept, own, take(origins, MARGIN + start))
 
             new = new.replace(origins=copy(new.origins, origins_at, count))

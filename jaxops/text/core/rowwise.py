@@ -1,48 +1,58 @@
-"""A primitive that runs a function of rows under any leading axes and any transformation.
+"""The primitive behind `encode` and `decode`: a function of rows, under any leading axes.
 
-Tokenizing is full of data-dependent loops, which plain `vmap` makes a hundred times slower. Here
-`vmap` only adds a leading axis. The function is traced when the program is lowered, where the
-number of rows and the platform are known, and where the user's settings can be kept out.
+Tokenizing is full of data-dependent loops, which plain `vmap` makes a hundred times slower. For
+this primitive `vmap` only adds a leading axis. The function is traced during lowering, when the
+number of rows and the platform are known, and with the user's x64 and `disable_jit` settings off.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
 
+from jaxops import _checks
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.native import with_whole_loops
 
-# Bytes of input handled at a time. On the CPU they should stay in its cache; elsewhere they should
-# outweigh the launches. Either way this bounds the temporary memory.
+# Bytes of input per step, which bounds temporary memory. A step should fit a CPU's cache, and on an
+# accelerator be large enough to hide the cost of kernel launches.
 STEP_BYTES = {"cpu": 1 << 18, "other": 1 << 24}
+
+PyTree: TypeAlias = Any
 
 
 class RowFunction(Protocol):
-    """Hashable. Maps tables, and arrays with one leading axis, to arrays with that axis."""
+    """A hashable function from tables and `[rows, ...]` arrays to `[rows, ...]` arrays."""
 
-    def __call__(self, tables: Any, rows: Any, /) -> Any: ...
+    def __call__(self, tables: PyTree, rows: PyTree, /) -> PyTree: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
+    """The primitive's static parameter. Its operands are `leading`, the rows and the tables."""
+
     function: RowFunction
-    tables: Any  # The three are tree structures.
-    rows: Any
-    result: Any
+    tables: PyTreeDef
+    rows: PyTreeDef
+    result: PyTreeDef
     row_results: tuple[jax.ShapeDtypeStruct, ...]
 
     def __repr__(self) -> str:
         return repr(self.function)
 
 
-def map_rows(function: RowFunction, tables: Any, rows: Any, row_result: Any, rank: int) -> Any:
+def map_rows(
+    function: RowFunction, tables: PyTree, rows: PyTree, row_result: PyTree, rank: int
+) -> PyTree:
     """`function(tables, rows)`, where the arrays of `rows` share `rank` leading axes.
 
     `row_result` has the shapes and dtypes of the result for one row.
@@ -50,33 +60,38 @@ def map_rows(function: RowFunction, tables: Any, rows: Any, row_result: Any, ran
     table_leaves, table_tree = jax.tree.flatten(tables)
     row_leaves, row_tree = jax.tree.flatten(rows)
     results, result_tree = jax.tree.flatten(row_result)
-    # Its values are unused. Its type has the leading axes, sharded and varying as any operand's.
-    frame = sum(leaf.astype(jnp.int32).sum(range(rank, leaf.ndim)) for leaf in row_leaves)
+    # Only the type of this is used: it has the leading axes, with the sharding and the varying
+    # manual axes of all the operands combined.
+    leading = sum(leaf.astype(jnp.int32).sum(range(rank, leaf.ndim)) for leaf in row_leaves)
     call = _Call(function, table_tree, row_tree, result_tree, tuple(results))
-    return call.result.unflatten(_map_rows_p.bind(frame, *row_leaves, *table_leaves, call=call))
+    return call.result.unflatten(_map_rows_p.bind(leading, *row_leaves, *table_leaves, call=call))
 
 
-def _result_types(frame: Any, *operands: Any, call: _Call) -> list[Any]:
+def _result_types(leading: ShapedArray, *operands: ShapedArray, call: _Call) -> list[ShapedArray]:
     return [
-        frame.update(
-            shape=frame.shape + result.shape,
+        leading.update(
+            shape=leading.shape + result.shape,
             dtype=result.dtype,
-            sharding=frame.sharding.update(spec=PartitionSpec(*frame.sharding.spec)),
+            sharding=leading.sharding.update(spec=PartitionSpec(*leading.sharding.spec)),
             weak_type=False,
         )
         for result in call.row_results
     ]
 
 
-def _run_eagerly(*operands: Any, call: _Call) -> Any:
+def _run_eagerly(*operands: jax.Array, call: _Call) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _compiled(*operands, call=call)
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, call: _Call) -> Any:
+def _batch(
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: _Call
+) -> tuple:
     count = 1 + call.rows.num_leaves
     if any(dim is not None for dim in dims[count:]):
-        raise ValueError("vmap cannot map over a tokenizer: give it in_axes=None, or close over it")
+        found, rule = "maps over a tokenizer", "not"
+        fix = "Give the tokenizer in_axes=None, or close over it."
+        raise ValueError(_checks.message("vmap", "in_axes", found, rule, fix))
     if all(dim is None for dim in dims):
         return _map_rows_p.bind(*operands, call=call), [None] * len(call.row_results)
     rows = [
@@ -86,13 +101,14 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: _Call) -> Any:
     return _map_rows_p.bind(*rows, *operands[count:], call=call), [0] * len(call.row_results)
 
 
-def _run(call: _Call, step_bytes: int, frame: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-    count = math.prod(frame.shape)
-    known = isinstance(count, int)  # Or it is symbolic, for export.
+def _run(call: _Call, step_bytes: int, leading: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+    """Flatten the leading axes, and run the function on about `step_bytes` of rows at a time."""
+    count = math.prod(leading.shape)
+    known = isinstance(count, int)  # Under `jax.export` it can be symbolic.
     if known and count == 0:
-        return [jnp.zeros(frame.shape + each.shape, each.dtype) for each in call.row_results]
+        return [jnp.zeros(leading.shape + each.shape, each.dtype) for each in call.row_results]
     rows = [
-        row.reshape(count, *row.shape[frame.ndim :]) for row in operands[: call.rows.num_leaves]
+        row.reshape(count, *row.shape[leading.ndim :]) for row in operands[: call.rows.num_leaves]
     ]
     tables = call.tables.unflatten(operands[len(rows) :])
 
@@ -101,7 +117,7 @@ def _run(call: _Call, step_bytes: int, frame: jax.Array, *operands: jax.Array) -
         return jax.tree.leaves(with_whole_loops(step))
 
     row_bytes = sum(math.prod(row.shape[1:]) * row.dtype.itemsize for row in rows)
-    # Without a number of rows to go by, small steps waste least on padding.
+    # If the number of rows is unknown, smaller steps waste less on padding the last one.
     per_step = max((step_bytes if known else step_bytes // 16) // max(row_bytes, 1), 1)
     steps = (count + per_step - 1) // per_step
     if known and steps == 1:
@@ -111,11 +127,11 @@ def _run(call: _Call, step_bytes: int, frame: jax.Array, *operands: jax.Array) -
         taken = jnp.minimum(jnp.arange(steps * per_step), count - 1).reshape(steps, per_step)
         stacked = jax.lax.map(lambda chosen: run_step([row[chosen] for row in rows]), taken)
         results = [each.reshape(-1, *each.shape[2:])[jnp.arange(count)] for each in stacked]
-    return [result.reshape(frame.shape + result.shape[1:]) for result in results]
+    return [result.reshape(leading.shape + result.shape[1:]) for result in results]
 
 
-def _mesh_of(ctx: Any) -> Any:
-    """The mesh that the program is spread over, or one made up if only its size is known."""
+def _mesh_of(ctx: Any) -> AbstractMesh:
+    """The program's mesh. If only the number of devices is known, a 1-D mesh of that size."""
     for mesh in ctx.avals_in[0].sharding.mesh, jax.sharding.get_abstract_mesh():
         if not mesh.empty:
             return mesh
@@ -123,12 +139,14 @@ def _mesh_of(ctx: Any) -> Any:
     return AbstractMesh((count,), ("rows",), (AxisType.Auto,))
 
 
-def _on_own_rows(function: Any, call: _Call, mesh: Any, frame: Any) -> Any:
-    """Each device takes whole rows. Left to split the stream, XLA would talk in every loop."""
-    typed = spec = frame.sharding.spec
-    if not mesh.explicit_axes and frame.shape and isinstance(frame.shape[0], int):
+def _shard_by_rows(
+    function: Callable, call: _Call, mesh: AbstractMesh, leading: ShapedArray
+) -> Callable:
+    """Give each device whole rows. XLA's own partitioning would communicate in every loop."""
+    operand_spec = spec = leading.sharding.spec
+    if not mesh.explicit_axes and leading.shape and isinstance(leading.shape[0], int):
         count = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-        spec = PartitionSpec(mesh.auto_axes if frame.shape[0] % count == 0 else None)
+        spec = PartitionSpec(mesh.auto_axes if leading.shape[0] % count == 0 else None)
 
     def specs(of_rows: PartitionSpec) -> tuple[PartitionSpec, ...]:
         return (of_rows,) * (1 + call.rows.num_leaves) + (PartitionSpec(),) * call.tables.num_leaves
@@ -143,17 +161,17 @@ def _on_own_rows(function: Any, call: _Call, mesh: Any, frame: Any) -> Any:
     )
     if not mesh.explicit_axes:
         return per_shard
-    shardings = tuple(NamedSharding(mesh, each) for each in specs(typed))
+    shardings = tuple(NamedSharding(mesh, each) for each in specs(operand_spec))
     return lambda *operands: per_shard(*jax.sharding.reshard(operands, shardings))
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: _Call) -> Any:
-    function: Any = functools.partial(_run, call, STEP_BYTES[platform])
+    function: Callable = functools.partial(_run, call, STEP_BYTES[platform])
     mesh = _mesh_of(ctx)
     if mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
-        function = _on_own_rows(function, call, mesh, ctx.avals_in[0])
-    else:  # Inside `shard_map`, loops would have to say which of their carries vary.
-        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        function = _shard_by_rows(function, call, mesh, ctx.avals_in[0])
+    else:  # Drop varying manual axes, which inside `shard_map` every loop carry would need too.
+        plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         ctx = ctx.replace(avals_in=plain)
     with schedule_for(platform), jax.enable_x64(False), jax.disable_jit(False):
         return mlir.lower_fun(function)(ctx, *operands)

@@ -1,7 +1,7 @@
-"""Prefix sums and compaction.
+"""Prefix sums and stream compaction over 1-D arrays.
 
-Each has two forms. XLA:CPU turns a loop with a tiny scalar body into one native loop, which is as
-fast as its `cumsum`, far faster than its `nonzero`, and much quicker to compile.
+On a CPU each is a scalar loop, which XLA compiles to one kernel. That is as fast as `cumsum`, far
+faster than `nonzero`, and much quicker to compile. Accelerators use `lax.cumsum` and the like.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import indices, on_cpu, once, put, take
+from jaxops.text.core.arrays import indices, materialize, on_cpu, put, take
 from jaxops.text.core.native import WORD, for_each_bit
 
 
@@ -42,12 +42,12 @@ def running_max(values: jax.Array) -> jax.Array:
 
 
 def last_marked(mask: jax.Array) -> jax.Array:
-    """The last true position at or before each position, or -1."""
+    """int32[size]: the nearest true position at or before each position, or -1."""
     return running_max(jnp.where(mask, indices(mask.size), -1))
 
 
 def next_marked(mask: jax.Array) -> jax.Array:
-    """The first true position at or after each position, or `mask.size`."""
+    """int32[size]: the nearest true position at or after each position, or `size`."""
     marked = jnp.where(mask, indices(mask.size), mask.size)
     if on_cpu():
         return _serial_scan(lax.min, mask.size, marked, reverse=True)
@@ -55,15 +55,17 @@ def next_marked(mask: jax.Array) -> jax.Array:
 
 
 def pack_bits(mask: jax.Array) -> jax.Array:
-    """bool[32 n] as uint32[n], lowest bit first."""
-    quads = lax.bitcast_convert_type(once(mask.astype(jnp.uint8)).reshape(-1, 8, 4), jnp.uint32)
-    # The product gathers the lowest bits of four bytes into its top four bits.
+    """Pack bool[32 * n] into uint32[n], with position 0 in the lowest bit."""
+    quads = lax.bitcast_convert_type(
+        materialize(mask.astype(jnp.uint8)).reshape(-1, 8, 4), jnp.uint32
+    )
+    # The multiplication moves the lowest bit of each of the four bytes into the top four bits.
     nibbles = (quads * jnp.uint32(0x10204080)) >> 28
-    return once(sum((nibbles[:, k] << 4 * k for k in range(1, 8)), nibbles[:, 0]))
+    return materialize(sum((nibbles[:, k] << 4 * k for k in range(1, 8)), nibbles[:, 0]))
 
 
 def running_count(mask: jax.Array) -> jax.Array:
-    """`mask[: i + 1].sum()` for all `i`, with a scan over words instead of positions."""
+    """`mask[: i + 1].sum()` for all `i`: a scan over packed words, plus a popcount within each."""
     words = pack_bits(mask)
     counts = lax.population_count(words).astype(jnp.int32)
     before = running_sum(counts) - counts
@@ -72,10 +74,10 @@ def running_count(mask: jax.Array) -> jax.Array:
 
 
 def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]:
-    """The true positions in order, and their number.
+    """The true positions of bool[size] `mask` in order, and their count.
 
-    The list is `spare` entries longer than `mask`, so that a last chunk can be read whole. What it
-    holds past the count is arbitrary.
+    The result is int32[size + max(spare, 1)], so that `spare` entries can be read from any index
+    below the count. Entries past the count are arbitrary.
     """
     positions = jnp.zeros(mask.size + max(spare, 1), jnp.int32)
     if not on_cpu():
@@ -89,13 +91,13 @@ def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]
 
 
 def compact(values: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`values[mask]` in front of arbitrary entries, and its length."""
+    """`values[mask]`, padded to the size of `values` with arbitrary entries, and its length."""
     if not on_cpu():
         counts = running_count(mask)
         return put(jnp.zeros_like(values), counts - 1, values, where=mask), counts[-1]
 
     def move(position: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
         values, count = carry
-        return put(values, count, once(take(values, position))), count + 1
+        return put(values, count, materialize(take(values, position))), count + 1
 
     return for_each_bit(pack_bits(mask), move, (values, jnp.int32(0)))

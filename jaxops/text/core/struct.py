@@ -6,14 +6,14 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-# NumPy while a tokenizer is being built, and JAX from then on.
+# Tables are NumPy arrays while a tokenizer loads, and JAX arrays afterwards.
 Array = jax.Array | np.ndarray
 
 T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
-    """A field that shapes the compiled program instead of being passed to it."""
+    """A field that is a compile-time constant, not a pytree leaf. It must be hashable."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 

@@ -1,27 +1,27 @@
-"""UTF-8, a byte at a time."""
+"""Decoding and validating UTF-8, at every byte in parallel."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import neighbours, once
+from jaxops.text.core.arrays import materialize, neighbours
 
 FIRST_MARKER = 0xF8  # No UTF-8 text has this byte or a higher one.
-NO_CHARACTER = 0x110000  # The code point of a marker.
+NO_CHARACTER = 0x110000  # What a marker decodes to: one past the last code point.
 
 
 def is_continuation(data: jax.Array) -> jax.Array:
-    """Whether each byte continues a character."""
+    """Whether each byte is a continuation byte, as opposed to a character's first (lead) byte."""
     return data & 0xC0 == 0x80
 
 
 def character_size(lead: jax.Array) -> jax.Array:
-    """The bytes in the character that each byte begins, in int32."""
+    """The size in bytes, as int32, of the character that each lead byte starts."""
     return jnp.where(lead < 0xE0, jnp.where(lead < 0xC0, 1, 2), jnp.where(lead < 0xF0, 3, 4))
 
 
 def decode(lead: jax.Array, second: jax.Array, third: jax.Array, fourth: jax.Array) -> jax.Array:
-    """The code point that begins with these four bytes."""
+    """The code point of the character that starts at `lead`, given the next three bytes."""
     first = lead.astype(jnp.int32)
     two = first << 6 | (second & 63).astype(jnp.int32)
     three = two << 6 | (third & 63).astype(jnp.int32)
@@ -38,8 +38,8 @@ def decode(lead: jax.Array, second: jax.Array, third: jax.Array, fourth: jax.Arr
 
 
 def decode_word(word: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The code point and the size of the character of several bytes that a uint32 begins with."""
-    size = lax.clz(~word << 24) & 7
+    """The code point and size of the multi-byte character in the low bytes of a uint32."""
+    size = lax.clz(~word << 24) & 7  # The leading ones of the first byte.
     bits = (
         (word & 0x7F >> size) << 18
         | (word >> 8 & 63) << 12
@@ -50,22 +50,26 @@ def decode_word(word: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def code_points(data: jax.Array) -> jax.Array:
-    """For each byte of valid text, the code point of the character that it is part of."""
+    """int32[size]: for each byte of valid text, the code point of its character."""
     byte = neighbours(data, 0)
     past_first, past_second, past_third = (is_continuation(byte(-k)) for k in range(3))
 
     def from_lead(k: int) -> jax.Array:
+        """Byte `k` of the character that each position belongs to."""
         late = jnp.where(past_third, byte(k - 3), byte(k - 2))
         return jnp.where(past_first, jnp.where(past_second, late, byte(k - 1)), byte(k))
 
-    return once(decode(*map(from_lead, range(4))))
+    return materialize(decode(*map(from_lead, range(4))))
 
 
 def errors(data: jax.Array) -> jax.Array:
-    """True at a byte that cannot follow those before it. End each text with an ASCII byte."""
+    """bool[size]: true at each byte that is invalid after the bytes before it.
+
+    End each text with an ASCII byte, which is where a truncated last character shows up.
+    """
     byte = neighbours(data, 0)
     previous, current = byte(-1), byte(0)
-    # Only an unbroken character expects more, so that no error shows past an ASCII byte.
+    # A continuation is expected only if none was missed so far, so no error leaks to the next text.
     fourth = (byte(-3) >= 0xF0) & is_continuation(byte(-2))
     expected = (previous >= 0xC0) | (is_continuation(previous) & ((byte(-2) >= 0xE0) | fourth))
     overlong = (

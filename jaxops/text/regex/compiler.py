@@ -1,8 +1,8 @@
-"""From a parsed expression to two automata that find what a backtracking engine would.
+"""Compiling a parsed regex to two automata that find the matches a backtracking engine would.
 
-The first runs backwards and knows, at each character, from which places in the expression the rest
-of the text can still complete a match. The second runs forwards and takes, at each choice, the
-first branch that can. Neither ever backs up.
+The first runs backwards over the text. At each character it knows the instructions from which the
+rest of the text can still complete a match. The second runs forwards and takes, at each choice, the
+first branch that can. So neither ever backtracks.
 """
 
 import dataclasses
@@ -12,10 +12,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.text.regex.syntax import Chain, Characters, Choice, Node, Peek, Repeat, can_be_empty
+from jaxops.text.regex.syntax import (
+    Characters,
+    Choice,
+    Concat,
+    Lookahead,
+    Node,
+    Repeat,
+    can_be_empty,
+)
 from jaxops.text.tables.character_table import CODE_POINTS
 
 MAX_INSTRUCTIONS = 1024
+MAX_CLASSES = 120
+MAX_STATES = 256
+
+# What the forward automaton reports for a character: where it is with respect to a match.
+OUTSIDE, BEGINS, CONTINUES = 0, 1, 2
 
 MATCH, FAIL = 0, -1  # Instruction 0 ends a match.
 
@@ -32,25 +45,25 @@ class _Look(NamedTuple):
 
     characters: int
     then: int
-    wanted: bool
+    positive: bool
 
 
-class _Try(NamedTuple):
+class _Branch(NamedTuple):
     """Go on to the first of these instructions that leads to a match."""
 
     branches: list[int]
 
 
-_Instruction = _Consume | _Look | _Try
+_Instruction = _Consume | _Look | _Branch
 
 
-def check_limit(count: int, limit: int, what: str) -> None:
+def _check_limit(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ValueError(f"the pattern needs more than {limit} {what}, which is the limit")
 
 
-class Program:
-    """The instructions of one expression.
+class _Program:
+    """An expression as instructions for a backtracking engine.
 
     Attributes:
         start: the first instruction.
@@ -58,8 +71,8 @@ class Program:
     """
 
     def __init__(self, node: Node) -> None:
-        self._instructions: list[_Instruction | None] = [None]  # In the place of `MATCH`.
-        self._emitted = 0  # Counts nodes, so that even those that add nothing are bounded.
+        self._instructions: list[_Instruction | None] = [None]  # Index 0 is `MATCH`.
+        self._emitted = 0  # Counts nodes, so that the limit also covers those with no instruction.
         self.sets: dict[Characters, int] = {}
         self.start = self._emit(node, MATCH)
 
@@ -67,15 +80,18 @@ class Program:
         return len(self._instructions)
 
     def after_characters(self) -> list[int]:
-        """The instructions at which an engine can stand just after it has taken a character."""
+        """The instructions that can come right after a character is consumed."""
         return sorted({each.then for each in self._instructions if isinstance(each, _Consume)})
 
     def outcomes(self, members: np.ndarray, live: frozenset[int]) -> np.ndarray:
-        """What an engine at each instruction does with a character of each class.
+        """int[instruction, class]: what an engine at each instruction does with the next character.
 
-        `members[set, class]` describes the classes, and `live` holds the instructions that lead to
-        a match after this character. Gives `FAIL`, `MATCH` for a match that ends before the
-        character, or one more than the instruction that follows it.
+        An entry is `FAIL`, `MATCH` if a match ends before the character, or else one plus the
+        instruction at which the engine resumes after consuming it.
+
+        Args:
+            members: bool[set, class], which classes of characters each set holds.
+            live: the instructions from which the text after this character leads to a match.
         """
         table = np.full((len(self), members.shape[1]), FAIL)
         table[MATCH] = MATCH
@@ -83,9 +99,9 @@ class Program:
             match self._instructions[index]:
                 case _Consume(characters, then) if then in live:
                     table[index] = np.where(members[characters], then + 1, FAIL)
-                case _Look(characters, then, wanted):
-                    table[index] = np.where(members[characters] == wanted, table[then], FAIL)
-                case _Try(branches):
+                case _Look(characters, then, positive):
+                    table[index] = np.where(members[characters] == positive, table[then], FAIL)
+                case _Branch(branches):
                     tried = table[branches]
                     first = (tried != FAIL).argmax(axis=0)
                     table[index] = tried[first, np.arange(len(first))]
@@ -93,13 +109,13 @@ class Program:
 
     @functools.cached_property
     def _order(self) -> list[int]:
-        """Each instruction after those that it reaches without consuming.
+        """The instructions, each after all those that it reaches without consuming a character.
 
-        There is such an order because nothing that can match the empty string is repeated.
+        This order exists because nothing that can match the empty string is repeated.
         """
 
         def reached(instruction: _Instruction | None) -> list[int]:
-            if isinstance(instruction, _Try):
+            if isinstance(instruction, _Branch):
                 return instruction.branches
             return [instruction.then] if isinstance(instruction, _Look) else []
 
@@ -109,37 +125,37 @@ class Program:
     def _emit(self, node: Node, then: int) -> int:
         """Add instructions that match `node` and go on to `then`; return the first."""
         self._emitted += 1
-        check_limit(self._emitted, MAX_INSTRUCTIONS, "instructions")
+        _check_limit(self._emitted, MAX_INSTRUCTIONS, "instructions")
         match node:
             case Characters():
                 return self._add(_Consume(self._index_of(node), then))
-            case Peek(characters, wanted):
-                return self._add(_Look(self._index_of(characters), then, wanted))
-            case Chain(parts):
+            case Lookahead(characters, positive):
+                return self._add(_Look(self._index_of(characters), then, positive))
+            case Concat(parts):
                 for part in reversed(parts):
                     then = self._emit(part, then)
                 return then
             case Choice(options):
-                return self._add(_Try([self._emit(option, then) for option in options]))
+                return self._add(_Branch([self._emit(option, then) for option in options]))
             case Repeat():
                 return self._repeat(node, then)
 
     def _repeat(self, node: Repeat, then: int) -> int:
-        if node.most != 1 and can_be_empty(node.part):
+        if node.max_count != 1 and can_be_empty(node.part):
             raise ValueError("repeating something that can match the empty string is not supported")
 
-        def once_more_or_on(after: int) -> _Try:
+        def repeat_or_exit(after: int) -> _Branch:
             once_more = self._emit(node.part, after)
-            return _Try([then, once_more] if node.lazy else [once_more, then])
+            return _Branch([then, once_more] if node.lazy else [once_more, then])
 
-        if node.most is None:
-            entry = self._add(_Try([]))  # The loop's body needs its address first.
-            self._instructions[entry] = once_more_or_on(entry)
+        if node.max_count is None:
+            entry = self._add(_Branch([]))  # The loop's body needs its address first.
+            self._instructions[entry] = repeat_or_exit(entry)
         else:
             entry = then
-            for _ in range(node.most - node.least):
-                entry = self._add(once_more_or_on(entry))
-        for _ in range(node.least):
+            for _ in range(node.max_count - node.min_count):
+                entry = self._add(repeat_or_exit(entry))
+        for _ in range(node.min_count):
             entry = self._emit(node.part, entry)
         return entry
 
@@ -151,18 +167,14 @@ class Program:
         return self.sets.setdefault(characters, len(self.sets))
 
 
-MAX_CLASSES = 120
-MAX_STATES = 256
-
-# What the forward automaton reports of a character.
-OUTSIDE, BEGINS, CONTINUES = 0, 1, 2
-
-
 @dataclasses.dataclass(frozen=True)
 class Automata:
-    """A symbol is `2 * class`, plus one for a piece's last character. State 0 starts each pass."""
+    """The tables of both passes, each of which starts in state 0.
 
-    classes: np.ndarray  # uint8[CODE_POINTS]
+    A character's symbol is `2 * class`, plus one if it is the last of its piece.
+    """
+
+    classes: np.ndarray  # uint8[CODE_POINTS]: characters of one class are alike to the pattern
     backward: np.ndarray  # [state, symbol]: the next state
     actions: np.ndarray  # [backward state, symbol]: what the forward automaton reads
     forward: np.ndarray  # [state, action]: the next state
@@ -170,19 +182,20 @@ class Automata:
 
 
 def compile_expression(node: Node) -> Automata:
+    """Build both automata by subset construction. Raises `ValueError` past a limit."""
     if can_be_empty(node):
         raise ValueError("a pattern that can match the empty string is not supported")
-    program = Program(node)
+    program = _Program(node)
     classes, members = _classes(list(program.sets))
-    # The forward states: between matches, or just after some character of the expression.
-    places = np.array([program.start, *program.after_characters()])
-    check_limit(len(places), MAX_STATES, "automaton states")
+    # Forward state 0 is between matches. The others are inside one, just after a character.
+    resume_points = np.array([program.start, *program.after_characters()])
+    _check_limit(len(resume_points), MAX_STATES, "automaton states")
     state_of = np.zeros(len(program) + 1, int)
-    state_of[places[1:]] = range(1, len(places))
+    state_of[resume_points[1:]] = range(1, len(resume_points))
 
     def viable(outcome: np.ndarray) -> frozenset[int]:
-        """A backward state: the places from which a match can still be completed."""
-        return frozenset(places[1:][outcome[places[1:]] != FAIL].tolist())
+        """A backward state: the resume points from which a match can still be completed."""
+        return frozenset(resume_points[1:][outcome[resume_points[1:]] != FAIL].tolist())
 
     at_end = viable(program.outcomes(np.zeros((len(members), 1), bool), frozenset())[:, 0])
     states = {at_end: 0}
@@ -191,10 +204,10 @@ def compile_expression(node: Node) -> Automata:
     backward, action_rows = [], []
 
     def action(outcome: np.ndarray, is_last: bool) -> int:
-        """The number of a column of the forward tables. Equal columns share one."""
-        ahead = outcome[places]
-        continues = (ahead > MATCH) & (np.arange(len(places)) > 0)
-        ahead = np.where(continues, ahead, ahead[0])
+        """The index of this outcome's column in the forward tables. Equal columns are shared."""
+        ahead = outcome[resume_points]
+        continues = (ahead > MATCH) & (np.arange(len(resume_points)) > 0)
+        ahead = np.where(continues, ahead, ahead[0])  # Where a match ends, try to start another.
         reports = np.where(continues, CONTINUES, np.where(ahead > MATCH, BEGINS, OUTSIDE))
         targets = state_of[np.where(is_last, FAIL, ahead - 1).clip(FAIL)]
         key = targets.astype(np.int32).tobytes(), reports.astype(np.int32).tobytes()
@@ -205,7 +218,7 @@ def compile_expression(node: Node) -> Automata:
         followers = list(map(viable, outcomes))
         for following in followers:
             if following not in states:
-                check_limit(len(states) + 1, MAX_STATES, "automaton states")
+                _check_limit(len(states) + 1, MAX_STATES, "automaton states")
                 states[following] = len(states)
                 queue.append(following)
         backward.append([states[following] for following in followers])
@@ -230,10 +243,10 @@ def compile_expression(node: Node) -> Automata:
 
 
 def _classes(sets: list[Characters]) -> tuple[np.ndarray, np.ndarray]:
-    """Group the code points that no set tells apart: their classes, and bool[set, class]."""
+    """Group code points that are in the same sets: uint8[CODE_POINTS], and bool[set, class]."""
     starts = np.unique([0, *(edge for each in sets for edge in each.edges if edge < CODE_POINTS)])
     inside = np.stack([np.searchsorted(each.edges, starts, side="right") % 2 == 1 for each in sets])
     members, run_classes = np.unique(inside, axis=1, return_inverse=True)
-    check_limit(members.shape[1], MAX_CLASSES, "character classes")
+    _check_limit(members.shape[1], MAX_CLASSES, "character classes")
     lengths = np.diff(starts, append=CODE_POINTS)
     return np.repeat(run_classes.reshape(-1).astype(np.uint8), lengths), members

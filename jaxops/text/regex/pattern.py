@@ -1,4 +1,4 @@
-"""Finding the matches of a pattern in every piece of a stream."""
+"""Finding the matches of a pattern in every piece of a stream, by running automata over it."""
 
 from typing import NamedTuple, Protocol
 
@@ -8,24 +8,27 @@ import numpy as np
 from jax import lax
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import indices, neighbours, on_cpu, once, put, take
+from jaxops.text.core.arrays import indices, materialize, neighbours, on_cpu, put, take
 from jaxops.text.core.stream import Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.regex import compiler, syntax
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 
-# Inputs composed at a time on an accelerator. More means fewer launches but more to compile.
+# Steps that an accelerator composes at a time. More means fewer launches but more to compile.
 _BLOCK = 8
 
 
 @struct
 class Automaton:
-    """A state is stored as the offset of its row, which saves a product on the critical path."""
+    """A finite automaton with an output for each transition.
+
+    A state is stored as its row's offset, `state * symbols`, which saves a multiplication a step.
+    """
 
     transitions: Array  # int32[states * symbols]
     outputs: Array  # int32[states * symbols]
-    symbols: int = static()  # The last one leaves the state as it is.
+    symbols: int = static()  # How many there are. The last, `idle`, leaves the state unchanged.
 
     @classmethod
     def build(cls, transitions: np.ndarray, outputs: np.ndarray, idle_output: int) -> "Automaton":
@@ -61,17 +64,19 @@ class Automaton:
         return lax.fori_loop(0, inputs.size, step, (jnp.int32(0), jnp.zeros_like(inputs)))[1]
 
     def _states_before(
-        self, table: Array, offsets: jax.Array, composed_before: bool = False
+        self, table: Array, offsets: jax.Array, is_composed: bool = False
     ) -> jax.Array:
-        """The state before each step, where a step takes `state` to `table[offset + state]`.
+        """int32[size]: the state before each step, which maps `state` to `table[offset + state]`.
 
-        Each block of steps is composed into one, for every state that it might start from, and the
-        shorter sequence is solved in the same way. So the depth is logarithmic, with no loop.
+        This is a parallel prefix scan. Each block of steps is composed into one table, [blocks,
+        states], and recursion on those gives the state at the start of each block. The depth is
+        logarithmic and there is no loop. `is_composed` says that `table` is such a table, whose
+        rows are indexed by state number instead of by offset.
         """
         states = indices(len(self.transitions) // self.symbols) * self.symbols
 
         def advance(state: jax.Array, offset: jax.Array) -> jax.Array:
-            return take(table, offset + (state // self.symbols if composed_before else state))
+            return take(table, offset + (state // self.symbols if is_composed else state))
 
         size = offsets.size
         blocks = jnp.pad(offsets, (0, -size % _BLOCK)).reshape(-1, _BLOCK)
@@ -82,8 +87,8 @@ class Automaton:
             for step in range(_BLOCK):
                 composed = advance(composed, blocks[:, step, None])
             block_offsets = indices(len(blocks)) * states.size
-            state = self._states_before(once(composed).reshape(-1), block_offsets, True)
-        visited = [once(state)]
+            state = self._states_before(materialize(composed).reshape(-1), block_offsets, True)
+        visited = [materialize(state)]
         for step in range(_BLOCK - 1):
             visited.append(advance(visited[-1], blocks[:, step]))
         return jnp.stack(visited, axis=1).reshape(-1)[:size]
@@ -115,7 +120,7 @@ class AnyOf:
 
 @struct
 class Regex:
-    """Leftmost matches that do not overlap, with choices tried in order."""
+    """Finds the leftmost matches that do not overlap, trying alternatives in order."""
 
     classes: CharacterTable
     backward: Automaton
@@ -129,18 +134,20 @@ class Regex:
         return cls(CharacterTable.build(automata.classes), backward, forward)
 
     def find(self, stream: Stream) -> Matches:
-        # The automata step on each character's last byte, where a piece's end is known.
+        # The automata step at each character's last byte, where the end of a piece shows, and are
+        # idle at other bytes.
         continues = neighbours(utf8.is_continuation(stream.data), False)
         classes = self.classes.of_bytes(stream.data).astype(jnp.int32)
         symbols = 2 * classes + stream.piece_edges()[1].astype(jnp.int32)
         symbols = jnp.where(stream.is_text & ~continues(1), symbols, self.backward.idle)
         reports = self.forward.run(self.backward.run(symbols, reverse=True))
+        # Copy each character's report from its last byte to all of its bytes.
         report = neighbours(reports.astype(jnp.uint8), 0)
-        spread = report(3)
+        per_byte = report(3)
         for k in (2, 1, 0):
-            spread = jnp.where(continues(k + 1), spread, report(k))
-        spread = once(spread)
-        return Matches((spread == compiler.BEGINS) & stream.is_lead, spread != compiler.OUTSIDE)
+            per_byte = jnp.where(continues(k + 1), per_byte, report(k))
+        per_byte = materialize(per_byte)
+        return Matches((per_byte == compiler.BEGINS) & stream.is_lead, per_byte != compiler.OUTSIDE)
 
 
 def one_character(character: str) -> AnyOf:
@@ -148,7 +155,7 @@ def one_character(character: str) -> AnyOf:
 
 
 def load_pattern(spec: Spec) -> Pattern:
-    """From `{"String": ...}` or `{"Regex": ...}`; `{"Tiktoken": ...}` is a regex of tiktoken."""
+    """Load `{"String": ...}`, `{"Regex": ...}`, or `{"Tiktoken": ...}` for that regex dialect."""
     with spec.blamed():
         if spec["String"].value is not None:
             text = spec.get("String", str)

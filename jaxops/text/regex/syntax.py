@@ -1,4 +1,4 @@
-"""Parsing the regular expressions that tokenizers use. Any other construct is refused."""
+"""Parsing the regular expressions that tokenizers use into a tree. Other syntax is refused."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from jaxops.text.tables.character_table import CODE_POINTS
 
 @dataclasses.dataclass(frozen=True)
 class Characters:
-    """Any one character of a set, given by the code points at which membership changes."""
+    """Matches one character of a set: `range(edges[0], edges[1])`, and so on in pairs."""
 
     edges: tuple[int, ...]
 
@@ -26,14 +26,14 @@ class Characters:
     @classmethod
     def union(cls, sets: list["Characters"]) -> "Characters":
         edges: list[int] = []
-        for start, stop in sorted({run for each in sets for run in each.runs()}):
+        for start, stop in sorted({run for each in sets for run in each.ranges()}):
             if edges and start <= edges[-1]:
                 edges[-1] = max(edges[-1], stop)
             else:
                 edges += [start, stop]
         return cls(tuple(edges))
 
-    def runs(self) -> list[tuple[int, int]]:
+    def ranges(self) -> list[tuple[int, int]]:
         return list(zip(self.edges[::2], self.edges[1::2], strict=True))
 
     def __invert__(self) -> "Characters":
@@ -41,15 +41,15 @@ class Characters:
 
 
 @dataclasses.dataclass(frozen=True)
-class Peek:
-    """Matches nothing, if the next character is (or is not) one of a set."""
+class Lookahead:
+    """`(?=[...])` if `positive`, else `(?![...])`. It looks at one character and consumes none."""
 
     characters: Characters
-    wanted: bool
+    positive: bool
 
 
 @dataclasses.dataclass(frozen=True)
-class Chain:
+class Concat:
     parts: tuple["Node", ...]
 
 
@@ -63,23 +63,23 @@ class Choice:
 @dataclasses.dataclass(frozen=True)
 class Repeat:
     part: "Node"
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
     lazy: bool = False
 
 
-Node = Characters | Peek | Chain | Choice | Repeat
+Node = Characters | Lookahead | Concat | Choice | Repeat
 
 
 def can_be_empty(node: Node) -> bool:
     match node:
-        case Chain(parts):
+        case Concat(parts):
             return all(map(can_be_empty, parts))
         case Choice(options):
             return any(map(can_be_empty, options))
-        case Repeat(part, least):
-            return least == 0 or can_be_empty(part)
-    return isinstance(node, Peek)
+        case Repeat(part, min_count):
+            return min_count == 0 or can_be_empty(part)
+    return isinstance(node, Lookahead)
 
 
 MAX_PATTERN = 4096
@@ -98,19 +98,22 @@ _LIGATURES = ("ss", "st", "ff", "fi", "fl")  # Oniguruma folds ß and ligatures 
 def literal(text: str) -> Node:
     """The expression that matches just `text`."""
     _check_length(text)
-    return Chain(tuple(map(Characters.of, text)))
+    return Concat(tuple(map(Characters.of, text)))
 
 
 def parse(pattern: str, *, tiktoken: bool = False) -> Node:
-    """Parse as Oniguruma does for `tokenizers`, or else as `tiktoken` does.
+    """Parse as Oniguruma does for `tokenizers`, or as `tiktoken` does.
 
-    They differ in `$` (the end of a line; the end of the text), in `{m,n}+` (repeated; possessive),
-    in `{,}` (plain characters; `*`) and in what `\\w` holds.
+    They differ in what `\\w` holds, and in these:
+
+    - `$` is the end of a line in Oniguruma, and the end of the text in tiktoken.
+    - `{m,n}+` is a repeated repetition in Oniguruma, and possessive in tiktoken.
+    - `{,}` is plain text in Oniguruma, and `*` in tiktoken.
     """
     _check_length(pattern)
     parser = _Parser(pattern, tiktoken)
-    node = parser.choice(ignore_case=bool(parser.eat(r"\(\?i\)")), depth=0)
-    if parser.at < len(pattern):
+    node = parser.choice(ignore_case=bool(parser.accept(r"\(\?i\)")), depth=0)
+    if parser.position < len(pattern):
         parser.refuse("a closing parenthesis with no opening one")
     return node
 
@@ -122,100 +125,104 @@ def _check_length(pattern: str) -> None:
 
 @dataclasses.dataclass
 class _Parser:
-    """Recursive descent: a choice of chains of quantified atoms, with `at` as the cursor."""
+    """A recursive-descent parser, with a method for each level of the grammar."""
 
     pattern: str
     tiktoken: bool
-    at: int = 0
-    # The letter before, if Oniguruma makes one string of it and the next: see `_LIGATURES`.
+    position: int = 0
+    # The previous letter, if Oniguruma would case-fold it together with the next. See `_LIGATURES`.
     last_letter: str = ""
 
     @property
     def braces(self) -> str:
-        """The expression for a count. Other braces are plain characters."""
+        """The regex for a count such as `{2,5}`. Other braces are plain characters."""
         return (r"\{(?!\})" if self.tiktoken else r"\{(?!,?\})") + r"(\d*)(,?)(\d*)\}"
 
     def refuse(self, construct: str) -> NoReturn:
-        near = self.pattern[max(self.at - 12, 0) : self.at + 4]
-        raise ValueError(f"{construct} is not supported (character {self.at}, near {near!r})")
+        near = self.pattern[max(self.position - 12, 0) : self.position + 4]
+        where = f"character {self.position}, near {near!r}"
+        raise ValueError(f"{construct} is not supported ({where})")
 
-    def sees(self, expression: str) -> re.Match[str] | None:
-        return re.compile(expression, re.DOTALL | re.ASCII).match(self.pattern, self.at)
+    def peek(self, expression: str) -> re.Match[str] | None:
+        return re.compile(expression, re.DOTALL | re.ASCII).match(self.pattern, self.position)
 
-    def eat(self, expression: str) -> re.Match[str] | None:
-        if match := self.sees(expression):
-            self.at = match.end()
+    def accept(self, expression: str) -> re.Match[str] | None:
+        if match := self.peek(expression):
+            self.position = match.end()
         return match
 
     def choice(self, ignore_case: bool, depth: int) -> Node:
         if depth > MAX_DEPTH:
             self.refuse(f"nesting more than {MAX_DEPTH} groups")
-        options = [self.chain(ignore_case, depth)]
-        while self.eat(r"\|"):
+        options = [self.concat(ignore_case, depth)]
+        while self.accept(r"\|"):
             self.last_letter = ""
-            options.append(self.chain(ignore_case, depth))
+            options.append(self.concat(ignore_case, depth))
         return options[0] if len(options) == 1 else Choice(tuple(options))
 
-    def chain(self, ignore_case: bool, depth: int) -> Node:
+    def concat(self, ignore_case: bool, depth: int) -> Node:
         parts = []
-        while not self.sees(r"[|)]|\Z"):
+        while not self.peek(r"[|)]|\Z"):
             parts.append(self.quantified(self.atom(ignore_case, depth)))
-        return parts[0] if len(parts) == 1 else Chain(tuple(parts))
+        return parts[0] if len(parts) == 1 else Concat(tuple(parts))
 
     def quantified(self, node: Node) -> Node:
-        least: int
-        most: int | None
-        if symbol := self.eat(r"[*+?]"):
-            least, most = _QUANTIFIERS[symbol[0]]
-        elif braces := self.eat(self.braces):
-            least = int(braces[1] or 0)
-            most = int(braces[3]) if braces[3] else None if braces[2] else least
-            if not least <= (least if most is None else most) <= MAX_REPEAT:
+        min_count: int
+        max_count: int | None
+        if symbol := self.accept(r"[*+?]"):
+            min_count, max_count = _QUANTIFIERS[symbol[0]]
+        elif braces := self.accept(self.braces):
+            min_count = int(braces[1] or 0)
+            max_count = int(braces[3]) if braces[3] else None if braces[2] else min_count
+            if not min_count <= (min_count if max_count is None else max_count) <= MAX_REPEAT:
                 self.refuse(f"a count that is out of order or above {MAX_REPEAT}")
-            if not self.tiktoken and (more := self.eat(r"\+" if braces[2] else r"[+?]")):
-                return Repeat(Repeat(node, least, most), *_QUANTIFIERS[more[0]])
+            if not self.tiktoken and (more := self.accept(r"\+" if braces[2] else r"[+?]")):
+                return Repeat(Repeat(node, min_count, max_count), *_QUANTIFIERS[more[0]])
         else:
             return node
-        if (least, most) != (1, 1):
+        if (min_count, max_count) != (1, 1):
             self.last_letter = ""
-        if not self.eat(r"\+"):
-            return Repeat(node, least, most, lazy=bool(self.eat(r"\?")))
+        if not self.accept(r"\+"):
+            return Repeat(node, min_count, max_count, lazy=bool(self.accept(r"\?")))
         if not isinstance(node, Characters):
             self.refuse("a possessive quantifier on a group")
-        # To give nothing back is to stop only at the limit, or where no more would match.
-        exhausted = Chain((Repeat(node, least, most), Peek(node, wanted=False)))
-        return exhausted if most is None else Choice((Repeat(node, most, most), exhausted))
+        # A possessive repeat never backtracks: it stops at its maximum or before a mismatch.
+        exhausted = Concat((Repeat(node, min_count, max_count), Lookahead(node, positive=False)))
+        if max_count is None:
+            return exhausted
+        return Choice((Repeat(node, max_count, max_count), exhausted))
 
     def atom(self, ignore_case: bool, depth: int) -> Node:
         before, self.last_letter = self.last_letter, ""
-        if self.eat(r"\("):
-            self.last_letter = before if self.sees(r"\?:") else ""
+        if self.accept(r"\("):
+            self.last_letter = before if self.peek(r"\?:") else ""
             return self.group(ignore_case, depth + 1)
-        if self.eat(r"\["):
+        if self.accept(r"\["):
             return self.brackets(ignore_case)
-        if self.eat(r"\."):
+        if self.accept(r"\."):
             return _NOT_NEWLINE
-        if end := self.eat(r"\$|\\z"):
-            return Peek(_NOT_NEWLINE if end[0] == "$" and not self.tiktoken else _ANY, wanted=False)
-        if self.sees(r"\^"):
+        if end := self.accept(r"\$|\\z"):
+            is_line_end = end[0] == "$" and not self.tiktoken
+            return Lookahead(_NOT_NEWLINE if is_line_end else _ANY, positive=False)
+        if self.peek(r"\^"):
             self.refuse("the anchor ^")
-        if self.sees(rf"[*+?]|{self.braces}"):
+        if self.peek(rf"[*+?]|{self.braces}"):
             self.refuse("a quantifier with nothing to repeat")
         if named := self.named_class(in_brackets=False):
-            return self.folded(named, ignore_case)
+            return self.case_folded(named, ignore_case)
         character = self.span(in_brackets=False)
         if ignore_case and not self.tiktoken:
             self.last_letter = chr(character.edges[0]).lower()
             if before + self.last_letter in _LIGATURES:
                 self.refuse("ignoring case in letters that a ligature folds to")
-        return self.folded(character, ignore_case)
+        return self.case_folded(character, ignore_case)
 
     def group(self, ignore_case: bool, depth: int) -> Node:
-        kind = match[1] if (match := self.eat(r"\?(:|i:|!|=)")) else None
-        if kind is None and self.sees(r"\?"):
+        kind = match[1] if (match := self.accept(r"\?(:|i:|!|=)")) else None
+        if kind is None and self.peek(r"\?"):
             self.refuse("a lookbehind, atomic, named or flag group")
         node = self.choice(ignore_case or kind == "i:", depth)
-        if not self.eat(r"\)"):
+        if not self.accept(r"\)"):
             self.refuse("an unclosed group")
         if kind != ":" or isinstance(node, Choice):
             self.last_letter = ""
@@ -223,24 +230,24 @@ class _Parser:
             return node
         if not isinstance(node, Characters):
             self.refuse("a lookahead of more than one character")
-        return Peek(node, wanted=kind == "=")
+        return Lookahead(node, positive=kind == "=")
 
     def brackets(self, ignore_case: bool) -> Characters:
-        negated = self.eat(r"\^")
+        negated = self.accept(r"\^")
         items: list[Characters] = []
-        while not (items and self.eat(r"\]")):
-            if self.sees(r"\[|&&|--|~~" if self.tiktoken else r"\[|&&"):
+        while not (items and self.accept(r"\]")):
+            if self.peek(r"\[|&&|--|~~" if self.tiktoken else r"\[|&&"):
                 self.refuse("a nested, POSIX or intersected class")
             items.append(self.named_class(in_brackets=True) or self.span(in_brackets=True))
-        characters = self.folded(Characters.union(items), ignore_case)
+        characters = self.case_folded(Characters.union(items), ignore_case)
         return ~characters if negated else characters
 
     def named_class(self, in_brackets: bool) -> Characters | None:
-        if match := self.eat(r"\\([sdwSDW])"):
+        if match := self.accept(r"\\([sdwSDW])"):
             name, negated = "\\" + match[1].lower(), match[1].isupper()
             if name == r"\w" and (self.tiktoken or in_brackets):
                 name = "word" if self.tiktoken else r"[\w]"
-        elif match := self.eat(r"\\([pP])\{(\^?)([^}]*)\}"):
+        elif match := self.accept(r"\\([pP])\{(\^?)([^}]*)\}"):
             name, negated = rf"\p{{{match[3]}}}", (match[1] == "P") != bool(match[2])
         else:
             return None
@@ -252,7 +259,7 @@ class _Parser:
     def span(self, in_brackets: bool) -> Characters:
         """One character or, inside brackets, a range of them."""
         first = last = self.character()
-        if in_brackets and self.eat(r"-(?!\])"):
+        if in_brackets and self.accept(r"-(?!\])"):
             last = self.character()
         if not first <= last < CODE_POINTS:
             self.refuse("a range that is out of order or past Unicode")
@@ -260,22 +267,22 @@ class _Parser:
 
     def character(self) -> int:
         # To Oniguruma \x80 and above are bytes, not characters.
-        if code := self.eat(r"\\(?:x\{([\da-fA-F]{1,6})\}|x([0-7][\da-fA-F])|u([\da-fA-F]{4}))"):
+        if code := self.accept(r"\\(?:x\{([\da-fA-F]{1,6})\}|x([0-7][\da-fA-F])|u([\da-fA-F]{4}))"):
             return int(code[1] or code[2] or code[3], 16)
-        if control := self.eat(r"\\([tnvfrae])"):
+        if control := self.accept(r"\\([tnvfrae])"):
             return ord(_CONTROLS[control[1]])
-        if escape := self.sees(r"\\[A-Za-z\d<>]" if self.tiktoken else r"\\[A-Za-z\d]"):
+        if escape := self.peek(r"\\[A-Za-z\d<>]" if self.tiktoken else r"\\[A-Za-z\d]"):
             self.refuse(f"the escape {escape[0]}")
-        if plain := self.eat(r"\\(.)|([^\\])"):
+        if plain := self.accept(r"\\(.)|([^\\])"):
             return ord(plain[1] or plain[2])
         self.refuse("ending inside a class or an escape")
 
-    def folded(self, characters: Characters, ignore_case: bool) -> Characters:
+    def case_folded(self, characters: Characters, ignore_case: bool) -> Characters:
         if not ignore_case:
             return characters
         if characters.edges and characters.edges[-1] > 128:
             self.refuse("ignoring case beyond ASCII")
-        points = itertools.chain.from_iterable(itertools.starmap(range, characters.runs()))
+        points = itertools.chain.from_iterable(itertools.starmap(range, characters.ranges()))
         lower = "".join(map(chr, points)).lower()
         return Characters.of(
             lower + lower.upper() + "".join(_EXTRA_CASES.get(c, "") for c in lower)

@@ -1,4 +1,7 @@
-"""Tokens that are found in the text as they stand, before it is split."""
+"""Added tokens, such as `<s>` or `[MASK]`, which are found in the text before it is split.
+
+Their bytes become `ADDED` markers, so that later stages leave them alone.
+"""
 
 import dataclasses
 import functools
@@ -15,10 +18,10 @@ from jaxops.text.core.arrays import (
     any_true,
     indices,
     lane_count,
+    materialize,
     neighbours,
-    once,
     put,
-    read_chunk,
+    read_slice,
     take,
 )
 from jaxops.text.core.native import run_if
@@ -28,10 +31,10 @@ from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.tables.character_table import CharacterTable
 from jaxops.text.tables.trie import NO_VALUE, Trie
 
-# A trie value is an id above these flags.
+# A trie value is `id << _FLAG_BITS | flags`.
 _LSTRIP, _RSTRIP, _SINGLE_WORD, _SPECIAL = 1, 2, 4, 8
 _FLAG_BITS = 4
-_FEW_BEGINNINGS = 8  # Comparing with so many costs less than one look-up.
+_MAX_COMPARED_PREFIXES = 8  # Up to this many comparisons are faster than one gather.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,23 +50,27 @@ class AddedToken:
 
 @struct
 class AddedTokens:
-    """Finds the leftmost, longest matches. One that is then turned down still hides the others."""
+    """Finds leftmost-longest matches that do not overlap.
+
+    A match that is then rejected, by `single_word` or `skip_special`, still hides those that it
+    overlaps, as in `tokenizers`.
+    """
 
     trie: Trie
-    # How tokens begin: a few bytes each if they are few, or else as bool[256 * 256], by two bytes.
-    few_beginnings: tuple[bytes, ...] = static()
-    beginnings: Array | None
-    word: CharacterTable | None  # Only if some token is `single_word`,
-    whitespace: CharacterTable | None  # and only if some token strips.
+    # A cheap test finds candidates for the trie. It uses `prefixes` if they are few.
+    prefixes: tuple[bytes, ...] = static()  # The first four bytes of each token.
+    prefix_table: Array | None  # bool[256 * 256]: whether a token starts with these two bytes
+    word: CharacterTable | None  # Only if some token is `single_word`.
+    whitespace: CharacterTable | None  # Only if some token has `lstrip` or `rstrip`.
     all_special: bool = static()
     skip_special: bool = static(default=False)
 
     @classmethod
     def build(cls, tokens: Mapping[str, AddedToken]) -> "AddedTokens":
-        """From each token, by the text that it is found as."""
+        """`tokens` is keyed by the text to look for, which may be a token's normalized content."""
         if any(token.rstrip for token in tokens.values()):
             for text, token in tokens.items():
-                if token.lstrip and text.isspace():  # The reference loses it, or crashes.
+                if token.lstrip and text.isspace():  # `tokenizers` loses it, or crashes.
                     raise ValueError(
                         f"{text!r} with lstrip, beside a token with rstrip, is not supported"
                     )
@@ -78,19 +85,19 @@ class AddedTokens:
                 for token in tokens.values()
             ]
         )
-        starts = tuple(sorted({key[:4] for key in keys}))
-        are_few = len(starts) <= _FEW_BEGINNINGS
-        beginnings = np.zeros((256, 256), bool)
-        for start in starts:
-            beginnings[tuple(start[:2])] = True
+        prefixes = tuple(sorted({key[:4] for key in keys}))
+        are_few = len(prefixes) <= _MAX_COMPARED_PREFIXES
+        prefix_table = np.zeros((256, 256), bool)
+        for prefix in prefixes:
+            prefix_table[tuple(prefix[:2])] = True
 
         def table_for(flags: int, name: str) -> CharacterTable | None:
             return CharacterTable.build(unicode.members(name)) if (values & flags).any() else None
 
         return cls(
             Trie.of_bytes(keys, values),
-            few_beginnings=starts if are_few else (),
-            beginnings=None if are_few else beginnings.ravel(),
+            prefixes=prefixes if are_few else (),
+            prefix_table=None if are_few else prefix_table.ravel(),
             word=table_for(_SINGLE_WORD, "word"),
             whitespace=table_for(_LSTRIP | _RSTRIP, "whitespace"),
             all_special=all(token.special for token in tokens.values()),
@@ -98,32 +105,39 @@ class AddedTokens:
 
     def __call__(self, stream: Stream) -> Stream:
         byte = neighbours(stream.data, GAP)
-        if self.beginnings is None:
+        if self.prefix_table is None:
 
-            def begins_with(start: bytes) -> jax.Array:
-                return functools.reduce(operator.and_, (byte(k) == x for k, x in enumerate(start)))
+            def begins_with(prefix: bytes) -> jax.Array:
+                return functools.reduce(operator.and_, (byte(k) == x for k, x in enumerate(prefix)))
 
-            candidates = once(functools.reduce(operator.or_, map(begins_with, self.few_beginnings)))
+            candidates = materialize(
+                functools.reduce(operator.or_, map(begins_with, self.prefixes))
+            )
         else:
             pairs = byte(0).astype(jnp.int32) << 8 | byte(1).astype(jnp.int32)
-            candidates = once(take(self.beginnings, pairs))
+            candidates = materialize(take(self.prefix_table, pairs))
         return run_if(any_true(candidates), lambda same: self._extract(same, candidates), stream)
 
     def _extract(self, stream: Stream, candidates: jax.Array) -> Stream:
-        lanes = lane_count(stream.size, share=32)
+        """Match the trie at bool[size] `candidates`, a batch at a time, and mark the tokens found.
+
+        A candidate's successor is the first candidate after its match, or just the next one if
+        nothing matches. The matches that count are on the chain of successors from the first.
+        """
+        lanes = lane_count(stream.size, bytes_per_lane=32)
         positions, count = positions_of(candidates, spare=lanes)
-        seen = running_count(candidates)
+        candidate_counts = running_count(candidates)
         is_word = None if self.word is None else self.word.of_bytes(stream.data)
 
-        def match_chunk(carry: tuple) -> tuple:
-            first, values, stop_at = carry
-            starts = read_chunk(positions, first, lanes)
-            is_real = first + indices(lanes) < count
+        def match_batch(carry: tuple) -> tuple:
+            first, values, is_stop = carry
+            starts = read_slice(positions, first, lanes)
+            is_active = first + indices(lanes) < count
             found, stops = self.trie.longest_match(
-                stream.data, starts, jnp.where(is_real, stream.size, 0)
+                stream.data, starts, jnp.where(is_active, stream.size, 0)
             )
             successors = jnp.where(
-                found == NO_VALUE, indices(lanes) + 1, take(seen, stops - 1) - first
+                found == NO_VALUE, indices(lanes) + 1, take(candidate_counts, stops - 1) - first
             )
             reached = follow_chain(successors)
             accepted = reached & (found != NO_VALUE)
@@ -133,14 +147,14 @@ class AddedTokens:
                 in_word = ((starts > 0) & take(is_word, starts - 1)) | take(is_word, stops)
                 accepted &= ~(in_word & (found & _SINGLE_WORD != 0))
             values = put(values, starts, found, where=accepted)
-            stop_at = put(stop_at, stops, True, where=accepted)
-            return first + jnp.where(reached, successors, 0).max(), values, stop_at
+            is_stop = put(is_stop, stops, True, where=accepted)
+            return first + jnp.where(reached, successors, 0).max(), values, is_stop
 
         carry = jnp.int32(0), jnp.full(stream.size, NO_VALUE, jnp.int32), jnp.zeros_like(candidates)
-        _, values, stop_at = lax.while_loop(lambda c: c[0] < count, match_chunk, carry)
-        begins = values != NO_VALUE
+        _, values, is_stop = lax.while_loop(lambda c: c[0] < count, match_batch, carry)
+        begins = values != NO_VALUE  # A byte is in a token if more have begun than have stopped.
         stream = stream.replace(
-            data=jnp.where(running_count(begins) > running_count(stop_at), ADDED, stream.data),
+            data=jnp.where(running_count(begins) > running_count(is_stop), ADDED, stream.data),
             tokens=jnp.where(begins, values >> _FLAG_BITS, stream.tokens),
         )
         if self.whitespace is None:
@@ -149,21 +163,25 @@ class AddedTokens:
         return lax.cond(any_true(flags != 0), lambda: self._strip(stream, flags), lambda: stream)
 
     def _strip(self, stream: Stream, flags: jax.Array) -> Stream:
-        """Swallow the whitespace that leads up to a token or away from one, as its flags say."""
+        """Mark the whitespace before each `lstrip` token and after each `rstrip` token."""
         assert self.whitespace is not None
         is_whitespace = self.whitespace.of_bytes(stream.data)
         before = take(flags, next_marked(~is_whitespace)) & _LSTRIP != 0
-        # The nearest thing to the left, where a token counts at its first byte.
+        # The nearest non-whitespace on the left. A token counts at its first byte, which has flags.
         nearest = last_marked((stream.tokens >= 0) | ~(is_whitespace | (stream.data == ADDED)))
         after = (nearest >= 0) & (take(flags, nearest) & _RSTRIP != 0)
-        swallowed = jnp.where(after, jnp.uint8(AFTER_ADDED), jnp.uint8(BEFORE_ADDED))
+        markers = jnp.where(after, jnp.uint8(AFTER_ADDED), jnp.uint8(BEFORE_ADDED))
         return stream.replace(
-            data=jnp.where(is_whitespace & (before | after), swallowed, stream.data)
+            data=jnp.where(is_whitespace & (before | after), markers, stream.data)
         )
 
 
 def follow_chain(successors: jax.Array) -> jax.Array:
-    """Which items are reached from the first, where `successors[i] > i`. Takes log(n) steps."""
+    """bool[n]: the items reached from item 0 by following int32[n] `successors`.
+
+    Needs `successors[i] > i`. This is pointer doubling: after `k` steps the first `2 ** k` items of
+    the chain are marked, and `jumps` leads `2 ** k` items ahead.
+    """
     size = successors.shape[0]
 
     def double(_: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

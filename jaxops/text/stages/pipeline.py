@@ -1,4 +1,4 @@
-"""The stages from bytes to tokens, and what can be said of each token afterwards."""
+"""Running the stages in order, from bytes to tokens, and finding each token's offsets."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,8 +21,10 @@ from jaxops.text.core.stream import (
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.stages.added_tokens import AddedTokens
 
-# Per-token values by name: "ids", and with offsets also "start", "end", "word", "text", and where
-# offsets are trimmed the characters to trim, "leading" and "trailing".
+# Arrays with an entry for each token. There is always "ids". With offsets there are also:
+# - "start" and "end": the token's span in its text, in characters;
+# - "word": the index of its piece in that text, and "text": the index of the text in its row;
+# - "leading" and "trailing", if offsets are trimmed: the characters of whitespace at each end.
 Fields = dict[str, jax.Array]
 
 
@@ -33,14 +35,17 @@ class Pipeline:
     added_after_normalizing: AddedTokens | None
     pre_tokenizers: tuple[Stage, ...]
     model: Stage
-    spaces: Array | None  # int32[ids, 3]: leading spaces, trailing ones, and 1 if that is all
-    needs_origins: bool = static()  # Some stage asks where its text came from.
+    spaces: Array | None  # int32[ids, 3]: leading spaces, trailing spaces, 1 if it is all spaces
+    needs_origins: bool = static()  # Some stage reads `Stream.origins`, even without offsets.
     may_grow: bool = static(default=True)  # Some stage can lengthen text.
 
     def run(
         self, rows: jax.Array, max_width: int, *, split_special_tokens: bool, offsets: bool
     ) -> tuple[Stream, Callable[[jax.Array], Fields]]:
-        """Tokenize the rows of a stream. Also gives a function from positions to their fields."""
+        """Tokenize uint8[rows, width].
+
+        Returns the final stream, and a function from the positions of tokens in it to their fields.
+        """
 
         def extract(tokens: AddedTokens | None) -> tuple[Stage, ...]:
             if tokens is None or (split_special_tokens and tokens.all_special):
@@ -56,18 +61,19 @@ class Pipeline:
 
         def fields(positions: jax.Array) -> Fields:
             ids = take(stream.tokens, positions)
-            return {"ids": ids} | (self._locate(stream, positions, ids) if offsets else {})
+            return {"ids": ids} | (self._offset_fields(stream, positions, ids) if offsets else {})
 
         return stream, fields
 
-    def _locate(self, stream: Stream, positions: jax.Array, ids: jax.Array) -> Fields:
+    def _offset_fields(self, stream: Stream, positions: jax.Array, ids: jax.Array) -> Fields:
         assert stream.origins is not None
         origins, data = stream.origins, stream.data
         has_token = stream.tokens != NO_TOKEN
         first, _ = stream.piece_edges()
         is_added = take(data, positions) == ADDED
 
-        # A token ends where something else begins; an added one takes its whitespace along.
+        # A token ends at the next token, piece or marker. An added token's span also includes the
+        # whitespace that it stripped.
         ends = has_token | first | ~(stream.is_text | (data == ADDED))
         own_stop = take(next_marked(ends), positions + 1)
         stop = take(next_marked(data != AFTER_ADDED), own_stop)
@@ -84,9 +90,9 @@ class Pipeline:
         fields["word"] = count_since(first | (has_token & (data == ADDED)), text_starts) - 1
         fields["text"] = count_since(data == SEPARATOR, row_starts)
         if self.spaces is not None:
-            leading, trailing, blank = jnp.moveaxis(take(self.spaces, ids), -1, 0)
+            leading, trailing, is_all_spaces = jnp.moveaxis(take(self.spaces, ids), -1, 0)
             before = jnp.where(is_added, take(origins, positions) - fields["start"], 0)
             after = jnp.where(is_added, fields["end"] - 1 - take(origins, own_stop - 1), 0)
-            fields["leading"] = before + leading + blank * after
-            fields["trailing"] = after + trailing + blank * before
+            fields["leading"] = before + leading + is_all_spaces * after
+            fields["trailing"] = after + trailing + is_all_spaces * before
         return fields

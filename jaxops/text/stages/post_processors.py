@@ -11,7 +11,7 @@ _MAX_SPECIAL_TOKENS = 256
 
 
 class Part(NamedTuple):
-    """One of the two sequences, or else one special token."""
+    """One slot of a template: sequence 0 or 1, or else a special token."""
 
     sequence: int | None
     token: int | None
@@ -30,8 +30,8 @@ def _special(token: int, type_id: int = 0) -> Part:
 class PostProcessor:
     single: tuple[Part, ...] = (_sequence(0, 0),)
     pair: tuple[Part, ...] = (_sequence(0, 0), _sequence(1, 1))
-    trim_offsets: bool = False  # Leave the whitespace at a token's ends out of its offsets,
-    keep_prefix_space: bool = False  # but not a single space in front of the first token.
+    trim_offsets: bool = False  # Leave the whitespace at a token's ends out of its offsets.
+    keep_prefix_space: bool = False  # Do not trim a single space before the first token.
 
     def template(self, is_pair: bool, add_special_tokens: bool) -> tuple[Part, ...]:
         parts = self.pair if is_pair else self.single
@@ -61,7 +61,7 @@ def _id(spec: Spec) -> int:
     return spec.value
 
 
-def _named_id(spec: Spec) -> int:
+def _id_of_pair(spec: Spec) -> int:
     fields = list(spec)
     if len(fields) != 2:
         spec.refuse("expected a token and its id")
@@ -69,7 +69,7 @@ def _named_id(spec: Spec) -> int:
 
 
 def _load_bert(spec: Spec) -> dict:
-    cls, sep = _named_id(spec["cls"]), _named_id(spec["sep"])
+    cls, sep = _id_of_pair(spec["cls"]), _id_of_pair(spec["sep"])
     single = _special(cls), _sequence(0, 0), _special(sep)
     return {"single": single, "pair": (*single, _sequence(1, 1), _special(sep, 1))}
 
@@ -103,7 +103,7 @@ def _load_template(spec: Spec) -> dict:
     return {"single": parts("single", [0]), "pair": parts("pair", [0, 1])}
 
 
-# Each gives the fields of `PostProcessor` that it sets.
+# Each returns the fields of `PostProcessor` that its component sets.
 LOADERS: dict[str, Callable[[Spec], dict]] = {
     "BertProcessing": _load_bert,
     "ByteLevel": _load_byte_level,

@@ -1,4 +1,4 @@
-"""A value for every code point."""
+"""A look-up table from code points to values, such as character classes or edits."""
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ from jaxops.text.core import utf8
 from jaxops.text.core.arrays import (
     MARGIN,
     indices,
+    materialize,
     on_cpu,
-    once,
     put,
-    read_chunk,
+    read_slice,
     take,
     with_margins,
 )
@@ -21,25 +21,25 @@ from jaxops.text.core.scans import pack_bits
 from jaxops.text.core.struct import Array, static, struct
 
 CODE_POINTS = utf8.NO_CHARACTER
-_MOST_STEPS = 16  # Up to here, comparing many bytes at once with each step beats a look-up.
+_MAX_ASCII_STEPS = 16  # Up to this many vectorised comparisons are faster than a gather.
 
 
 @struct
 class CharacterTable:
-    """Stops where the values no longer change, which leaves out most of Unicode's empty planes."""
+    """A value for each code point. The constant tail, which is most of Unicode, is stored once."""
 
-    values: Array  # The last is that of markers, and the one before it that of all the rest.
-    # Each byte where the value changes, with the new one; empty if there are too many.
+    values: Array  # By code point. `values[-2]` is for all higher ones, `values[-1]` for markers.
+    # (byte, new value) wherever the value changes within ASCII. Empty if there are too many.
     ascii_steps: tuple[tuple[int, int], ...] = static(default=())
 
     @classmethod
     def build(cls, values: np.ndarray, marker: int = 0) -> "CharacterTable":
-        """From `values[code_point]`, and the value for bytes that are not text."""
+        """From `values[CODE_POINTS]`. `marker` is the value for bytes that are not text."""
         size = np.flatnonzero(values != values[-1]).max(initial=0) + 2
         changes = [0, *(np.flatnonzero(np.diff(values[:128])) + 1).tolist()]
         steps = (*((byte, int(values[byte])) for byte in changes), (utf8.FIRST_MARKER, marker))
         table = np.append(values[:size], values.dtype.type(marker))
-        return cls(table, steps if len(steps) <= _MOST_STEPS else ())
+        return cls(table, steps if len(steps) <= _MAX_ASCII_STEPS else ())
 
     def get(self, code_points: jax.Array) -> jax.Array:
         last = len(self.values) - 1
@@ -47,18 +47,20 @@ class CharacterTable:
         return take(self.values, index)
 
     def of_bytes(self, data: jax.Array) -> jax.Array:
-        """For each byte, the value of the character that it is part of."""
+        """For each byte of uint8[size] `data`, the value of the character that it belongs to."""
         if not on_cpu():
-            return once(self.get(utf8.code_points(data)))
+            return materialize(self.get(utf8.code_points(data)))
 
-        # Only characters of several bytes are decoded, and most text has few.
+        # Treat all bytes as ASCII, then correct the multi-byte characters, which are usually few.
         padded = with_margins(data, 0)
 
         def look_up(lead: jax.Array, values: jax.Array) -> jax.Array:
-            word = lax.bitcast_convert_type(read_chunk(padded, lead + MARGIN, 4), jnp.uint32)
+            word = lax.bitcast_convert_type(read_slice(padded, lead + MARGIN, 4), jnp.uint32)
             point, size = utf8.decode_word(word)
-            value, size = once((take(self.values, jnp.minimum(point, len(self.values) - 2)), size))
-            for offset in (0, 1, size - 2, size - 1):
+            value, size = materialize(
+                (take(self.values, jnp.minimum(point, len(self.values) - 2)), size)
+            )
+            for offset in (0, 1, size - 2, size - 1):  # Covers 2, 3 or 4 bytes with no branch.
                 values = put(values, lead + offset, value)
             return values
 
@@ -66,10 +68,10 @@ class CharacterTable:
         return for_each_bit(leads, look_up, self._of_ascii(data))
 
     def _of_ascii(self, data: jax.Array) -> jax.Array:
-        """`of_bytes`, but for the bytes of longer characters, whose values are arbitrary."""
+        """Like `of_bytes`, but the bytes of multi-byte characters get arbitrary values."""
         if not self.ascii_steps:
             byte = indices(256)
-            table = once(self.get(jnp.where(byte < utf8.FIRST_MARKER, byte, CODE_POINTS)))
+            table = materialize(self.get(jnp.where(byte < utf8.FIRST_MARKER, byte, CODE_POINTS)))
             return take(table, data.astype(jnp.int32))
         found = jnp.zeros_like(data, self.values.dtype)
         for first, value in self.ascii_steps:

@@ -1,10 +1,10 @@
-"""Finding collision-free slots for groups of items, which hash tables and tries both need."""
+"""Finding collision-free slots for groups of items, for `HashTable` and `Trie`."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-# Enough for the loads used here by a wide margin. A caller that runs out makes more room.
+# Far more than the load factors used here need. If they run out, the caller tries another layout.
 _ATTEMPTS = 2000
 
 
@@ -15,10 +15,11 @@ def place(
     choice_range: range,
     slot_count: int,
 ) -> np.ndarray | None:
-    """A choice for each group such that `slot_of(items, choices)` differs for all items.
+    """Pick a number for each group so that `slot_of(items, choices)` differs for all items.
 
-    `groups[i]` is the group of item `i`. All groups of about one size draw a choice at once, the
-    largest first, and those that collide draw again. Returns None if some group finds no room.
+    `groups[i]` is the group of item `i`. Groups of similar size draw random numbers from
+    `choice_range` together, largest groups first, and those that collide draw again. Returns
+    int64[group_count], or None if some group finds no free slots.
     """
     random = np.random.default_rng(0)
     choices = np.zeros(group_count, np.int64)
@@ -26,6 +27,7 @@ def place(
     taken = np.zeros(slot_count, bool)
     claimant = np.zeros(slot_count, np.int64)
     by_group = np.argsort(groups, kind="stable")
+    # A group's tier is the bit length of its size.
     tiers = np.frexp(np.bincount(groups, minlength=group_count))[1][groups[by_group]]
     for tier in np.unique(tiers)[::-1]:
         items = by_group[tiers == tier]
@@ -33,7 +35,7 @@ def place(
             owners = groups[items]
             choices[owners] = random.integers(choice_range.start, choice_range.stop, len(items))
             slots = slot_of(items, choices[owners])
-            claimant[slots] = items
+            claimant[slots] = items  # Of several items that want one slot, only one stays.
             collided[owners] = False
             collided[owners[taken[slots] | (claimant[slots] != items)]] = True
             again = collided[owners]

@@ -1,4 +1,7 @@
-"""A double-array trie: the child of `node` by `label` is `bases[node] + label`, if it is there."""
+"""A double-array trie.
+
+The child of `node` for `label` is `child = bases[node] + label`, if `parents[child] == node`.
+"""
 
 from collections.abc import Sequence
 
@@ -7,20 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.text.core.arrays import on_cpu, once, take
+from jaxops.text.core.arrays import materialize, on_cpu, take
 from jaxops.text.core.struct import Array, struct
 from jaxops.text.tables.placement import place
 
-DEAD = 0  # Where a walk ends up, and stays, once no key continues it.
+DEAD = 0  # The node after a label that no key has there. Every step from it leads back to it.
 ROOT = 1
 NO_VALUE = -1
-# Each test of a loop makes an accelerator wait for the host, so a round walks several bytes.
-_STEPS_A_ROUND = 6
+# An accelerator waits for the host at each test of a loop's condition, so the loop is unrolled.
+_STEPS_PER_ITERATION = 6
 
 
 @struct
 class Trie:
-    """Maps sequences of small integers to values that are not negative."""
+    """Maps sequences of small integers, called labels, to non-negative values."""
 
     bases: Array  # int32[nodes]
     parents: Array  # int32[nodes], -1 where there is no node
@@ -35,7 +38,7 @@ class Trie:
     def build(
         cls, labels: np.ndarray, lengths: np.ndarray, values: np.ndarray, alphabet: int
     ) -> "Trie":
-        """From keys laid end to end in `labels`. Of equal keys the last counts; none is empty."""
+        """From non-empty keys concatenated in `labels`. Of equal keys, the last one wins."""
         parents, edge_labels, key_nodes = _edges(labels, lengths, alphabet)
         room = 2 * len(parents) + 2 * alphabet
         while True:
@@ -66,26 +69,27 @@ class Trie:
         children = take(self.bases, nodes) + labels.astype(jnp.int32)
         return jnp.where(take(self.parents, children) == nodes, children, DEAD)
 
-    def step_on_host(self, nodes: np.ndarray | int, labels: np.ndarray | int) -> np.ndarray:
+    def step_numpy(self, nodes: np.ndarray | int, labels: np.ndarray | int) -> np.ndarray:
         children = np.asarray(self.bases)[nodes] + labels
         return np.where(np.asarray(self.parents)[children] == nodes, children, DEAD)
 
     def longest_match(
         self, data: jax.Array, starts: jax.Array, stops: jax.Array, root: jax.Array | int = ROOT
     ) -> tuple[jax.Array, jax.Array]:
-        """The value and the end of the longest key that each `data[start:stop]` begins with.
+        """The value and the end of the longest key that is a prefix of each `data[start:stop]`.
 
-        Where there is none they are `NO_VALUE` and `start`.
+        `starts`, `stops` and the results are int32[lanes], or scalars. Where no key matches, the
+        results are `NO_VALUE` and `start`.
         """
-
-        steps, settle = (1, once) if on_cpu() else (_STEPS_A_ROUND, lambda fused: fused)
+        steps = 1 if on_cpu() else _STEPS_PER_ITERATION
+        barrier = materialize if on_cpu() else lambda fused: fused
 
         def advance(carry: tuple) -> tuple:
             depth, nodes, values, ends = carry
             for _ in range(steps):
                 at, depth = starts + depth, depth + 1
-                nodes = settle(jnp.where(at < stops, self.step(nodes, take(data, at)), DEAD))
-                found = settle(take(self.values, nodes))
+                nodes = barrier(jnp.where(at < stops, self.step(nodes, take(data, at)), DEAD))
+                found = barrier(take(self.values, nodes))
                 is_key = found != NO_VALUE
                 values, ends = jnp.where(is_key, found, values), jnp.where(is_key, at + 1, ends)
             return depth, nodes, values, ends

@@ -1,6 +1,7 @@
-"""Unicode as `tokenizers` 0.23 sees it. `scripts/make_unicode_tables.py` writes the data.
+"""Unicode data as `tokenizers` 0.23 has it, read from the JSON files in this folder.
 
-The reference mixes versions, and so do these tables; docs/tokenizers.md lists them.
+`scripts/make_unicode_tables.py` writes those. `tokenizers` mixes Unicode versions, and so do they;
+docs/tokenizers.md lists the versions.
 """
 
 import functools
@@ -25,12 +26,12 @@ def has_class(name: str) -> bool:
 
 
 def edges(name: str) -> list[int]:
-    """The code points at which membership of a class changes, starting outside it."""
+    """A class as sorted code points: it holds `range(edges[0], edges[1])`, and so on in pairs."""
     return _read("classes.json")[name]
 
 
 def members(name: str) -> np.ndarray:
-    """bool[CODE_POINTS] for a class, such as `"whitespace"` or `r"\\p{L}"`."""
+    """bool[CODE_POINTS]: which code points are in a class, such as "whitespace" or "mark"."""
     runs = np.diff([0, *edges(name), CODE_POINTS])
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
 
@@ -44,12 +45,12 @@ def lowercase() -> dict[str, str]:
 
 
 def combining_classes() -> dict[str, int]:
-    """Of the fully decomposed characters whose class is not zero."""
+    """The canonical combining class of each fully decomposed character, unless it is 0."""
     return _read("mappings.json")["combining_class"]
 
 
 def compositions() -> dict[str, str]:
-    """Each pair of characters that NFC joins, and what it becomes."""
+    """Each pair of characters that NFC composes, and the result."""
     joined = dict(_read("mappings.json")["composition"])
     for syllable, jamo in _hangul().items():
         first = jamo[0] if len(jamo) == 2 else joined[jamo[:2]]
@@ -58,13 +59,14 @@ def compositions() -> dict[str, str]:
 
 
 def decompositions(compatible: bool) -> dict[str, str]:
-    """Each character that NFD (or NFKD) changes, and all that it becomes."""
+    """The full decomposition of each character that NFD changes, or NFKD if `compatible`."""
     mappings = _read("mappings.json")
     return mappings["canonical"] | _hangul() | (mappings["compatible"] if compatible else {})
 
 
 @functools.cache
 def _hangul() -> dict[str, str]:
+    """The decomposition of each Hangul syllable, which Unicode defines by arithmetic."""
     jamo = [
         chr(0x1100 + lead) + chr(0x1161 + vowel) + (chr(0x11A7 + tail) if tail else "")
         for lead in range(_LEADS)

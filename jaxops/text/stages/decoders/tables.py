@@ -1,37 +1,40 @@
-"""The bytes of every token, ready to be joined on the device."""
+"""The decoded bytes of every token, ready to be concatenated on the device."""
 
 import re
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages import decoders
-from jaxops.text.stages.decoders.plan import PLACES, Plan, Strip, spaced
+from jaxops.text.stages.decoders.plan import POSITIONS, Plan, Strip, add_spaces
 from jaxops.text.tables.byte_alphabet import ALPHABET
 
-ABSENT, ORDINARY, SPECIAL = range(3)
-REPLACEMENT = "\ufffd".encode()  # It stands first in the pool.
+ABSENT, ORDINARY, SPECIAL = range(3)  # The kinds of id.
+Kinds = TypeVar("Kinds", bound=Array)
+REPLACEMENT = "\ufffd".encode()  # At address 0 of the pool.
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2}|\+[0-9A-Fa-f])>")
 _BYTE_OF_LETTER = np.full(ord(max(ALPHABET)) + 2, -1, np.int16)
 _BYTE_OF_LETTER[list(map(ord, ALPHABET))] = range(256)
 
 
-def are_shown(kinds: Any, skip_special_tokens: bool) -> Any:
+def are_shown(kinds: Kinds, skip_special_tokens: bool) -> Kinds:
     """Whether tokens of these kinds give any text."""
-    return kinds == ORDINARY if skip_special_tokens else kinds != ABSENT
+    return cast(Kinds, kinds == ORDINARY if skip_special_tokens else kinds != ABSENT)
 
 
 @struct
 class DecoderTables:
+    """A token has several *variants* if its text depends on its `Position` in the row."""
+
     kinds: Array  # uint8[ids]
-    pool: Array
+    pool: Array  # uint8: the text of all tokens, concatenated
     spans: Array  # int32[variants * ids, 2]: an address in the pool, and a size
     is_byte: Array | None  # bool[variants * ids], with byte fallback
-    variants: tuple[int, ...] = static()  # For each of `PLACES`, which variant it takes.
+    variants: tuple[int, ...] = static()  # For each of `POSITIONS`, which variant it takes.
     strip: Strip | None = static()
 
     @classmethod
@@ -39,16 +42,16 @@ class DecoderTables:
         cls, spec: Spec, tokens: Sequence[str | None], special: Container[str]
     ) -> "DecoderTables":
         """From the `decoder` field, and the token of each id."""
-        # Only the ids in use are worked on: a small file can have an id in the millions.
+        # Skip unused ids, since even a small file can have an id in the millions.
         present = [token for token in tokens if token is not None]
-        plan = Plan((present,) * len(PLACES))
+        plan = Plan((present,) * len(POSITIONS))
         if spec.value is None:
-            plan = spaced(plan)
+            plan = add_spaces(plan)
         for component in spec.components("decoders"):
             plan = component.load(decoders.LOADERS, plan)
 
         distinct = {id(texts): texts for texts in plan.texts}
-        pool, sizes, is_byte = _encoded([t for texts in distinct.values() for t in texts], plan)
+        pool, sizes, is_byte = _to_bytes([t for texts in distinct.values() for t in texts], plan)
         kinds = np.array(
             [ABSENT if t is None else SPECIAL if t in special else ORDINARY for t in tokens],
             np.uint8,
@@ -71,11 +74,11 @@ class DecoderTables:
         )
 
 
-def _encoded(texts: list[str], plan: Plan) -> tuple[bytes, np.ndarray, np.ndarray]:
-    """The bytes of `texts` end to end, the size of each, and which are fallback bytes."""
+def _to_bytes(texts: list[str], plan: Plan) -> tuple[bytes, np.ndarray, np.ndarray]:
+    """The bytes of all `texts` concatenated, the size of each, and which are fallback bytes."""
     is_byte = np.zeros(len(texts), bool)
     if plan.byte_level:
-        return *_unspelled(texts), is_byte
+        return *_from_byte_alphabet(texts), is_byte
     encoded = list(map(str.encode, texts))
     if plan.byte_fallback:
         for index, text in enumerate(texts):
@@ -84,8 +87,8 @@ def _encoded(texts: list[str], plan: Plan) -> tuple[bytes, np.ndarray, np.ndarra
     return b"".join(encoded), np.fromiter(map(len, encoded), np.int32, len(encoded)), is_byte
 
 
-def _unspelled(texts: list[str]) -> tuple[bytes, np.ndarray]:
-    """From the byte alphabet. A token with other letters, such as an added one, stays as it is."""
+def _from_byte_alphabet(texts: list[str]) -> tuple[bytes, np.ndarray]:
+    """The bytes and sizes of byte-level tokens. One with other characters is kept as UTF-8."""
     sizes = np.fromiter(map(len, texts), np.int32, len(texts))
     points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
     letters, ends = _BYTE_OF_LETTER.take(points, mode="clip"), sizes.cumsum()

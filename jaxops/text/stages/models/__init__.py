@@ -8,7 +8,8 @@ from jaxops.text.stages.models.vocab import Model, with_type
 
 __all__ = ["LOADERS", "with_type"]
 
-# The flag says that the last pre-tokenizer is ByteLevel, which a model may take upon itself.
+# The flag says that the last pre-tokenizer is ByteLevel. A model that then sets `reads_bytes` gets
+# the raw bytes, and the `SpellBytes` stage is left out.
 LOADERS: dict[str, Callable[[Spec, bool], Model]] = {
     "BPE": bpe.load,
     "Tiktoken": bpe.load_tiktoken,

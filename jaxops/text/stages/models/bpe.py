@@ -1,61 +1,70 @@
-"""Byte-pair encoding: from single symbols, merge the pair of lowest rank until none is left."""
+"""Byte-pair encoding: from single symbols, merge the pair of lowest rank until none is left.
+
+Two shortcuts avoid most merging. Pieces are *cut* between symbols that no merge can ever join, and
+pieces that are known to merge into one token are looked up. `bpe_merges.py` does the rest.
+"""
 
 import functools
 import itertools
 import operator
 import reprlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import any_true, neighbours, on_cpu, once, take
+from jaxops.text.core.arrays import any_true, materialize, neighbours, on_cpu, take
 from jaxops.text.core.native import run_if
 from jaxops.text.core.scans import last_marked
 from jaxops.text.core.stream import GAP, NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.models.bpe_merges import (
-    FLAT_BYTES,
+    MAX_ONE_LEVEL_BYTES,
     NO_MERGE,
     Merges,
     Workspace,
+    merge_in_parallel,
     merge_piece,
-    merge_side_by_side,
 )
-from jaxops.text.stages.models.distinct import SMALL_STREAM, each_distinct_once
-from jaxops.text.stages.models.pieces import KEY_BYTES, Bucket, Pieces, WholePieces
+from jaxops.text.stages.models.distinct import MAX_SERIAL_BYTES, tokenize_deduplicated
+from jaxops.text.stages.models.pieces import KEY_BYTES, Bucket, PieceLookup, Pieces
 from jaxops.text.stages.models.vocab import Model, fallback_ids, read_vocab, unknown_id
 from jaxops.text.tables import byte_alphabet
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.hash_table import HashTable
 
-# What a byte has in place of a symbol.
-DROPPED = -1  # Its character is not in the vocabulary and has no stand-in.
-INSIDE = -2  # It continues a symbol.
+# Values for a byte at which no symbol starts.
+_DROPPED = -1  # Its character is not in the vocabulary and there is no unknown token.
+_INSIDE = -2  # It continues a symbol.
 
-PAIR_BITS = 18  # The table of pairs that a merge may span is hashed; a collision only loses a cut.
+_PAIR_BITS = 18  # Bits in an index of the hashed `may_join` table. A collision only loses a cut.
 
 
-def pair_hash(left: Any, right: Any) -> Any:
+def _pair_hash(left: Array, right: Array) -> Array:
     mixed = (left.astype(np.uint32) << 16 ^ right.astype(np.uint32)) * np.uint32(0x9E3779B1)
-    return (mixed >> 32 - PAIR_BITS).astype(np.int32)
+    return (mixed >> 32 - _PAIR_BITS).astype(np.int32)
 
 
 class Symbols(NamedTuple):
-    at: Callable[[jax.Array], jax.Array]  # From positions of text to the symbols that begin there.
-    cuts: jax.Array  # bool[size]: where cutting a piece changes nothing but the work
+    """The symbols that merging starts from."""
+
+    at: Callable[[jax.Array], jax.Array]  # The id of the symbol that starts at each position.
+    cuts: jax.Array  # bool[size]: where a piece can be split without changing its tokens
 
 
 @struct
 class Alphabet:
-    # Ids by character, or by byte. With affixes: in the middle, first, last, and alone in a piece.
+    """Maps text to symbols in the general case: with affixes, unknown tokens or byte fallback."""
+
+    # Ids by character, or by byte. With affixes there are four tables, indexed by
+    # `is_first + 2 * is_last` for the position in the piece.
     ids: tuple[CharacterTable, ...]
-    fallback: Array | None  # int32[256]: the tokens that spell a character that has none
-    may_join: Array  # bool, by `pair_hash`: whether some merge can span two symbols
+    fallback: Array | None  # int32[256]: byte tokens, for characters that have no token
+    may_join: Array  # bool, by `_pair_hash`: whether some merge can join two adjacent symbols
     reads_bytes: bool = static()
     unknown: int | None = static()
     fuse_unknown: bool = static()
@@ -65,6 +74,7 @@ class Alphabet:
         return Symbols(functools.partial(take, symbols), self._cuts(symbols))
 
     def _symbols(self, stream: Stream) -> jax.Array:
+        """int32[size]: the id of the symbol that starts at each byte, `_INSIDE` or `_DROPPED`."""
         first, last = stream.piece_edges()
         if self.reads_bytes:
             units, continues = stream.data.astype(jnp.int32), jnp.zeros_like(first)
@@ -75,40 +85,41 @@ class Alphabet:
             lead = last_marked(~continues)
             size = 1 if self.reads_bytes else utf8.character_size(take(stream.data, lead))
             end = lead + size - 1
-            place = take(first, lead).astype(jnp.int32) + 2 * take(last, end).astype(jnp.int32)
-            own = jax.lax.select_n(place, *(table.get(units) for table in self.ids))
+            position = take(first, lead).astype(jnp.int32) + 2 * take(last, end).astype(jnp.int32)
+            own = jax.lax.select_n(position, *(table.get(units) for table in self.ids))
 
-        missing = own == DROPPED
+        missing = own == _DROPPED
         if self.fallback is not None:
-            stand_in = take(self.fallback, stream.data.astype(jnp.int32))
+            substitute = take(self.fallback, stream.data.astype(jnp.int32))
         elif self.unknown is not None:
             fused = neighbours(missing, False)(-1) & ~first & self.fuse_unknown
-            stand_in = jnp.where(continues | fused, INSIDE, self.unknown)
+            substitute = jnp.where(continues | fused, _INSIDE, self.unknown)
         else:
-            stand_in = own
-        return once(jnp.where(missing, stand_in, jnp.where(continues, INSIDE, own)))
+            substitute = own
+        return materialize(jnp.where(missing, substitute, jnp.where(continues, _INSIDE, own)))
 
     def _cuts(self, symbols: jax.Array) -> jax.Array:
+        """bool[size]: true at each symbol that no merge can join to the one before it."""
         reach = 1 if self.reads_bytes else 4
-        symbol = neighbours(symbols, DROPPED)
+        symbol = neighbours(symbols, _DROPPED)
         previous = symbol(-reach)
         for k in range(reach - 1, 0, -1):
-            previous = jnp.where(symbol(-k) == INSIDE, previous, symbol(-k))
-        may_join = take(self.may_join, pair_hash(previous, symbols))
-        return once((symbols >= 0) & (previous >= 0) & ~may_join)
+            previous = jnp.where(symbol(-k) == _INSIDE, previous, symbol(-k))
+        may_join = take(self.may_join, _pair_hash(previous, symbols))
+        return materialize((symbols >= 0) & (previous >= 0) & ~may_join)
 
 
 @struct
 class ByteAlphabet:
-    """The usual case, which needs no array of symbols: a byte alone says what its symbol is."""
+    """The usual case for byte-level BPE, where a symbol depends only on its byte."""
 
     ids: Array  # int32[256]
-    cuts: Array  # int32[256 * 256], by two bytes: 1 or 0. A CPU gathers no booleans in parallel.
+    cuts: Array  # int32[256 * 256]: 1 to cut between two bytes. A CPU gathers bools slowly.
 
     @classmethod
     def build(cls, ids: np.ndarray, may_join: np.ndarray) -> "ByteAlphabet":
         left, right = ids[:, None], ids[None]
-        cuts = (left >= 0) & (right >= 0) & ~may_join[pair_hash(left, right)]
+        cuts = (left >= 0) & (right >= 0) & ~may_join[_pair_hash(left, right)]
         return cls(ids, cuts.astype(np.int32).ravel())
 
     def read(self, stream: Stream) -> Symbols:
@@ -117,11 +128,11 @@ class ByteAlphabet:
 
         byte = neighbours(stream.data, GAP)
         cuts = take(self.cuts, byte(-1).astype(jnp.int32) << 8 | byte(0).astype(jnp.int32))
-        return Symbols(symbol_at, once(cuts.astype(bool)))
+        return Symbols(symbol_at, materialize(cuts.astype(bool)))
 
 
-# The longest piece in each of an accelerator's buckets, and the bytes of text that get one lane of
-# it. A merge costs every lane the bucket's length. Past the last, each merge is a round of its own.
+# `longest` and `bytes_per_lane` of an accelerator's buckets. Each merge costs every lane time in
+# proportion to `longest`, so short pieces are kept apart. Even longer pieces are merged serially.
 _BUCKETS = (4, 16), (16, 32), (256, 1024)
 
 
@@ -129,43 +140,48 @@ _BUCKETS = (4, 16), (16, 32), (256, 1024)
 class Bpe:
     alphabet: Alphabet | ByteAlphabet
     merges: Merges
-    words: WholePieces
-    # If so, `words` is the whole vocabulary and is asked about the pieces as they come. If not, it
-    # is the tokens that merging reproduces, and so it can be asked about cut pieces too.
+    lookup: PieceLookup
+    # If true, `lookup` has the whole vocabulary and applies to uncut pieces. If false, it has only
+    # the tokens that merging would produce anyway, so it also applies to cut pieces.
     ignore_merges: bool = static()
-    has_affixes: bool = static()  # Then equal bytes need not be equal symbols.
+    has_affixes: bool = static()  # If true, pieces with equal bytes can have different tokens.
 
     def __call__(self, stream: Stream) -> Stream:
         symbols, tokens = self.alphabet.read(stream), stream.tokens
         pieces = Pieces(*stream.split_at(symbols.cuts).piece_edges())
         if self.ignore_merges:
-            whole = Pieces(*stream.piece_edges())
-            tokens = self.words.look_up(stream.data, whole, tokens)
-            is_left = take(tokens, last_marked(whole.first)) == NO_TOKEN
-            pieces = pieces._replace(first=pieces.first & is_left)
+            uncut = Pieces(*stream.piece_edges())
+            tokens = self.lookup.apply(stream.data, uncut, tokens)
+            is_unresolved = take(tokens, last_marked(uncut.first)) == NO_TOKEN
+            pieces = pieces._replace(first=pieces.first & is_unresolved)
         else:
-            tokens = self.words.look_up(stream.data, pieces, tokens)
-        merge_all = self._one_by_one if on_cpu() else self._side_by_side
-        return stream.replace(tokens=merge_all(stream, symbols, pieces.lacking(tokens), tokens))
+            tokens = self.lookup.apply(stream.data, pieces, tokens)
+        merge_all = self._merge_on_cpu if on_cpu() else self._merge_on_accelerator
+        tokens = merge_all(stream, symbols, pieces.without_tokens(tokens), tokens)
+        return stream.replace(tokens=tokens)
 
-    def _one_by_one(
+    def _merge_on_cpu(
         self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
     ) -> jax.Array:
-        longest = stream.width if stream.size <= SMALL_STREAM else min(stream.width, FLAT_BYTES)
+        """Merge ordinary pieces with a small queue, and very long ones in a pass of their own."""
+        is_small = stream.size <= MAX_SERIAL_BYTES
+        longest = stream.width if is_small else min(stream.width, MAX_ONE_LEVEL_BYTES)
 
         def merge_if_short(start: jax.Array, length: jax.Array, state: tuple) -> tuple:
-            tokens, (space, any_long) = state
+            tokens, (workspace, any_long) = state
             is_long = length > longest
             length = jnp.where(is_long, 0, length)
-            tokens, space = merge_piece(self.merges, symbols.at, start, length, (tokens, space))
-            return tokens, (space, any_long | is_long)
+            tokens, workspace = merge_piece(
+                self.merges, symbols.at, start, length, (tokens, workspace)
+            )
+            return tokens, (workspace, any_long | is_long)
 
         def merge_short(starts: jax.Array, lengths: jax.Array, state: tuple) -> tuple:
-            merge = functools.partial(merge_side_by_side, self.merges, symbols.at, KEY_BYTES)
+            merge = functools.partial(merge_in_parallel, self.merges, symbols.at, KEY_BYTES)
             return merge(starts, lengths, state[0]), state[1]
 
         state = tokens, (Workspace.for_pieces_of(longest), jnp.bool_(False))
-        tokens, (_, any_long) = each_distinct_once(
+        tokens, (_, any_long) = tokenize_deduplicated(
             stream.data, pieces, state, merge_if_short, merge_short, not self.has_affixes
         )
         if longest == stream.width:
@@ -173,27 +189,30 @@ class Bpe:
         merge_long = functools.partial(self._merge_long, stream, symbols, pieces, longest)
         return run_if(any_long, merge_long, tokens)
 
-    def _side_by_side(
+    def _merge_on_accelerator(
         self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
     ) -> jax.Array:
-        merge = functools.partial(merge_side_by_side, self.merges, symbols.at)
-        buckets = [Bucket(size, share, functools.partial(merge, size)) for size, share in _BUCKETS]
+        merge = functools.partial(merge_in_parallel, self.merges, symbols.at)
+        buckets = [
+            Bucket(size, bytes_per_lane, functools.partial(merge, size))
+            for size, bytes_per_lane in _BUCKETS
+        ]
         is_long = pieces.lengths() > _BUCKETS[-1][0]
         merge_long = functools.partial(
             self._merge_long, stream, symbols, pieces._replace(first=is_long), _BUCKETS[-1][0]
         )
-        return run_if(any_true(is_long), merge_long, pieces.side_by_side(buckets, tokens))
+        return run_if(any_true(is_long), merge_long, pieces.in_parallel(buckets, tokens))
 
     def _merge_long(
-        self, stream: Stream, symbols: Symbols, pieces: Pieces, done: int, tokens: jax.Array
+        self, stream: Stream, symbols: Symbols, pieces: Pieces, longest_done: int, tokens: jax.Array
     ) -> jax.Array:
-        """Merge the pieces of more than `done` bytes."""
+        """Merge the pieces of more than `longest_done` bytes."""
 
         def merge_if_long(start: jax.Array, length: jax.Array, state: tuple) -> tuple:
-            length = jnp.where(length > done, length, 0)
+            length = jnp.where(length > longest_done, length, 0)
             return merge_piece(self.merges, symbols.at, start, length, state)
 
-        return pieces.one_by_one(merge_if_long, (tokens, Workspace.for_pieces_of(stream.width)))[0]
+        return pieces.serially(merge_if_long, (tokens, Workspace.for_pieces_of(stream.width)))[0]
 
 
 def load(spec: Spec, byte_level: bool) -> Model:
@@ -222,7 +241,7 @@ def _read_merges(spec: Spec, vocab: dict[str, int], prefix: str) -> np.ndarray:
     entries = spec.expect(list)
     if len(entries) >= NO_MERGE:
         spec.refuse(f"has {len(entries)} merges; the limit is {NO_MERGE - 1}")
-    if not prefix and (plain := _plain_merges(entries, vocab)) is not None:
+    if not prefix and (plain := _read_merges_quickly(entries, vocab)) is not None:
         return plain
     ids: list[int] = []
     for index, entry in enumerate(entries):
@@ -241,8 +260,8 @@ def _read_merges(spec: Spec, vocab: dict[str, int], prefix: str) -> np.ndarray:
     return np.array(ids, np.int64).reshape(-1, 3)
 
 
-def _plain_merges(entries: list[Any], vocab: dict[str, int]) -> np.ndarray | None:
-    """The same without a loop in Python, if each entry is just two tokens that can be joined."""
+def _read_merges_quickly(entries: list, vocab: dict[str, int]) -> np.ndarray | None:
+    """`_read_merges` without a Python loop, or None if any entry is unusual or invalid."""
     kinds = set(map(type, entries))
     if kinds == {str} and set(map(str.count, entries, itertools.repeat(" "))) == {1}:
         parts = " ".join(entries).split(" ")
@@ -268,14 +287,15 @@ def _build(
     if fallback is not None and (prefix or suffix):
         spec["byte_fallback"].refuse("is not supported together with a prefix or a suffix")
     reads_bytes = byte_level and fallback is None
-    by_place = [(prefix, ""), ("", ""), (prefix, suffix), ("", suffix)]
-    affixes = by_place if prefix or suffix else [("", "")]
-    letters = [_letters(vocab, *pair, reads_bytes) for pair in affixes]
-    is_complete = fallback is not None or all(table.min() >= 0 for table in letters)
+    by_position = [(prefix, ""), ("", ""), (prefix, suffix), ("", suffix)]
+    has_affixes = bool(prefix or suffix)
+    affixes = by_position if has_affixes else [("", "")]
+    symbol_ids = [_symbol_ids(vocab, *pair, reads_bytes) for pair in affixes]
+    is_complete = fallback is not None or all(table.min() >= 0 for table in symbol_ids)
     has_unknown = spec["unk_token"].value is not None and not is_complete
     unknown = unknown_id(spec, vocab) if has_unknown else None
 
-    # Of two merges of one pair, the later counts.
+    # If a pair is listed twice, the later merge wins.
     _, from_end = np.unique((merges[:, 0] << 32 | merges[:, 1])[::-1], return_index=True)
     merges, ranks = merges[::-1][from_end], ranks[::-1][from_end]
     results = np.zeros(ranks.max(initial=0) + 1, np.int32)
@@ -286,28 +306,28 @@ def _build(
     words = {key: token_id for token, token_id in vocab.items() if (key := spell(token))}
     ignore_merges = spec.get("ignore_merges", bool, False)
     if not ignore_merges:  # With affixes, what a piece becomes depends on where it was cut.
-        words = {} if len(letters) > 1 else _reproduced(words, letters[0], table, reads_bytes)
-    stand_ins = [np.array([unknown or 0] * has_unknown, int), fallback]
-    symbols = np.concatenate([ids[ids >= 0] for ids in letters + stand_ins if ids is not None])
+        words = {} if has_affixes else _single_token_words(words, symbol_ids[0], table, reads_bytes)
+    substitutes = [np.array([unknown or 0] * has_unknown, int), fallback]
+    symbols = np.concatenate([ids[ids >= 0] for ids in symbol_ids + substitutes if ids is not None])
     may_join = _joinable_pairs(merges, symbols, max(vocab.values()) + 1)
-    fuse_unknown, has_affixes = spec.get("fuse_unk", bool, False), len(letters) > 1
+    fuse_unknown = spec.get("fuse_unk", bool, False)
     alphabet: Alphabet | ByteAlphabet
     if reads_bytes and not has_affixes and not has_unknown:
-        alphabet = ByteAlphabet.build(letters[0], may_join)
+        alphabet = ByteAlphabet.build(symbol_ids[0], may_join)
     else:
-        tables = tuple(CharacterTable.build(table, marker=DROPPED) for table in letters)
+        tables = tuple(CharacterTable.build(table, marker=_DROPPED) for table in symbol_ids)
         alphabet = Alphabet(tables, fallback, may_join, reads_bytes, unknown, fuse_unknown)
-    whole = WholePieces.build(words, ignore_merges)
-    stage = Bpe(alphabet, table, whole, ignore_merges, has_affixes)
+    lookup = PieceLookup.build(words, ignore_merges)
+    stage = Bpe(alphabet, table, lookup, ignore_merges, has_affixes)
     return Model(stage, vocab, len(vocab), reads_bytes)
 
 
-def _letters(vocab: dict[str, int], prefix: str, suffix: str, reads_bytes: bool) -> np.ndarray:
-    """The id of each byte, or of each code point, between these affixes."""
+def _symbol_ids(vocab: dict[str, int], prefix: str, suffix: str, reads_bytes: bool) -> np.ndarray:
+    """int32[256] or int32[CODE_POINTS]: the id of each byte or character with these affixes."""
     if reads_bytes:
-        ids = [vocab.get(prefix + letter + suffix, DROPPED) for letter in byte_alphabet.ALPHABET]
+        ids = [vocab.get(prefix + letter + suffix, _DROPPED) for letter in byte_alphabet.ALPHABET]
         return np.array(ids, np.int32)
-    table = np.full(CODE_POINTS, DROPPED, np.int32)
+    table = np.full(CODE_POINTS, _DROPPED, np.int32)
     size = len(prefix) + 1 + len(suffix)
     for token, token_id in vocab.items():
         if len(token) == size and token.startswith(prefix) and token.endswith(suffix):
@@ -315,16 +335,20 @@ def _letters(vocab: dict[str, int], prefix: str, suffix: str, reads_bytes: bool)
     return table
 
 
-def _reproduced(
-    words: dict[bytes, int], letters: np.ndarray, merges: Merges, reads_bytes: bool
+def _single_token_words(
+    words: dict[bytes, int], symbol_ids: np.ndarray, merges: Merges, reads_bytes: bool
 ) -> dict[bytes, int]:
-    """The short words that merging turns into their own token. Not every token is one."""
+    """The words of up to `KEY_BYTES` that merge into a single token, and that token's id.
+
+    Not every token of a vocabulary does, so this runs BPE on them all, in NumPy.
+    """
     by_length: dict[int, list[bytes]] = {}
     for word in words:
         if len(word) <= KEY_BYTES:
             by_length.setdefault(len(word if reads_bytes else word.decode()), []).append(word)
 
-    # After a round, the words of n symbols have n - 1, and join those that began with as many.
+    # `symbols` is [words, length]. Each pass makes one merge in every word, drops the words that
+    # have none, and is then joined by the words that start out one symbol shorter.
     keys: list[bytes] = []
     owners, symbols = np.zeros(0, np.int64), np.zeros((0, KEY_BYTES), np.int32)
     for length in range(KEY_BYTES, 0, -1):
@@ -332,10 +356,10 @@ def _reproduced(
         text = b"".join(group).decode("latin-1" if reads_bytes else "utf-8")
         units = np.frombuffer(text.encode("utf-32-le"), "<u4").reshape(-1, length)
         owners = np.concatenate([owners, len(keys) + np.arange(len(group))])
-        symbols = np.concatenate([symbols, letters[units]])
+        symbols = np.concatenate([symbols, symbol_ids[units]])
         keys += group
         if length > 1:
-            ranks = merges.ranks.get_on_host(symbols[:, :-1], symbols[:, 1:])
+            ranks = merges.ranks.get_numpy(symbols[:, :-1], symbols[:, 1:])
             alive = ranks.min(axis=1) != NO_MERGE
             owners, symbols, ranks = owners[alive], symbols[alive], ranks[alive]
             at = ranks.argmin(axis=1)
@@ -346,10 +370,14 @@ def _reproduced(
 
 
 def _joinable_pairs(merges: np.ndarray, symbols: np.ndarray, id_count: int) -> np.ndarray:
-    """Mark each pair of starting symbols that meets at the seam of some merge."""
+    """The `may_join` table: which adjacent starting symbols can end up in one token.
+
+    A merge joins the last symbol of its left token to the first symbol of its right token.
+    """
     lefts, rights, results = merges.T
 
     def outer_symbol(parts: np.ndarray) -> np.ndarray | None:
+        """Each token's first or last symbol, by pointer doubling. None if it is ambiguous."""
         outer = np.arange(id_count)
         outer[results] = parts
         for _ in range(id_count.bit_length()):
@@ -359,7 +387,7 @@ def _joinable_pairs(merges: np.ndarray, symbols: np.ndarray, id_count: int) -> n
 
     firsts, lasts = outer_symbol(lefts), outer_symbol(rights)
     if firsts is None or lasts is None:  # A token can be made from different symbols: never cut.
-        return np.ones(1 << PAIR_BITS, bool)
-    may_join = np.zeros(1 << PAIR_BITS, bool)
-    may_join[pair_hash(lasts[lefts], firsts[rights])] = True
+        return np.ones(1 << _PAIR_BITS, bool)
+    may_join = np.zeros(1 << _PAIR_BITS, bool)
+    may_join[_pair_hash(lasts[lefts], firsts[rights])] = True
     return may_join

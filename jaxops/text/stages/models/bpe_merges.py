@@ -1,25 +1,23 @@
-"""The table of merges, and merging short pieces side by side.
+"""Two ways to apply BPE's merges to pieces.
 
-Pieces are laid out [slot, lane]. A symbol stays in the slot of its first byte. Its cell holds the
-slot above the id, so one minimum finds a neighbour and what it is. Empty cells are -1.
+`merge_in_parallel` takes many short pieces, and makes one merge in each per iteration.
+`merge_piece` takes one piece of any length through a priority queue, in O(n log n).
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import fold, on_cpu, once, put, read_chunk, take
+from jaxops.text.core.arrays import materialize, on_cpu, put, read_slice, reduce_by_halves, take
 from jaxops.text.core.stream import ID_BITS, NO_TOKEN
 from jaxops.text.core.struct import Array, struct
 from jaxops.text.tables.hash_table import HashTable
 
 NO_MERGE = (1 << ID_BITS) - 1  # The rank of a pair that does not merge.
 _ID_MASK = (1 << ID_BITS) - 1
-_RANK_SHIFT = 8
-_FEW_SLOTS = 16
 
 
 @struct
@@ -28,13 +26,23 @@ class Merges:
     results: Array  # int32[ranks]: the id that each merge makes
 
 
+# Short pieces, in parallel. Arrays are [slots, lanes]: a lane is a piece and a slot is one of its
+# bytes. A symbol stays in the slot of its first byte, as the *cell* `slot << ID_BITS | id`. So one
+# minimum or maximum over slots finds both where a neighbour is and its id. Empty cells are -1.
+
+_RANK_SHIFT = 8  # Leaves room for a slot below a rank.
+_FEW_SLOTS = 16
+
+
 def _min_over_slots(rows: jax.Array) -> jax.Array:
-    """Over the slots. A few are compared one with another, which needs no reduction kernel."""
-    return once(fold(lax.min, rows)) if len(rows) <= _FEW_SLOTS else rows.min(axis=0)
+    """`rows.min(axis=0)`. A few rows are compared elementwise, which saves a reduction kernel."""
+    if len(rows) > _FEW_SLOTS:
+        return rows.min(axis=0)
+    return materialize(reduce_by_halves(lax.min, rows))
 
 
-def _best(ranks: jax.Array) -> jax.Array:
-    """The lowest rank of each lane, above its leftmost slot."""
+def _best_merge(ranks: jax.Array) -> jax.Array:
+    """int32[lanes]: `rank << _RANK_SHIFT | slot` of the leftmost pair with the lowest rank."""
     return _min_over_slots(ranks << _RANK_SHIFT | lax.broadcasted_iota(jnp.int32, ranks.shape, 0))
 
 
@@ -42,7 +50,7 @@ def _cells(slots: jax.Array, symbols: jax.Array) -> jax.Array:
     return jnp.where(symbols >= 0, slots << ID_BITS | symbols, -1)
 
 
-def merge_side_by_side(
+def merge_in_parallel(
     merges: Merges,
     symbol_at: Callable[[jax.Array], jax.Array],
     longest: int,
@@ -50,10 +58,13 @@ def merge_side_by_side(
     lengths: jax.Array,
     tokens: jax.Array,
 ) -> jax.Array:
-    """Write the tokens of pieces of up to `longest` bytes, making one merge a lane a round."""
+    """Write to int32[size] `tokens` the tokens of pieces of up to `longest` bytes.
+
+    `starts` and `lengths` are int32[lanes].
+    """
 
     def symbols_in(slots: jax.Array, starts: jax.Array, lengths: jax.Array) -> jax.Array:
-        return once(jnp.where(slots < lengths, symbol_at(starts + slots), -1))
+        return materialize(jnp.where(slots < lengths, symbol_at(starts + slots), -1))
 
     slots = lax.broadcasted_iota(jnp.int32, (longest, starts.size), 0)
     if not on_cpu():
@@ -61,10 +72,10 @@ def merge_side_by_side(
         cells = _cells(slots, symbols)
         later = jnp.concatenate([cells[1:], jnp.full_like(cells[:1], -1)]).astype(jnp.uint32)
         following = lax.cummin(later, reverse=True).astype(jnp.int32) & _ID_MASK
-        cells = _merge(merges, cells, merges.ranks.get(symbols, following))
+        cells = _merge_cells(merges, cells, merges.ranks.get(symbols, following))
         return put(tokens, starts[None] + slots, cells & _ID_MASK, where=cells >= 0)
 
-    # A CPU goes through only the slots that are in use.
+    # A CPU loads and stores only as many slots as the longest piece has.
     used = lengths.max()
 
     def load_slot(count: jax.Array, carry: tuple) -> tuple:
@@ -80,7 +91,7 @@ def merge_side_by_side(
 
     empty = jnp.full_like(slots, -1)
     carry = empty, jnp.full_like(slots, NO_MERGE), empty[0]
-    cells = _merge(merges, *lax.fori_loop(0, used, load_slot, carry)[:2])
+    cells = _merge_cells(merges, *lax.fori_loop(0, used, load_slot, carry)[:2])
 
     def store_slot(slot: jax.Array, tokens: jax.Array) -> jax.Array:
         cell = take(cells, slot)
@@ -89,14 +100,14 @@ def merge_side_by_side(
     return lax.fori_loop(0, used, store_slot, tokens)
 
 
-def _merge(merges: Merges, cells: jax.Array, ranks: jax.Array) -> jax.Array:
-    """The cells once no merge is left. `ranks` has that of each symbol with the next."""
+def _merge_cells(merges: Merges, cells: jax.Array, ranks: jax.Array) -> jax.Array:
+    """Merge until no pair is left. `ranks[slot]` is the rank of that symbol and the next one."""
     slots = lax.broadcasted_iota(jnp.int32, cells.shape, 0)
 
     def merge_once(carry: tuple) -> tuple:
         cells, ranks, best = carry
 
-        def cell_after(slot: jax.Array) -> jax.Array:  # Unsigned, an empty cell is the greatest.
+        def cell_after(slot: jax.Array) -> jax.Array:  # As unsigned, an empty cell is the largest.
             later = jnp.where(slots > slot[None], cells, -1).astype(jnp.uint32)
             return _min_over_slots(later).astype(jnp.int32)
 
@@ -104,43 +115,46 @@ def _merge(merges: Merges, cells: jax.Array, ranks: jax.Array) -> jax.Array:
         at = jnp.where(active, best & (1 << _RANK_SHIFT) - 1, len(cells))
         left = ~_min_over_slots(
             jnp.where((slots < at[None]) & active[None], ~cells, 0)
-        )  # The greatest.
+        )  # A maximum.
         absorbed = cell_after(at) >> ID_BITS
         right = cell_after(absorbed)
         merged = take(merges.results, best >> _RANK_SHIFT)
         firsts = jnp.stack([left & _ID_MASK, merged])
         seconds = jnp.stack([merged, right & _ID_MASK])
-        left_rank, right_rank = once(merges.ranks.get(*once((firsts, seconds))))
+        left_rank, right_rank = materialize(merges.ranks.get(*materialize((firsts, seconds))))
 
         is_merged, is_absorbed = slots == at[None], slots == absorbed[None]
         cells = jnp.where(
             is_merged, (at << ID_BITS | merged)[None], jnp.where(is_absorbed, -1, cells)
         )
         ranks = jnp.where(slots == (left >> ID_BITS)[None], left_rank[None], ranks)
-        ranks = once(
+        ranks = materialize(
             jnp.where(is_merged, right_rank[None], jnp.where(is_absorbed, NO_MERGE, ranks))
         )
-        return cells, ranks, _best(ranks)
+        return cells, ranks, _best_merge(ranks)
 
     def can_merge(carry: tuple) -> jax.Array:
         return carry[2].min() >> _RANK_SHIFT != NO_MERGE
 
-    return lax.while_loop(can_merge, merge_once, (cells, ranks, _best(ranks)))[0]
+    return lax.while_loop(can_merge, merge_once, (cells, ranks, _best_merge(ranks)))[0]
 
+
+# One piece, through a priority queue. The queue is a tournament tree: level 0 has the rank of each
+# symbol with the next, and an entry of a higher level is the minimum of a window of the one below.
 
 _WINDOW_BITS = 4
-_WINDOW = 1 << _WINDOW_BITS  # So many ranks are compared at once.
+_WINDOW = 1 << _WINDOW_BITS  # Ranks that are compared at once.
 _SLOT_BITS = 9
-_TOP_SIZE = 1 << _SLOT_BITS  # Up to this size, searching a level beats keeping another above it.
-FLAT_BYTES = _TOP_SIZE - 2  # The longest piece whose queue has one level.
+_TOP_SIZE = 1 << _SLOT_BITS  # Up to this size, scanning a level is faster than adding another.
+MAX_ONE_LEVEL_BYTES = _TOP_SIZE - 2  # The longest piece whose queue has one level.
 
-Queue = tuple[jax.Array, ...]  # The rank of each symbol with the next, then minima of windows.
+Queue = tuple[jax.Array, ...]  # The levels, from the bottom up.
 
 
 class Workspace(NamedTuple):
-    """A piece's symbols as a linked list, each in the slot after that of its first byte.
+    """A piece's symbols as a doubly linked list. The symbol at byte `i` is in slot `i + 1`.
 
-    The slots at both ends hold no symbol. Between pieces, every rank is `NO_MERGE`.
+    The slots at both ends are sentinels. Between pieces, every rank is `NO_MERGE`.
     """
 
     ids: jax.Array
@@ -154,43 +168,43 @@ class Workspace(NamedTuple):
         while sizes[-1] > _TOP_SIZE:
             sizes.append(-(-sizes[-1] // _WINDOW**2) * _WINDOW)
         empty = jnp.full(sizes[0], NO_TOKEN, jnp.int32)
-        queue = tuple(jnp.full(size, _entry(NO_MERGE, 0), jnp.int32) for size in sizes)
+        queue = tuple(jnp.full(size, _queue_entry(NO_MERGE, 0), jnp.int32) for size in sizes)
         return cls(empty, empty, empty, queue)
 
 
-def _entry(rank: jax.Array | int, slot: jax.Array | int) -> Any:
-    """Of two entries, the lesser has the lower rank, or else is further left."""
+def _queue_entry(rank: jax.Array | int, slot: jax.Array | int) -> jax.Array | int:
+    """Pack a rank and a slot, so that the minimum is the lowest rank and then the leftmost."""
     return rank << _SLOT_BITS | slot & _TOP_SIZE - 1
 
 
 def _window_min(level: jax.Array, window: jax.Array | int) -> jax.Array:
-    return fold(lax.min, read_chunk(level, window * _WINDOW, _WINDOW))
+    return reduce_by_halves(lax.min, read_slice(level, window * _WINDOW, _WINDOW))
 
 
-def _with_ranks(queue: Queue, *changes: tuple[jax.Array, Any]) -> Queue:
-    """Give these slots these ranks, and mend the minima above them."""
+def _with_ranks(queue: Queue, *changes: tuple[jax.Array, jax.Array | int]) -> Queue:
+    """Apply `(slot, rank)` changes to level 0, and update the minima above them."""
     levels: list[jax.Array] = []
     for level in queue:
         if levels:
             windows = [slot >> _WINDOW_BITS for slot, _ in changes]
             changes = tuple((each, _window_min(levels[-1], each) >> _SLOT_BITS) for each in windows)
         for slot, rank in changes:
-            level = put(level, slot, _entry(rank, slot))
+            level = put(level, slot, _queue_entry(rank, slot))
         levels.append(level)
     return tuple(levels)
 
 
-def _lowest(queue: Queue, length: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _lowest_rank(queue: Queue, length: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The lowest rank, and the leftmost slot that has it."""
 
     def search(window: jax.Array, best: jax.Array) -> jax.Array:
         return jnp.minimum(best, _window_min(queue[-1], window))
 
     windows = (length >> _WINDOW_BITS * len(queue)) + 1
-    best = lax.fori_loop(0, windows, search, jnp.int32(_entry(NO_MERGE, 0)))
+    best = lax.fori_loop(0, windows, search, jnp.int32(_queue_entry(NO_MERGE, 0)))
     slot = best & _TOP_SIZE - 1
     for level in reversed(queue[:-1]):
-        slot = once(slot * _WINDOW + (_window_min(level, slot) & _WINDOW - 1))
+        slot = materialize(slot * _WINDOW + (_window_min(level, slot) & _WINDOW - 1))
     return best >> _SLOT_BITS, slot
 
 
@@ -201,16 +215,17 @@ def merge_piece(
     length: jax.Array,
     state: tuple[jax.Array, Workspace],
 ) -> tuple[jax.Array, Workspace]:
-    """Write the tokens of one piece, which must fit the workspace, in the stream's `tokens`."""
-    tokens, space = state
+    """Merge one piece, which must fit the workspace. `state` is the tokens and the workspace."""
+    tokens, workspace = state
 
     def link(count: jax.Array, carry: tuple) -> tuple:
+        """Add one byte to the list, going from the end of the piece to its start."""
         following, following_id, (ids, before, after, queue) = carry
         slot = length - count
         symbol = symbol_at(start + slot - 1)
-        space = Workspace(
+        workspace = Workspace(
             put(ids, slot, jnp.maximum(symbol, NO_TOKEN)),
-            put(before, following, slot),  # If this is no symbol, the next one puts it right.
+            put(before, following, slot),  # If no symbol starts here, this is overwritten.
             put(after, slot, following),
             _with_ranks(queue, (slot, merges.ranks.get(symbol, following_id))),
         )
@@ -218,26 +233,28 @@ def merge_piece(
         return (
             jnp.where(is_symbol, slot, following),
             jnp.where(is_symbol, symbol, following_id),
-            space,
+            workspace,
         )
 
-    space = space._replace(ids=put(space.ids, length + 1, NO_TOKEN))
-    head, _, space = lax.fori_loop(0, length, link, (length + 1, jnp.int32(NO_TOKEN), space))
-    space = space._replace(before=put(space.before, head, 0))
+    workspace = workspace._replace(ids=put(workspace.ids, length + 1, NO_TOKEN))
+    head, _, workspace = lax.fori_loop(
+        0, length, link, (length + 1, jnp.int32(NO_TOKEN), workspace)
+    )
+    workspace = workspace._replace(before=put(workspace.before, head, 0))
 
     def merge(carry: tuple) -> tuple:
-        """Make one merge, then read all that the next needs: reads between writes cost copies."""
-        _, merged, (at, absorbed, left, right), (left_id, right_id), space = carry
+        """Make one merge, then read what the next needs. A read between writes causes a copy."""
+        _, merged, (at, absorbed, left, right), (left_id, right_id), workspace = carry
         queue = _with_ranks(
-            space.queue,
+            workspace.queue,
             (absorbed, NO_MERGE),
             (left, merges.ranks.get(left_id, merged)),
             (at, merges.ranks.get(merged, right_id)),
         )
-        ids = put(put(space.ids, absorbed, NO_TOKEN), at, merged)
-        before, after = put(space.before, right, at), put(space.after, at, right)
+        ids = put(put(workspace.ids, absorbed, NO_TOKEN), at, merged)
+        before, after = put(workspace.before, right, at), put(workspace.after, at, right)
 
-        rank, at = _lowest(queue, length)
+        rank, at = _lowest_rank(queue, length)
         absorbed = take(after, at)
         left, right = take(before, at), take(after, absorbed)
         return (
@@ -248,11 +265,14 @@ def merge_piece(
             Workspace(ids, before, after, queue),
         )
 
-    # The first round merges nothing in the first slot, so that the loop is compiled only once.
+    # The first iteration is a dummy merge in slot 0. It finds the first real one, so that the
+    # search is compiled only once.
     zero, none = jnp.int32(0), jnp.int32(NO_TOKEN)
-    space = lax.while_loop(lambda c: c[0], merge, (True, none, (zero,) * 4, (none,) * 2, space))[-1]
+    workspace = lax.while_loop(
+        lambda c: c[0], merge, (True, none, (zero,) * 4, (none,) * 2, workspace)
+    )[-1]
 
     def store(offset: jax.Array, tokens: jax.Array) -> jax.Array:
-        return put(tokens, start + offset, take(space.ids, offset + 1))
+        return put(tokens, start + offset, take(workspace.ids, offset + 1))
 
-    return lax.fori_loop(0, length, store, tokens), space
+    return lax.fori_loop(0, length, store, tokens), workspace

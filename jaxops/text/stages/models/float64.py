@@ -1,8 +1,8 @@
-"""Adding float64 values that are not negative, each held as two 32-bit integers.
+"""Adding non-negative float64 values, each held as two uint32 halves.
 
-The reference sums Unigram scores in float64, and which of two equally good paths it takes depends
-on the rounding. x64 is off for most users, and some accelerators have no float64 at all. So a CPU
-turns x64 on for the one addition, and an accelerator adds bit by bit.
+`tokenizers` sums Unigram scores in float64, and the rounding decides between paths that nearly tie.
+Most users have x64 off, and some accelerators have no float64 at all. So a CPU turns x64 on for the
+one addition, and an accelerator adds with integer operations.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _GUARD = 3  # Extra bits below the significand, the last of them sticky.
 
 
 class Bits(NamedTuple):
-    """The two uint32 halves of a float64. Such values compare as their bits do."""
+    """The halves of a float64. Non-negative floats are ordered as their bits are."""
 
     high: jax.Array
     low: jax.Array
@@ -51,6 +51,7 @@ def _add_in_hardware(a: Bits, b: Bits) -> Bits:
 
 
 def _add_in_software(a: Bits, b: Bits) -> Bits:
+    """IEEE 754 addition: align the significands, add them, and round to nearest even."""
     a_is_smaller = a.high < b.high
     large, small = where(a_is_smaller, b, a), where(a_is_smaller, a, b)
     exponent = large.high >> 20
@@ -63,7 +64,7 @@ def _add_in_software(a: Bits, b: Bits) -> Bits:
     dropped = carry + _GUARD
     almost_half = (jnp.uint32(1) << dropped - 1) - 1
     total = _add_integers(total, Bits(jnp.uint32(0), almost_half + (total.low >> dropped & 1)))
-    # The leading bit is still there and adds one to the exponent; so does a round up past it.
+    # The implicit bit is still set and adds one to the exponent, as does a carry from rounding.
     high = ((jnp.maximum(exponent, 1) - 1 + carry) << 20) + (total.high >> dropped)
     return Bits(high, total.high << 32 - dropped | total.low >> dropped)
 
@@ -79,7 +80,7 @@ def _add_integers(a: Bits, b: Bits) -> Bits:
 
 
 def _shift_right_sticky(value: Bits, distance: jax.Array) -> Bits:
-    """Shift, and set the last bit if any that fell off was set. XLA shifts by 32 or more to 0."""
+    """Shift right, and set the last bit if any lost bit was set. In XLA, `x << 32` is 0."""
     far = distance >= 32
     high, low = where(far, Bits(jnp.uint32(0), value.high), value)
     within = distance & 31

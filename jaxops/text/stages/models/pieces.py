@@ -1,7 +1,10 @@
-"""Going through the pieces of a stream: one by one on a CPU, side by side on an accelerator."""
+"""What the models share: looping over pieces, and looking up those that are a single token.
+
+A CPU visits pieces serially. An accelerator takes them in parallel, one piece to a lane.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +14,14 @@ from jax import lax
 from jaxops.text.core.arrays import (
     MARGIN,
     State,
-    for_chunks,
+    for_range,
     indices,
     lane_count,
+    materialize,
     neighbours,
     on_cpu,
-    once,
     put,
-    read_chunk,
+    read_slice,
     take,
     with_margins,
 )
@@ -29,93 +32,98 @@ from jaxops.text.core.struct import Array, struct
 from jaxops.text.tables.hash_table import HashTable
 from jaxops.text.tables.trie import Trie
 
-# From the starts and the lengths of pieces and a state to the next state. On a CPU the first two
-# are scalars. Elsewhere they have a piece in each lane, and a length of 0 in spare lanes.
-Body = Callable[[jax.Array, jax.Array, Any], Any]
+KEY_BYTES = 16  # Nearly every word fits, and a longer key would slow the look-up of all of them.
+
+# `body(starts, lengths, state)` returns the next state. In a serial loop `starts` and `lengths` are
+# scalars. In a parallel one they are int32[lanes], with a length of 0 in unused lanes.
+Body = Callable[[jax.Array, jax.Array, State], State]
 
 
 class Bucket(NamedTuple):
-    """How an accelerator takes the pieces of up to `longest` bytes that no earlier bucket takes."""
+    """The pieces of up to `longest` bytes that no earlier bucket takes, and what to run on them."""
 
     longest: int | None
-    share: int  # A round has a lane for so many bytes of the stream; ordinary text needs one round.
+    bytes_per_lane: int  # See `lane_count`.
     body: Body
 
 
 class Pieces(NamedTuple):
-    """Each piece runs from a true byte of `first` to the next true byte of `last`."""
+    """Two bool[size] masks. A piece runs from a true byte of `first` to the next of `last`."""
 
     first: jax.Array
     last: jax.Array
 
-    def lacking(self, tokens: jax.Array) -> "Pieces":
-        """The pieces that do not begin with a token yet."""
+    def without_tokens(self, tokens: jax.Array) -> "Pieces":
+        """The pieces that have no token at their first byte yet."""
         return self._replace(first=self.first & (tokens == NO_TOKEN))
 
     def lengths(self) -> jax.Array:
         """int32[size]: each piece's length at its first byte, and 0 elsewhere."""
         return jnp.where(self.first, next_marked(self.last) + 1 - indices(self.last.size), 0)
 
-    def one_by_one(self, body: Body, state: State, exact: bool = True) -> State:
-        """Run `body` on each piece in order. Unless `exact`, no length is given as more than 33."""
+    def serially(self, body: Body[State], state: State, exact: bool = True) -> State:
+        """Run `body` on each piece in order. Unless `exact`, lengths are capped at 33."""
         return for_each_run(pack_bits(self.first), pack_bits(self.last), body, state, exact)
 
-    def side_by_side(self, buckets: Sequence[Bucket], state: State) -> State:
-        """Run each bucket's body on its pieces, leaving out those that no bucket takes."""
-        lengths, shortest = once(self.lengths()), 1
+    def in_parallel(self, buckets: Sequence[Bucket], state: State) -> State:
+        """Run each bucket's body on its pieces. Pieces too long for every bucket are skipped."""
+        lengths, shortest = materialize(self.lengths()), 1
         for bucket in buckets:
             longest = lengths.size if bucket.longest is None else bucket.longest
-            is_own = (lengths >= shortest) & (lengths <= longest)
-            state, shortest = _in_rounds(is_own, lengths, bucket, state), longest + 1
+            in_bucket = (lengths >= shortest) & (lengths <= longest)
+            state, shortest = _run_bucket(in_bucket, lengths, bucket, state), longest + 1
         return state
 
 
-def _in_rounds(is_start: jax.Array, lengths: jax.Array, bucket: Bucket, state: State) -> State:
-    lanes = lane_count(is_start.size, share=bucket.share)
+def _run_bucket(is_start: jax.Array, lengths: jax.Array, bucket: Bucket, state: State) -> State:
+    lanes = lane_count(is_start.size, bytes_per_lane=bucket.bytes_per_lane)
     positions, count = positions_of(is_start, spare=lanes)
 
-    def run_round(first: jax.Array, state: State) -> State:
-        starts = read_chunk(positions, first, lanes)
-        own = jnp.where(first + indices(lanes) < count, take(lengths, starts), 0)
-        return bucket.body(*once((starts, own)), state)
+    def run_batch(first: jax.Array, state: State) -> State:
+        starts = read_slice(positions, first, lanes)
+        batch_lengths = jnp.where(first + indices(lanes) < count, take(lengths, starts), 0)
+        return bucket.body(*materialize((starts, batch_lengths)), state)
 
-    return for_chunks(0, count, lanes, run_round, state)
+    return for_range(0, count, lanes, run_batch, state)
 
 
-KEY_BYTES = 16  # Nearly every word fits, and a longer key would slow the look-up of all of them.
-
-# By length, which bytes are the piece's. A longer piece keeps none, like no key.
-_KEPT = np.tril(np.full((KEY_BYTES + 2, KEY_BYTES), 0xFF, np.uint8), -1)
-_KEPT[-1] = 0
+# uint8[length, KEY_BYTES]: 0xFF for the bytes of a piece of that length. The last row is for longer
+# pieces, which get a key of all zeros that matches nothing.
+_KEY_MASKS = np.tril(np.full((KEY_BYTES + 2, KEY_BYTES), 0xFF, np.uint8), -1)
+_KEY_MASKS[-1] = 0
 
 
 def _as_keys(text: jax.Array, lengths: jax.Array) -> list[jax.Array]:
-    """uint8[..., KEY_BYTES] as words: filled up with gaps past `lengths`, then inverted."""
+    """The hash keys of pieces, as four uint32[...] arrays, from uint8[..., KEY_BYTES] `text`.
+
+    A key is the piece's bytes inverted, then zeros. An inverted byte of text is never zero, so
+    pieces of different lengths have different keys.
+    """
     words = lax.bitcast_convert_type(text.reshape(*lengths.shape, -1, 4), jnp.uint32)
-    kept = take(_KEPT.view("<u4"), jnp.minimum(lengths, KEY_BYTES + 1))
-    return list(jnp.unstack(~words & kept, axis=-1))
+    masks = take(_KEY_MASKS.view("<u4"), jnp.minimum(lengths, KEY_BYTES + 1))
+    return list(jnp.unstack(~words & masks, axis=-1))
 
 
 def key_reader(data: jax.Array) -> Callable[[jax.Array, jax.Array], list[jax.Array]]:
     """A function from the start and the length of one piece to its key."""
     padded = with_margins(data, GAP)
-    return lambda start, length: once(
-        _as_keys(read_chunk(padded, start + MARGIN, KEY_BYTES), length)
+    return lambda start, length: materialize(
+        _as_keys(read_slice(padded, start + MARGIN, KEY_BYTES), length)
     )
 
 
 @struct
-class WholePieces:
-    """The tokens of pieces that are known to be one token. That settles most pieces of any text."""
+class PieceLookup:
+    """Finds the pieces that are known to be a single token, which most pieces are."""
 
-    tiny: Array  # int32[256 * 256]: by two bytes, or by one and a gap
-    short: HashTable
-    long: Trie | None
+    by_two_bytes: Array  # int32[256 * 256]: ids of pieces of two bytes, or of one and then `GAP`
+    short: HashTable  # Pieces of up to `KEY_BYTES`.
+    long: Trie | None  # Longer ones.
 
     @classmethod
-    def build(cls, ids: Mapping[bytes, int], exhaustive: bool = False) -> "WholePieces":
-        """Long entries are kept only if `exhaustive`; otherwise the model must find them itself."""
-        # A gap cannot be told from the filling, but no piece has one.
+    def build(cls, ids: Mapping[bytes, int], include_long: bool = False) -> "PieceLookup":
+        """Entries longer than `KEY_BYTES` are left to the model, unless `include_long`."""
+        # Keys are padded with `GAP`, so skip entries that contain it. No piece does.
         short = {
             key: id_ for key, id_ in ids.items() if 0 < len(key) <= KEY_BYTES and GAP not in key
         }
@@ -123,31 +131,33 @@ class WholePieces:
         keys = np.frombuffer(filled, np.uint8).reshape(-1, KEY_BYTES)
         values = np.fromiter(short.values(), np.int64, len(short))
         table = HashTable.build(~keys.view("<u4"), values, missing=NO_TOKEN)
-        long = {key: id_ for key, id_ in ids.items() if exhaustive and len(key) > KEY_BYTES}
-        tiny = np.full((256, 256), NO_TOKEN, np.int32)
+        long = {key: id_ for key, id_ in ids.items() if include_long and len(key) > KEY_BYTES}
+        by_two_bytes = np.full((256, 256), NO_TOKEN, np.int32)
         is_tiny = keys[:, 2] == GAP
-        tiny[keys[is_tiny, 0], keys[is_tiny, 1]] = values[is_tiny]
+        by_two_bytes[keys[is_tiny, 0], keys[is_tiny, 1]] = values[is_tiny]
         return cls(
-            tiny.ravel(), table, Trie.of_bytes(list(long), list(long.values())) if long else None
+            by_two_bytes.ravel(),
+            table,
+            Trie.of_bytes(list(long), list(long.values())) if long else None,
         )
 
-    def look_up(self, data: jax.Array, pieces: Pieces, tokens: jax.Array) -> jax.Array:
-        """`tokens` with those of the pieces that are here."""
+    def apply(self, data: jax.Array, pieces: Pieces, tokens: jax.Array) -> jax.Array:
+        """int32[size] `tokens`, with the id of each piece that is found at its first byte."""
         if on_cpu():
             key_of = key_reader(data)
 
             def look_up_one(start: jax.Array, length: jax.Array, tokens: jax.Array) -> jax.Array:
                 return put(tokens, start, self.short.get(*key_of(start, length)))
 
-            # In code and in Chinese, most pieces are a byte or two.
+            # In code and in Chinese most pieces are one or two bytes, and skip the loop.
             byte, last = neighbours(data, GAP), neighbours(pieces.last, False)
             is_tiny = pieces.first & (last(0) | last(1))
             one, two = jnp.where(is_tiny, byte(0), GAP), jnp.where(last(0), GAP, byte(1))
-            pair = once(one.astype(jnp.uint16) << 8 | two.astype(jnp.uint16))
-            tokens = jnp.maximum(tokens, take(self.tiny, pair.astype(jnp.int32)))
+            pair = materialize(one.astype(jnp.uint16) << 8 | two.astype(jnp.uint16))
+            tokens = jnp.maximum(tokens, take(self.by_two_bytes, pair.astype(jnp.int32)))
             longer = pieces._replace(first=pieces.first & ~is_tiny)
-            tokens = longer.one_by_one(look_up_one, tokens, exact=False)
-        else:  # Asking at every byte takes fewer launches than listing the pieces would.
+            tokens = longer.serially(look_up_one, tokens, exact=False)
+        else:  # A look-up at every byte takes fewer launches than listing the pieces first.
             text = jnp.stack(list(map(neighbours(data, GAP), range(KEY_BYTES))), axis=-1)
             found = self.short.get(*_as_keys(text, pieces.lengths()))
             tokens = jnp.where(pieces.first, found, tokens)
@@ -159,7 +169,7 @@ class WholePieces:
             values, ends = long.longest_match(data, starts, jnp.where(is_long, stops, 0))
             return put(tokens, starts, values, where=is_long & (ends == stops))
 
-        rest = pieces.lacking(tokens)
+        rest = pieces.without_tokens(tokens)
         if on_cpu():
-            return rest.one_by_one(walk, tokens)
-        return rest.side_by_side([Bucket(None, 16, walk)], tokens)
+            return rest.serially(walk, tokens)
+        return rest.in_parallel([Bucket(None, 16, walk)], tokens)

@@ -1,4 +1,7 @@
-"""Unigram: the split of each piece whose tokens cost least in sum, found by Viterbi's algorithm."""
+"""Unigram: the split of each piece into tokens with the lowest total cost, by Viterbi's algorithm.
+
+A token's cost is its negated score.
+"""
 
 import functools
 import reprlib
@@ -9,51 +12,51 @@ import numpy as np
 from jax import lax
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import on_cpu, once, put, take
+from jaxops.text.core.arrays import materialize, on_cpu, put, take
 from jaxops.text.core.scans import last_marked
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.models import float64
-from jaxops.text.stages.models.distinct import each_distinct_once
+from jaxops.text.stages.models.distinct import tokenize_deduplicated
 from jaxops.text.stages.models.float64 import Bits
-from jaxops.text.stages.models.pieces import KEY_BYTES, Bucket, Pieces, WholePieces
+from jaxops.text.stages.models.pieces import KEY_BYTES, Bucket, PieceLookup, Pieces
 from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes, fallback_ids
 from jaxops.text.tables.byte_alphabet import ALPHABET
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.trie import DEAD, NO_VALUE, ROOT, Trie
 
-# A choice of token is its id above its size in bytes. That of an unknown character has no size.
-SIZE_BITS = 9
-MAX_TOKEN_BYTES = (1 << SIZE_BITS) - 1
+# A *choice* of token is `id << _SIZE_BITS | size in bytes`. In the trie, the size of an unknown
+# character is 0, and is filled in from the text.
+_SIZE_BITS = 9
+MAX_TOKEN_BYTES = (1 << _SIZE_BITS) - 1
+_UNKNOWN_PENALTY = 10.0  # How much more an unknown character costs than the costliest token.
+_NO_ENTRY = 2 * MAX_ID  # A placeholder id for unknown text, above those of added tokens too.
 
 
 @struct
 class Unigram:
-    words: WholePieces
+    lookup: PieceLookup
     labels: CharacterTable  # Each character's label in the trie; 0 if no token has it.
-    trie: Trie  # Of the tokens spelled backwards. Every single label is a key.
-    costs: Array  # uint32[nodes * 2]: the negated score of each key, as the halves of a float64
-    fallback: Array | None  # int32[256]: the tokens that spell unknown text
+    trie: Trie  # From each token, spelled backwards, to its choice. Every single label is a key.
+    costs: Array  # uint32[nodes * 2]: the cost of each key, as the halves of a float64
+    fallback: Array | None  # int32[256]: byte tokens, for unknown text
     longest: int = static()  # The most characters in a token.
     unknown: int = static()
-    no_entry: int = static()  # The id for text that is not even the unknown token's own spelling.
 
     def __call__(self, stream: Stream) -> Stream:
         pieces = Pieces(*stream.piece_edges())
-        tokens = self.words.look_up(stream.data, pieces, stream.tokens)
+        tokens = self.lookup.apply(stream.data, pieces, stream.tokens)
         split = functools.partial(self._split, stream.data, self.labels.of_bytes(stream.data))
-        rest, choices = pieces.lacking(tokens), jnp.zeros_like(tokens)
+        rest, choices = pieces.without_tokens(tokens), jnp.zeros_like(tokens)
         if on_cpu():
-            tokens, _ = each_distinct_once(stream.data, rest, (tokens, choices), split, split)
+            tokens, _ = tokenize_deduplicated(stream.data, rest, (tokens, choices), split, split)
         else:
             buckets = Bucket(128, 16, split), Bucket(None, 128, split)
-            tokens, _ = rest.side_by_side(buckets, (tokens, choices))
+            tokens, _ = rest.in_parallel(buckets, (tokens, choices))
         if self.fallback is None:
-            return stream.replace(tokens=jnp.where(tokens == self.no_entry, self.unknown, tokens))
-        is_unknown = stream.is_text & (
-            take(tokens, last_marked(tokens != NO_TOKEN)) == self.no_entry
-        )
+            return stream.replace(tokens=jnp.where(tokens == _NO_ENTRY, self.unknown, tokens))
+        is_unknown = stream.is_text & (take(tokens, last_marked(tokens != NO_TOKEN)) == _NO_ENTRY)
         spelled = take(self.fallback, stream.data.astype(jnp.int32))
         return stream.replace(tokens=jnp.where(is_unknown, spelled, tokens))
 
@@ -65,19 +68,24 @@ class Unigram:
         lengths: jax.Array,
         state: tuple[jax.Array, jax.Array],
     ) -> tuple[jax.Array, jax.Array]:
-        """Tokenize one piece a lane. `choices` gets the best last token at each character's end."""
+        """Tokenize one piece in each lane. `state` is the tokens and the choices, both int32[size].
+
+        A forward pass stores at each character's last byte the last token of the best path that
+        ends there. A backward pass follows those choices, and fuses adjacent unknown tokens.
+        """
         tokens, choices = state
         stops = starts + lengths
-        ring = 1 << (self.longest - 1).bit_length()
+        ring_size = 1 << (self.longest - 1).bit_length()
 
         def add_character(carry: tuple) -> tuple:
             step, at, cost, history, choices = carry
             label = jnp.where(at < stops, take(labels, at), 0)
             entry = label.astype(jnp.uint32), *cost
             history = tuple(
-                put(rows, step & ring - 1, row) for rows, row in zip(history, entry, strict=True)
+                put(rows, step & ring_size - 1, row)
+                for rows, row in zip(history, entry, strict=True)
             )
-            cost, node = self._best_ending(step, history, jnp.where(at < stops, ROOT, DEAD))
+            cost, node = self._best_path_to(step, history, jnp.where(at < stops, ROOT, DEAD))
             choice, size = take(self.trie.values, node), utf8.character_size(take(data, at))
             choice = jnp.where(choice & MAX_TOKEN_BYTES == 0, choice | size, choice)
             return (
@@ -89,39 +97,43 @@ class Unigram:
             )
 
         zero = jnp.zeros(starts.shape, jnp.uint32)
-        history = (jnp.zeros((ring, *starts.shape), jnp.uint32),) * 3
+        history = (jnp.zeros((ring_size, *starts.shape), jnp.uint32),) * 3
         carry = jnp.int32(0), starts, Bits(zero, zero), history, choices
         choices = lax.while_loop(lambda c: (c[1] < stops).any(), add_character, carry)[-1]
 
         def step_back(carry: tuple) -> tuple:
             end, before_unknown, tokens = carry
             choice, active = take(choices, end - 1), end > starts
-            token, start = choice >> SIZE_BITS, end - (choice & MAX_TOKEN_BYTES)
-            is_unknown = (token == self.unknown) | (token == self.no_entry)
+            token, start = choice >> _SIZE_BITS, end - (choice & MAX_TOKEN_BYTES)
+            is_unknown = (token == self.unknown) | (token == _NO_ENTRY)
             fuses = active & is_unknown & before_unknown
             tokens = put(tokens, end, NO_TOKEN, where=fuses)
-            tokens = put(tokens, start, jnp.where(fuses, self.no_entry, token), where=active)
+            tokens = put(tokens, start, jnp.where(fuses, _NO_ENTRY, token), where=active)
             return jnp.where(active, start, end), is_unknown, tokens
 
         back = stops, jnp.zeros(starts.shape, bool), tokens
         return lax.while_loop(lambda c: (c[0] > starts).any(), step_back, back)[-1], choices
 
-    def _best_ending(
+    def _best_path_to(
         self, step: jax.Array, history: tuple[jax.Array, ...], roots: jax.Array
     ) -> tuple[Bits, jax.Array]:
-        """The least cost up to character `step`, and the node of the last token on that path.
+        """The lowest cost up to character `step`, and the trie node of that path's last token.
 
-        `history` is a ring of each recent character's label and the least cost before it. Of equal
-        paths the one with the longer last token wins, as in the reference.
+        It walks the trie backwards from that character, and so meets every token that ends there.
+        `history` has three uint32[ring_size, lanes] ring buffers: each recent character's label,
+        and both halves of the lowest cost before it. A tie goes to the longer token, as in
+        `tokenizers`.
         """
 
         def extend(carry: tuple) -> tuple:
             index, nodes, best, best_node = carry
             label, *before = (take(rows, index & len(rows) - 1) for rows in history)
-            nodes = once(self.trie.step(nodes, label))
-            own = Bits(take(self.costs, 2 * nodes), take(self.costs, 2 * nodes + 1))
-            is_token, own = once((take(self.trie.values, nodes) != NO_VALUE, own))
-            total = once(float64.add(Bits(*before), own))
+            nodes = materialize(self.trie.step(nodes, label))
+            token_cost = Bits(take(self.costs, 2 * nodes), take(self.costs, 2 * nodes + 1))
+            is_token, token_cost = materialize(
+                (take(self.trie.values, nodes) != NO_VALUE, token_cost)
+            )
+            total = materialize(float64.add(Bits(*before), token_cost))
             better = is_token & float64.at_most(total, best)
             return (
                 index - 1,
@@ -133,17 +145,17 @@ class Unigram:
         def can_extend(carry: tuple) -> jax.Array:
             return (carry[0] >= 0) & (carry[1].max() != DEAD)
 
-        worst = jnp.full(roots.shape, 0x7FF00000, jnp.uint32)
-        return lax.while_loop(can_extend, extend, (step, roots, Bits(worst, worst), roots))[2:]
-
-
-_UNKNOWN_PENALTY = 10.0  # What an unknown character costs beyond the dearest token.
-_NO_ENTRY = 2 * MAX_ID  # Past every id: the model also sees added tokens, which follow its own.
+        infinity = jnp.full(roots.shape, 0x7FF00000, jnp.uint32)
+        return lax.while_loop(can_extend, extend, (step, roots, Bits(infinity, infinity), roots))[
+            2:
+        ]
 
 
 def load(spec: Spec, byte_level: bool) -> Model:
     tokens, costs = _read_entries(spec["vocab"])
-    vocab = {token: token_id for token_id, token in enumerate(tokens)}  # Of equal tokens, the last.
+    vocab = {
+        token: token_id for token_id, token in enumerate(tokens)
+    }  # A duplicate's last id wins.
     if spec["unk_id"].value is not None:
         unknown = spec.count("unk_id", len(tokens) - 1)
     elif byte_level and all(letter in vocab for letter in ALPHABET):
@@ -162,37 +174,37 @@ def load(spec: Spec, byte_level: bool) -> Model:
     label_of = (in_use.cumsum() * in_use).astype(np.int32)
     labels, alphabet = label_of[points], int(label_of.max()) + 1
 
-    # Reversing all the labels spells each token backwards. A token replaces an unknown character.
+    # Each single label comes first, as an unknown character, so that a real token overrides it.
+    # Reversing all the labels spells each token backwards.
     trie = Trie.build(
         np.concatenate([np.arange(alphabet), labels[::-1]]),
         np.concatenate([np.ones(alphabet, np.int64), lengths[::-1]]),
         np.concatenate(
-            [np.full(alphabet, _NO_ENTRY << SIZE_BITS), (ids << SIZE_BITS | sizes)[::-1]]
+            [np.full(alphabet, _NO_ENTRY << _SIZE_BITS), (ids << _SIZE_BITS | sizes)[::-1]]
         ),
         alphabet,
     )
     costs = np.append(costs, costs.max() + _UNKNOWN_PENALTY)
-    node_ids = np.minimum(trie.values >> SIZE_BITS, len(tokens))
+    node_ids = np.minimum(trie.values >> _SIZE_BITS, len(tokens))
     node_costs = np.where(trie.values == NO_VALUE, np.inf, costs[node_ids])
 
-    words: dict[bytes, int] = {}
+    words: dict[bytes, int] = {}  # The short tokens whose best split is the token itself.
     for length in range(1, KEY_BYTES + 1):
         group = np.flatnonzero((lengths == length) & (sizes <= KEY_BYTES))
         spellings = labels[(lengths.cumsum() - lengths)[group] + np.arange(length)[:, None]]
-        whole = group[_least_costs(trie, node_costs, spellings) == costs[ids[group]]]
+        whole = group[_lowest_costs(trie, node_costs, spellings) == costs[ids[group]]]
         words |= dict(
             zip([encoded[key] for key in whole.tolist()], ids[whole].tolist(), strict=True)
         )
 
     stage = Unigram(
-        WholePieces.build(words),
+        PieceLookup.build(words),
         CharacterTable.build(label_of),
         trie,
         costs=node_costs.astype(">f8").view(">u4").astype(np.uint32),
         fallback=fallback_ids(spec, vocab),
         longest=int(lengths.max()),
         unknown=unknown,
-        no_entry=_NO_ENTRY,
     )
     shadowed = tuple((id_, token) for id_, token in enumerate(tokens) if vocab[token] != id_)
     return Model(stage, vocab, len(tokens), shadowed=shadowed)
@@ -216,13 +228,13 @@ def _read_entries(spec: Spec) -> tuple[list[str], np.ndarray]:
     return tokens, np.array(costs, np.float64)
 
 
-def _least_costs(trie: Trie, node_costs: np.ndarray, spellings: np.ndarray) -> np.ndarray:
-    """The cost of the best split of each word in labels[length, words]."""
+def _lowest_costs(trie: Trie, node_costs: np.ndarray, spellings: np.ndarray) -> np.ndarray:
+    """float64[words]: the cost of each word's best split. `spellings` is [length, words]."""
     best = np.full((len(spellings) + 1, spellings.shape[1]), np.inf)
     best[0] = 0
     for end in range(1, len(best)):
         nodes: np.ndarray | int = ROOT
         for start in reversed(range(end)):
-            nodes = trie.step_on_host(nodes, spellings[start])
+            nodes = trie.step_numpy(nodes, spellings[start])
             best[end] = np.minimum(best[end], best[start] + node_costs[nodes])
     return best[-1]

@@ -1,4 +1,4 @@
-"""Reading and checking a model's vocabulary."""
+"""What every model's loader shares: reading and checking the vocabulary."""
 
 import reprlib
 from collections.abc import Collection
@@ -15,15 +15,17 @@ MAX_VOCAB_CHARACTERS = 1 << 23
 
 
 class Model(NamedTuple):
+    """What a model's `load` returns."""
+
     stage: Stage
     vocab: dict[str, int]
-    size: int  # The first id that the reference gives to an added token.
-    reads_bytes: bool = False  # It takes bytes as they are, not spelled as letters.
-    shadowed: tuple[tuple[int, str], ...] = ()  # Ids whose token has a later id too.
+    size: int  # The first id that `tokenizers` gives to an added token.
+    reads_bytes: bool = False  # It takes raw bytes instead of letters of the byte alphabet.
+    shadowed: tuple[tuple[int, str], ...] = ()  # (id, token) for tokens that also have a later id.
 
 
 def with_type(spec: Spec) -> Spec:
-    """Old files give their model no `type`; its fields tell."""
+    """`spec` with a `type`. Old files have none, so it is inferred from the other fields."""
     if spec["type"].value is not None:
         return spec
     if spec["merges"].value is not None:
@@ -49,7 +51,7 @@ def check_sizes(spec: Spec, tokens: Collection[str]) -> None:
 
 
 def read_vocab(spec: Spec) -> dict[str, int]:
-    """An object from tokens to distinct ids."""
+    """Read a JSON object that maps tokens to distinct ids."""
     vocab = spec.expect(dict)
     if not vocab:
         spec.refuse("is empty")
@@ -61,7 +63,7 @@ def read_vocab(spec: Spec) -> dict[str, int]:
         and len(set(ids)) == len(ids)
     ):
         return vocab
-    owners: dict[int, str] = {}  # Something is wrong: find what.
+    owners: dict[int, str] = {}  # The fast check failed. Find the entry to report.
     for token, token_id in vocab.items():
         if type(token_id) is not int or not 0 <= token_id <= MAX_ID:
             found = reprlib.repr(token_id)
@@ -79,7 +81,7 @@ def unknown_id(spec: Spec, vocab: dict[str, int]) -> int:
 
 
 def fallback_ids(spec: Spec, vocab: dict[str, int]) -> np.ndarray | None:
-    """int32[256], the ids of `<0x00>` to `<0xFF>`, if the model falls back on them."""
+    """int32[256]: the ids of `<0x00>` to `<0xFF>`, if the model has `byte_fallback`."""
     ids = np.array([vocab.get(f"<0x{byte:02X}>", -1) for byte in range(256)], np.int32)
     if not spec.get("byte_fallback", bool, False) or ids.max() < 0:
         return None

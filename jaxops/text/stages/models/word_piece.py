@@ -1,4 +1,4 @@
-"""WordPiece: the longest token that fits, again and again; if none does, the word is unknown."""
+"""WordPiece: repeatedly take the longest matching token. If none matches, the word is unknown."""
 
 import functools
 
@@ -11,37 +11,38 @@ from jaxops.text.core.arrays import neighbours, on_cpu, put, take
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.load.spec import Spec
-from jaxops.text.stages.models.distinct import each_distinct_once
-from jaxops.text.stages.models.pieces import Bucket, Pieces, WholePieces
+from jaxops.text.stages.models.distinct import tokenize_deduplicated
+from jaxops.text.stages.models.pieces import Bucket, PieceLookup, Pieces
 from jaxops.text.stages.models.vocab import Model, read_vocab, unknown_id
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
 
 
 @struct
 class WordPiece:
-    words: WholePieces
+    lookup: PieceLookup
     trie: Trie
-    continuation: int = static()  # The node that the prefix of continuing tokens leads to.
+    continuation: int = static()  # The trie node after the subword prefix, usually "##".
     unknown: int = static()
     max_characters: int = static()
 
     def __call__(self, stream: Stream) -> Stream:
         pieces = Pieces(*stream.piece_edges())
-        tokens = self.words.look_up(stream.data, pieces, stream.tokens)
-        # A lone character that is no token cannot be split. In Chinese that is most of the rest.
+        tokens = self.lookup.apply(stream.data, pieces, stream.tokens)
+        # A single character that the look-up missed is unknown. In Chinese, most misses are such.
         last, size = neighbours(pieces.last, False), utf8.character_size(stream.data)
         is_lone = pieces.first & (last(0) | last(1) & (size == 2) | last(2) & (size == 3))
         tokens = jnp.where(is_lone & (tokens == NO_TOKEN), self.unknown, tokens)
-        split, rest = functools.partial(self._split, stream.data), pieces.lacking(tokens)
+        split, rest = functools.partial(self._split, stream.data), pieces.without_tokens(tokens)
         if on_cpu():
-            tokens, _ = each_distinct_once(stream.data, rest, (tokens, ()), split, split)
+            tokens, _ = tokenize_deduplicated(stream.data, rest, (tokens, ()), split, split)
         else:
-            tokens, _ = rest.side_by_side([Bucket(None, 32, split)], (tokens, ()))
+            tokens, _ = rest.in_parallel([Bucket(None, 32, split)], (tokens, ()))
         return stream.replace(tokens=tokens)
 
     def _split(
         self, data: jax.Array, starts: jax.Array, lengths: jax.Array, state: tuple
     ) -> tuple[jax.Array, tuple]:
+        """Tokenize one piece in each lane. A piece that fails has its tokens erased again."""
         tokens, stops = state[0], starts + lengths
 
         def count_character(carry: tuple) -> tuple:
@@ -82,7 +83,7 @@ def load(spec: Spec, byte_level: bool) -> Model:
     trie = Trie.of_bytes(list(ids), list(ids.values()))
     continuation = ROOT
     for byte in spec.get("continuing_subword_prefix", str, "##").encode():
-        continuation = int(trie.step_on_host(continuation, byte))
+        continuation = int(trie.step_numpy(continuation, byte))
     unknown = unknown_id(spec, vocab)
-    stage = WordPiece(WholePieces.build(words), trie, continuation, unknown, max_characters)
+    stage = WordPiece(PieceLookup.build(words), trie, continuation, unknown, max_characters)
     return Model(stage, vocab, len(vocab))

@@ -1,4 +1,4 @@
-"""BERT's normalizer: cleaning, spaces around Chinese characters, no accents, lower case."""
+"""BertNormalizer: cleans text, puts spaces around Chinese, strips accents, and lowercases."""
 
 from jax import lax
 
@@ -7,30 +7,31 @@ from jaxops.text.core.arrays import any_true
 from jaxops.text.core.stream import Stage, Stream, run_stages
 from jaxops.text.core.struct import struct
 from jaxops.text.load.spec import Spec
-from jaxops.text.stages.normalizers.character_map import CharacterMap, then
+from jaxops.text.stages.normalizers.character_map import CharacterMap, chain_maps
 from jaxops.text.stages.normalizers.unicode_forms import Reorder
 
-_LASTING = -2
+_NEEDS_REORDERING = -2  # In place of an edit: the character has a mark that is not stripped.
 
 
 @struct
 class AccentStripping:
-    """Accents go after NFD, which also sorts marks. That shows only in the few marks that stay.
+    """Applies NFD and then removes accents, along with BERT's other replacements.
 
-    So text without those takes one replacement a character, and other text takes each step.
+    NFD also sorts combining marks, but that matters only for the few that are not removed. Text
+    without those takes `single_pass`, one replacement per character. Other text takes `steps`.
     """
 
-    at_once: CharacterMap  # With `_LASTING` as the edit of those marks.
+    single_pass: CharacterMap
     steps: tuple[Stage, ...]
 
     def __call__(self, stream: Stream) -> Stream:
-        edits = self.at_once.edits.of_bytes(stream.data)
-        width = stream.grown_width(self.at_once.growth)
+        edits = self.single_pass.edits.of_bytes(stream.data)
+        width = stream.grown_width(self.single_pass.growth)
         narrow = stream.replace(max_width=width)
         normalized = lax.cond(
-            any_true(edits == _LASTING),
+            any_true(edits == _NEEDS_REORDERING),
             lambda: run_stages(self.steps, narrow).widen(width),
-            lambda: self.at_once.apply(narrow, edits),
+            lambda: self.single_pass.apply(narrow, edits),
         )
         return normalized.replace(max_width=stream.max_width)
 
@@ -46,16 +47,18 @@ def load(spec: Spec, space_chinese: bool = True) -> tuple[Stage, ...]:
         before = dict.fromkeys(unicode.characters("whitespace"), " ")
         before |= dict.fromkeys(unicode.characters("bert_control"), "")
     if handles_chinese(spec) and space_chinese:
-        before = then(before, {c: f" {c} " for c in unicode.characters("bert_chinese")})
+        before = chain_maps(before, {c: f" {c} " for c in unicode.characters("bert_chinese")})
     after = unicode.lowercase() if lowercase else {}
     if not spec.get("strip_accents", bool, lowercase):
-        return (CharacterMap.build(then(before, after)),)
+        return (CharacterMap.build(chain_maps(before, after)),)
 
     accents = dict.fromkeys(unicode.characters("bert_accent"), "")
     decompositions = unicode.decompositions(compatible=False)
-    before, after = then(before, decompositions), then(accents, after)
-    lasting = unicode.combining_classes().keys() - accents.keys()
-    lasting |= {c for c, parts in decompositions.items() if not lasting.isdisjoint(parts)}
+    before, after = chain_maps(before, decompositions), chain_maps(accents, after)
+    kept_marks = unicode.combining_classes().keys() - accents.keys()
+    kept_marks |= {c for c, parts in decompositions.items() if not kept_marks.isdisjoint(parts)}
     steps = CharacterMap.build(before), Reorder.build(), CharacterMap.build(after)
-    at_once = CharacterMap.build(then(before, after), dict.fromkeys(lasting, _LASTING))
-    return (AccentStripping(at_once, steps),)
+    single_pass = CharacterMap.build(
+        chain_maps(before, after), dict.fromkeys(kept_marks, _NEEDS_REORDERING)
+    )
+    return (AccentStripping(single_pass, steps),)

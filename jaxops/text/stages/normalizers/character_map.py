@@ -1,4 +1,4 @@
-"""Replacing each character by a string of its own."""
+"""Lowercase, StripAccents and any other normalizer that replaces each character by a string."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.text import unicode
 from jaxops.text.core.arrays import take
-from jaxops.text.core.rewrite import KEEP, at_leads, pool_of, rewrite
+from jaxops.text.core.rewrite import KEEP, build_pool, keep_lead_edits, rewrite
 from jaxops.text.core.stream import Stage, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
@@ -17,16 +17,16 @@ from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 
 @struct
 class CharacterMap:
-    swaps: Array | None  # uint8[256]: the replacements of one byte by another, which move nothing
+    swaps: Array | None  # uint8[256]: replacements of one byte by one byte, done in place
     pool: Array
-    edits: CharacterTable  # All the others.
+    edits: CharacterTable  # All other replacements.
     growth: float = static()
 
     @classmethod
     def build(
         cls, replacements: Mapping[str, str], flags: Mapping[str, int] | None = None
     ) -> "CharacterMap":
-        """`flags` stand in for the edits of some characters, for the caller to find."""
+        """`flags` gives some characters a special value in `edits`, for the caller to detect."""
         changes = {old: new.encode() for old, new in replacements.items() if old != new}
         swaps = {old: new for old, new in changes.items() if old.isascii() and len(new) == 1}
         table = np.arange(256, dtype=np.uint8)
@@ -35,7 +35,7 @@ class CharacterMap:
             del changes[old]
         points = np.fromiter(map(ord, changes), np.int64, len(changes))
         edits = np.full(CODE_POINTS, KEEP, np.int32)
-        pool, edits[points] = pool_of(list(changes.values()))
+        pool, edits[points] = build_pool(list(changes.values()))
         for character, flag in (flags or {}).items():
             edits[ord(character)] = flag
         sizes = 1 + np.searchsorted([0x80, 0x800, 0x10000], points, side="right")
@@ -48,14 +48,14 @@ class CharacterMap:
         return self.apply(stream, self.edits.of_bytes(stream.data))
 
     def apply(self, stream: Stream, edits: jax.Array) -> Stream:
-        """Rewrite with the edit that each byte has from its character."""
+        """Rewrite with int32[size] `edits`, where every byte has the edit of its character."""
         if self.swaps is not None:
             stream = stream.replace(data=take(self.swaps, stream.data.astype(jnp.int32)))
-        return rewrite(stream, at_leads(edits, stream.data), self.pool, self.growth)
+        return rewrite(stream, keep_lead_edits(edits, stream.data), self.pool, self.growth)
 
 
-def then(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
-    """The replacements that do what `first` and then `second` do."""
+def chain_maps(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+    """One map that has the effect of applying `first` and then `second`."""
     table = str.maketrans(dict(second))
     return {**second, **{old: new.translate(table) for old, new in first.items()}}
 

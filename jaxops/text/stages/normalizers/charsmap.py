@@ -1,18 +1,18 @@
-"""Reading the map that SentencePiece stores in a model: a packed trie, then its strings."""
+"""Reading SentencePiece's `precompiled_charsmap`: a Darts double-array trie, then strings."""
 
 import base64
 import binascii
 
 import numpy as np
 
-MAX_KEYS = 1 << 18  # Of the lengths asked for, and their prefixes. NFKC needs a twentieth of it.
-MAX_TRIE_BYTES = 1 << 22  # Likewise.
+MAX_KEYS = 1 << 18  # Short keys and their prefixes. NFKC needs a twentieth of this.
+MAX_TRIE_BYTES = 1 << 22
 
 
 def read_charsmap(encoded: str, longest_key: int) -> dict[str, str]:
-    """The keys of up to `longest_key` bytes that begin with no other key, and their values.
+    """The replacement for each key of up to `longest_key` bytes.
 
-    The reference takes the shortest key that fits, so it never reaches the others.
+    Keys that start with another key are left out, since `tokenizers` takes the shortest match.
     """
     try:
         blob = base64.b64decode(encoded, validate=True)

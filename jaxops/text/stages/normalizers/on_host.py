@@ -1,12 +1,12 @@
-"""Normalizing a few Python strings, which added tokens need when a tokenizer loads."""
+"""Normalizing Python strings on the CPU, which added tokens need when a tokenizer loads."""
 
 import jax
 import numpy as np
 
 from jaxops.text.core.stream import GAP, SEPARATOR, Stage, Stream, padded_width, run_stages
 
-_GROWTH = 16
-_ROW_BYTES = 1 << 16  # More strings take turns, so that memory does not grow with their number.
+_GROWTH = 16  # How many times longer the strings may get.
+_ROW_BYTES = 1 << 16  # Strings are normalized about this many bytes at a time, to bound memory.
 
 
 def normalize_strings(stages: tuple[Stage, ...], strings: list[str]) -> list[str]:

@@ -1,10 +1,10 @@
-"""Putting a string in front of each piece."""
+"""Prepend: putting a string in front of each piece."""
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops.text.core.arrays import take
-from jaxops.text.core.rewrite import KEEP, pool_of, rewrite
+from jaxops.text.core.rewrite import KEEP, build_pool, rewrite
 from jaxops.text.core.stream import Stage, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
@@ -13,15 +13,15 @@ from jaxops.text.load.spec import Spec
 @struct
 class Prepend:
     pool: Array
-    edits: Array  # int32[256]: the prefix, and then that byte
+    edits: Array  # int32[256]: writes the prefix, then the byte itself
     growth: int = static()
 
     @classmethod
-    def build(cls, text: str, unless_there: bool = False) -> "Prepend":
-        """With `unless_there`, `text` is one byte, and a piece that begins with it stays."""
+    def build(cls, text: str, skip_if_present: bool = False) -> "Prepend":
+        """With `skip_if_present`, pieces that start with `text`, a single byte, are unchanged."""
         prefix = text.encode()
-        pool, edits = pool_of([prefix + bytes([byte]) for byte in range(256)])
-        if unless_there:
+        pool, edits = build_pool([prefix + bytes([byte]) for byte in range(256)])
+        if skip_if_present:
             edits = np.where(np.arange(256) == ord(prefix), KEEP, edits)
         return cls(pool, edits, len(prefix) + 1)
 

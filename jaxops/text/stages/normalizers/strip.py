@@ -1,4 +1,4 @@
-"""Removing whitespace from the ends of the text."""
+"""Strip: removing whitespace from the ends of the text."""
 
 import jax.numpy as jnp
 
@@ -18,7 +18,7 @@ class Strip:
     right: bool = static()
 
     def __call__(self, stream: Stream) -> Stream:
-        """Whitespace is at an end if the nearest other byte on that side is not text."""
+        """Whitespace is at an end if the nearest other byte on that side is a marker."""
         is_whitespace = self.whitespace.of_bytes(stream.data)
         outer = jnp.zeros_like(is_whitespace)
         if self.left:

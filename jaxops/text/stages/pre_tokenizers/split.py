@@ -1,4 +1,6 @@
-"""Splitting at the matches of a pattern."""
+"""Split, Punctuation and Digits: splitting at the matches of a pattern."""
+
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 
@@ -9,8 +11,10 @@ from jaxops.text.core.struct import static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.regex.pattern import AnyOf, Pattern, load_pattern
 
-# Whether two neighbouring spans are kept apart, given which of them are delimiters.
-_KEPT_APART = {
+Behavior = Literal["Removed", "Isolated", "Contiguous", "MergedWithPrevious", "MergedWithNext"]
+
+# For each `behavior`: whether to split between two spans, given whether each is a delimiter.
+_SPLITS_BETWEEN = {
     "Removed": lambda left, right: True,
     "Isolated": lambda left, right: True,
     "Contiguous": lambda left, right: left != right,
@@ -21,25 +25,25 @@ _KEPT_APART = {
 
 @struct
 class Split:
-    """Each match, and each stretch between matches, is a span; `behavior` makes pieces of them."""
+    """Cuts text into spans, the matches and what lies between, then applies `behavior`."""
 
     pattern: Pattern
-    behavior: str = static()
-    invert: bool = static(default=False)  # The delimiters are the stretches between matches.
+    behavior: Behavior = static()
+    invert: bool = static(default=False)  # The delimiters are the spans between matches.
 
     def __call__(self, stream: Stream) -> Stream:
         begins, inside = self.pattern.find(stream)
         after_match = neighbours(inside, False)(-1)
         is_delimiter, after_delimiter = inside ^ self.invert, after_match ^ self.invert
-        apart = _KEPT_APART[self.behavior](after_delimiter, is_delimiter)
+        apart = _SPLITS_BETWEEN[self.behavior](after_delimiter, is_delimiter)
         stream = stream.split_at((begins | (after_match & ~inside)) & apart)
         if self.behavior == "Removed":
             return stream.replace(data=jnp.where(is_delimiter & stream.is_text, GAP, stream.data))
         return stream
 
 
-def _behavior(spec: Spec, *default: str) -> str:
-    return spec.choice("behavior", {name: name for name in _KEPT_APART}, *default)
+def _behavior(spec: Spec, *default: Behavior) -> Behavior:
+    return spec.choice("behavior", {name: name for name in get_args(Behavior)}, *default)
 
 
 def load(spec: Spec) -> tuple[Stage, ...]:
@@ -51,5 +55,5 @@ def load_punctuation(spec: Spec) -> tuple[Stage, ...]:
 
 
 def load_digits(spec: Spec) -> tuple[Stage, ...]:
-    behavior = "Isolated" if spec.get("individual_digits", bool, False) else "Contiguous"
+    behavior: Behavior = "Isolated" if spec.get("individual_digits", bool, False) else "Contiguous"
     return (Split(AnyOf.build(unicode.members("numeric")), behavior),)

@@ -1,4 +1,4 @@
-"""Splitting into words by the kinds of neighbouring characters."""
+"""BertPreTokenizer, Whitespace and WhitespaceSplit: splitting by kinds of character."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +10,18 @@ from jaxops.text.core.struct import struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.tables.character_table import CharacterTable
 
-_OTHER, _WORD, _ALONE, _SPACE = range(4)
+_OTHER, _WORD, _ISOLATED, _SPACE = range(4)
 
 
 @struct
 class Words:
-    """Whitespace is removed, and a piece is a run of one kind, or one character that is alone."""
+    """Removes whitespace. A piece is a run of one kind, or a single `_ISOLATED` character."""
 
     kinds: CharacterTable
 
     @classmethod
     def build(cls, **classes: int) -> "Words":
+        """Each keyword names a Unicode class, and gives the kind of its characters."""
         kinds = np.where(unicode.members("whitespace"), _SPACE, _OTHER).astype(np.uint8)
         for name, kind in classes.items():
             kinds[unicode.members(name)] = kind
@@ -28,13 +29,13 @@ class Words:
 
     def __call__(self, stream: Stream) -> Stream:
         kind = neighbours(self.kinds.of_bytes(stream.data), _OTHER)
-        stream = stream.split_at((kind(0) != kind(-1)) | ((kind(0) == _ALONE) & stream.is_lead))
+        stream = stream.split_at((kind(0) != kind(-1)) | ((kind(0) == _ISOLATED) & stream.is_lead))
         return stream.replace(data=jnp.where(kind(0) == _SPACE, GAP, stream.data))
 
 
 def load_bert(spec: Spec, split_chinese: bool = False) -> tuple[Stage, ...]:
-    alone = ["punctuation", "bert_chinese"] if split_chinese else ["punctuation"]
-    return (Words.build(**dict.fromkeys(alone, _ALONE)),)
+    isolated = ["punctuation", "bert_chinese"] if split_chinese else ["punctuation"]
+    return (Words.build(**dict.fromkeys(isolated, _ISOLATED)),)
 
 
 def load_whitespace(spec: Spec) -> tuple[Stage, ...]:
