@@ -117,7 +117,7 @@ class Corpus:
         return f"Corpus({str(self.folder)!r}, documents={len(self)}, tokens={self.token_count})"
 
 
-def _map_shard(checked: set[_Shard], shard: _Shard) -> Ragged:
+def _map_shard(checked: set[_Shard], shard: _Shard) -> Ragged[np.ndarray]:
     """Map a shard. Its boundaries are checked on first use, so that opening a corpus is quick."""
     ids, splits = map_array(shard.ids, shard.dtype), map_array(shard.splits, SPLITS_DTYPE)
     if shard not in checked:

@@ -18,6 +18,7 @@ from contextlib import closing
 from pathlib import Path
 
 import jax
+import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from jaxops import _checks, text
@@ -174,7 +175,7 @@ def batch_bytes(device: jax.Device) -> int:
 
 def start_compiling(
     tokenizer: text.Tokenizer, device: jax.Device, split_special_tokens: bool
-) -> Future[Ragged]:
+) -> Future[Ragged[np.ndarray]]:
     """Compile for full batches in the background. Any error recurs with the first real batch."""
     pool = ThreadPoolExecutor(1, "jaxops.corpus")
     future = pool.submit(
@@ -196,12 +197,12 @@ def tokenize_batches(
     devices: list[jax.Device],
     separator_id: int | None,
     split_special_tokens: bool,
-) -> Generator[tuple[Batch, Ragged], None, None]:
+) -> Generator[tuple[Batch, Ragged[np.ndarray]], None, None]:
     """Each batch with its documents' ids, in order. A few batches are in memory at a time."""
     tokenizers = {device: jax.device_put(tokenizer, device) for device in devices}
     locks = {device: threading.Lock() for device in devices}
 
-    def tokenize(batch: Batch, device: jax.Device, usual_bytes: int) -> Ragged:
+    def tokenize(batch: Batch, device: jax.Device, usual_bytes: int) -> Ragged[np.ndarray]:
         is_large = max(map(len, batch.texts), default=0) > _LARGE_DOCUMENT_BYTES
         with locks[device] if is_large else contextlib.nullcontext():
             return tokenize_documents(
@@ -215,7 +216,7 @@ def tokenize_batches(
 
     workers = _BATCHES_PER_DEVICE * len(devices)
     pool = ThreadPoolExecutor(workers, "jaxops.corpus")
-    running: collections.deque[tuple[Batch, Future[Ragged]]] = collections.deque()
+    running: collections.deque[tuple[Batch, Future[Ragged[np.ndarray]]]] = collections.deque()
     usual_bytes = 0  # The first batch's size, so that the small last batch reuses its program.
     try:
         for batch, device in zip(batches, itertools.cycle(devices)):

@@ -57,7 +57,7 @@ class PartWriter:
         resume = self.manifest.resume
         return None if resume is None else Cursor(resume["file"], resume["records"])
 
-    def append(self, batch: Batch, documents: Ragged) -> None:
+    def append(self, batch: Batch, documents: Ragged[np.ndarray]) -> None:
         """Write a batch, whose tokens are `documents`."""
         splits, first = documents.row_splits, 0
         limit = self.manifest.settings["shard_tokens"]

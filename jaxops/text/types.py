@@ -42,7 +42,7 @@ class Encoding(Generic[PerToken, PerRow]):
 
     The type parameters are the types of the per-token fields and of the per-row fields. `encode`
     gives an `Encoding[jax.Array, jax.Array]`, `tokenize` an `Encoding[np.ndarray, np.ndarray]`,
-    and `tokenize_ragged` an `Encoding[batching.Ragged, np.ndarray]`.
+    and `tokenize_ragged` an `Encoding[batching.Ragged[np.ndarray], np.ndarray]`.
 
     Attributes:
         ids: int32 `[..., length]`.

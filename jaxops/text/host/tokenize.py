@@ -105,7 +105,7 @@ def tokenize_ragged(
     truncation_side: Side = "right",
     return_offsets: bool = False,
     is_split_into_words: bool = False,
-) -> Encoding[Ragged, np.ndarray]:
+) -> Encoding[Ragged[np.ndarray], np.ndarray]:
     """`tokenize` with no padding: the per-token fields are `batching.Ragged`."""
     check_tokenizer("tokenize_ragged", tokenizer)
     layout = Layout(
@@ -132,7 +132,7 @@ def tokenize_documents(
     separator_id: int | None,
     split_special_tokens: bool,
     usual_bytes: int = 0,
-) -> Ragged:
+) -> Ragged[np.ndarray]:
     """The ids of each document and then `separator_id`, if there is one. This is for `corpus`.
 
     It does less than `tokenize_ragged`: the documents must be valid UTF-8, and nothing is checked.
