@@ -19,8 +19,7 @@ from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import last_marked, running_max, running_sum
 from jaxops.text.core.struct import Array
 from jaxops.text.layout import INT32_MAX
-from jaxops.text.stages.decoders.plan import Strip
-from jaxops.text.stages.decoders.tables import REPLACEMENT, DecoderTables, are_shown
+from jaxops.text.stages.decoders import REPLACEMENT, DecoderTables, Strip, are_shown
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import TextBatch
 

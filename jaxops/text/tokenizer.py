@@ -5,7 +5,7 @@ import operator
 
 from jaxops import _checks
 from jaxops.text.core.struct import static, struct
-from jaxops.text.stages.decoders.tables import DecoderTables
+from jaxops.text.stages.decoders import DecoderTables
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.post_processors import PostProcessor
 

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from jaxops import text
-from jaxops.text.stages.normalizers.charsmap import read_charsmap
+from jaxops.text.stages.normalizers.precompiled import read_charsmap
 from scripts.compare_tokenizers import differences, random_strings
 from tests.fuzz import descriptions
 from tests.fuzz.descriptions import CONFIG, MAPPING, SPARES, TOKENS, charsmap, description, of

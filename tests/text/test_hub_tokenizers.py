@@ -9,7 +9,7 @@ import pytest
 
 from jaxops import text
 from jaxops.text.host import chunks
-from jaxops.text.stages.models import distinct
+from jaxops.text.stages.models import pieces
 from scripts import compare_tokenizers
 from tests.text.reference import (
     ALL_OF_UNICODE,
@@ -83,7 +83,7 @@ def assert_same_ids(name, strings, return_offsets):
 @pytest.mark.parametrize(("name", "return_offsets"), [(GPT2, False), (BERT, True)])
 def test_repeated_new_and_long_pieces(name, return_offsets):
     """Repeats, more new pieces of one length than fit the queue, and lengths around each limit."""
-    queue_size = chunks._PREFERRED_SIZE["cpu"] // distinct._BYTES_A_PLACE
+    queue_size = chunks._PREFERRED_SIZE["cpu"] // pieces._BYTES_PER_QUEUE_SLOT
     letters = np.random.default_rng(0).choice(list("etaoinsr"), (queue_size + 2000, 7))
     many, words = list(map("".join, letters)), words_around_every_limit()
     assert_same_ids(name, [" ".join(many * 2), *words, " ".join(words)], return_offsets)

@@ -11,7 +11,7 @@ from jaxops.batching.ragged import run_indices
 from jaxops.text.core.struct import Array
 from jaxops.text.decode import IntArrayLike, known_ids
 from jaxops.text.host.strings import as_list
-from jaxops.text.stages.decoders.tables import DecoderTables, are_shown
+from jaxops.text.stages.decoders import DecoderTables, are_shown
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
 

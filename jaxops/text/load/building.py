@@ -11,7 +11,7 @@ from jaxops.text.load.formats import Config
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages import models, normalizers, post_processors, pre_tokenizers
 from jaxops.text.stages.added_tokens import AddedToken, AddedTokens
-from jaxops.text.stages.decoders.tables import DecoderTables
+from jaxops.text.stages.decoders import DecoderTables
 from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes
 from jaxops.text.stages.normalizers import bert
 from jaxops.text.stages.normalizers.on_host import normalize_strings

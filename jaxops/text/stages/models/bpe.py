@@ -30,8 +30,14 @@ from jaxops.text.stages.models.bpe_merges import (
     merge_in_parallel,
     merge_piece,
 )
-from jaxops.text.stages.models.distinct import MAX_SERIAL_BYTES, tokenize_deduplicated
-from jaxops.text.stages.models.pieces import KEY_BYTES, Bucket, PieceLookup, Pieces
+from jaxops.text.stages.models.pieces import (
+    KEY_BYTES,
+    MAX_SERIAL_BYTES,
+    Bucket,
+    PieceLookup,
+    Pieces,
+    tokenize_deduplicated,
+)
 from jaxops.text.stages.models.vocab import Model, fallback_ids, read_vocab, unknown_id
 from jaxops.text.tables import byte_alphabet
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable

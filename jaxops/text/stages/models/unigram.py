@@ -18,9 +18,14 @@ from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.models import float64
-from jaxops.text.stages.models.distinct import tokenize_deduplicated
 from jaxops.text.stages.models.float64 import Bits
-from jaxops.text.stages.models.pieces import KEY_BYTES, Bucket, PieceLookup, Pieces
+from jaxops.text.stages.models.pieces import (
+    KEY_BYTES,
+    Bucket,
+    PieceLookup,
+    Pieces,
+    tokenize_deduplicated,
+)
 from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes, fallback_ids
 from jaxops.text.tables.byte_alphabet import ALPHABET
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable

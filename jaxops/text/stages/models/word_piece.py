@@ -11,8 +11,7 @@ from jaxops.text.core.arrays import neighbours, on_cpu, put, take
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.load.spec import Spec
-from jaxops.text.stages.models.distinct import tokenize_deduplicated
-from jaxops.text.stages.models.pieces import Bucket, PieceLookup, Pieces
+from jaxops.text.stages.models.pieces import Bucket, PieceLookup, Pieces, tokenize_deduplicated
 from jaxops.text.stages.models.vocab import Model, read_vocab, unknown_id
 from jaxops.text.tables.trie import NO_VALUE, ROOT, Trie
 
