@@ -1,4 +1,21 @@
-"""Every op with all of its operands, as one function of a dict, beside its reference."""
+"""The ops that `test_suite.py` runs, each with its operands and its float64 reference.
+
+To put an op through the suite, add one `Case` to `CASES`. It needs no kernel. For example:
+
+    Case(
+        "label_score",
+        op=lambda o: label_score(o["x"], o["labels"]),
+        reference=lambda o: reference.label_score(o["x"], o["labels"]),
+        inputs={"x": floats("... features"), "labels": integers("...", below="features")},
+        result="...",
+    )
+
+A shape is a list of axes: `...` for the rows, then any of `features` and `outputs`. The tests pick
+the sizes. Operands that start with `...` are split by row under `vmap`, `pmap` and `shard_map`, and
+the others are replicated. The main operand is named `x`, and the result has its dtype. Only
+floating-point operands are differentiated. For another kind of values, write an `Operand` with a
+`make` of your own.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,31 +34,81 @@ from tests.ops.reference import normal
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 IMPLEMENTATIONS = ["xla", "interpret", *(["pallas"] if ON_HOPPER else [])]
 
-ROWS, FEATURES, OUTPUTS = (4, 3), 24, 40  # No multiple of any tile; 4 splits over the devices.
+
+@dataclass(frozen=True)
+class Sizes:
+    """The defaults are no multiple of any tile, and the first axis splits over four devices."""
+
+    rows: tuple[int, ...] = (4, 3)
+    features: int = 24
+    outputs: int = 40
+
+    def shape(self, axes):
+        """Such as `(4, 3, 24)` for "... features"."""
+        parts = (self.rows if axis == "..." else (getattr(self, axis),) for axis in axes.split())
+        return sum(parts, ())
 
 
 @dataclass(frozen=True)
+class Operand:
+    axes: str
+    make: Callable  # `(seed, shape, the test's float dtype, Sizes) -> array`
+
+
+def floats(axes, *, mean=0.0, scale=1.0):
+    """Normally distributed, with `scale` as the standard deviation."""
+    return Operand(axes, lambda seed, shape, dtype, _: normal(seed, shape, dtype, scale, mean))
+
+
+def weights(axes):
+    """Scaled by the size of the first axis, so that a product with them is near one."""
+    return Operand(
+        axes, lambda seed, shape, dtype, _: normal(seed, shape, dtype, max(shape[0], 1) ** -0.5)
+    )
+
+
+def integers(axes, *, below):
+    """Int32 indices into the axis that `below` names."""
+
+    def make(seed, shape, dtype, sizes):
+        limit = max(getattr(sizes, below), 1)
+        return jnp.asarray(np.random.default_rng(seed).integers(limit, size=shape, dtype=np.int32))
+
+    return Operand(axes, make)
+
+
+@dataclass(frozen=True, eq=False)
 class Case:
-    """`op` and `reference` take the dict that `operands` makes."""
+    """One op, called with all of its operands.
+
+    Attributes:
+        name: names the tests.
+        op: takes the dict that `operands` makes, and returns one array.
+        reference: the same in plain array code. It gets NumPy arrays, and JAX's for derivatives.
+        inputs: how to make each operand.
+        result: the axes of the result.
+        odd_features: a size for `features` that fills no tile, but that the op's kernel supports.
+    """
 
     name: str
     op: Callable
     reference: Callable
-    operand_names: tuple[str, ...]
+    inputs: dict[str, Operand]
+    result: str = "... features"
+    odd_features: int = 197
 
-    def operands(self, dtype=jnp.float32, rows=ROWS, features=FEATURES, outputs=OUTPUTS, seed=0):
-        every = {
-            "x": lambda s: normal(s, (*rows, features), dtype, mean=0.5),
-            "logit_bias": lambda s: normal(s, (features,), dtype),
-            "temperature": lambda s: normal(s, (), dtype, scale=0.1, mean=0.7),
-            "scale": lambda s: normal(s, (features,), dtype, scale=0.2, mean=1),
-            "offset": lambda s: normal(s, (features,), dtype, scale=0.2),
-            "weight": lambda s: normal(s, (features, outputs), dtype, max(features, 1) ** -0.5),
-            "bias": lambda s: normal(s, (outputs,), dtype),
-            "residual": lambda s: normal(s, (*rows, outputs), dtype),
-            "gain": lambda s: normal(s, (outputs,), dtype, scale=0.2, mean=1),
+    @property
+    def by_row(self):
+        """The names of the operands that have the rows' axes."""
+        return tuple(name for name, each in self.inputs.items() if each.axes.startswith("..."))
+
+    def operands(self, dtype=jnp.float32, **sizes):
+        """`sizes` are fields of `Sizes`."""
+        sizes = Sizes(**sizes)
+        return {
+            name: each.make((0, index), sizes.shape(each.axes), dtype, sizes)
+            for index, (name, each) in enumerate(self.inputs.items())
         }
-        return {name: every[name]((seed, i)) for i, name in enumerate(self.operand_names)}
 
     def using(self, implementation):
         def op(operands):
@@ -51,20 +118,28 @@ class Case:
         return op
 
 
-def _mask(x):
-    return np.arange(x.shape[-1]) % 5 != 1
+X = floats("... features", mean=0.5)
+SCALE, OFFSET = floats("features", mean=1, scale=0.2), floats("features", scale=0.2)
+WEIGHT, BIAS, RESIDUAL = weights("features outputs"), floats("outputs"), floats("... outputs")
+LINEAR = {"result": "... outputs", "odd_features": 136}  # The matmul kernels need multiples of 8.
 
 
 def _softmax_case(op, log):
     def keywords(o):
-        return {"where": _mask(o["x"]), "scale": o["temperature"], "bias": o["logit_bias"]}
+        mask = np.arange(o["x"].shape[-1]) % 5 != 1
+        return {"where": mask, "scale": o["temperature"], "bias": o["logit_bias"]}
 
     return Case(
         op.__name__,
         lambda o: op(o["x"], **keywords(o)),
         lambda o: reference.softmax(o["x"], log=log, **keywords(o)),
-        ("x", "logit_bias", "temperature"),
+        {"x": X, "logit_bias": floats("features"), "temperature": floats("", mean=0.7, scale=0.1)},
     )
+
+
+def _label_score(x, labels):
+    is_label = labels[..., None] == jax.lax.broadcasted_iota(labels.dtype, x.shape, x.ndim - 1)
+    return jnp.where(is_label, jaxops.log_softmax(x), 0).sum(-1)
 
 
 CASES = [
@@ -74,13 +149,13 @@ CASES = [
         "layer_norm",
         lambda o: jaxops.layer_norm(**o),
         lambda o: reference.layer_norm(**o),
-        ("x", "scale", "offset"),
+        {"x": X, "scale": SCALE, "offset": OFFSET},
     ),
     Case(
         "rms_norm",
         lambda o: jaxops.rms_norm(**o),
         lambda o: reference.rms_norm(**o),
-        ("x", "scale"),
+        {"x": X, "scale": SCALE},
     ),
     Case(
         "linear",
@@ -95,7 +170,14 @@ CASES = [
             o["x"].__array_namespace__().tanh(o["x"] @ o["weight"] + o["bias"]) * o["gain"]
             + o["residual"]
         ),
-        ("x", "weight", "bias", "gain", "residual"),
+        {
+            "x": X,
+            "weight": WEIGHT,
+            "bias": BIAS,
+            "gain": floats("outputs", mean=1, scale=0.2),
+            "residual": RESIDUAL,
+        },
+        **LINEAR,
     ),
     Case(
         "layer_norm_linear",
@@ -103,7 +185,8 @@ CASES = [
         lambda o: reference.gelu(
             reference.layer_norm(o["x"], o["scale"], o["offset"]) @ o["weight"] + o["bias"]
         ),
-        ("x", "scale", "offset", "weight", "bias"),
+        {"x": X, "scale": SCALE, "offset": OFFSET, "weight": WEIGHT, "bias": BIAS},
+        **LINEAR,
     ),
     Case(
         "rms_norm_linear",
@@ -111,11 +194,19 @@ CASES = [
             o["x"], o["scale"], o["weight"].T, residual=o["residual"], transpose_weight=True
         ),
         lambda o: reference.rms_norm(o["x"], o["scale"]) @ o["weight"] + o["residual"],
-        ("x", "scale", "weight", "residual"),
+        {"x": X, "scale": SCALE, "weight": WEIGHT, "residual": RESIDUAL},
+        **LINEAR,
+    ),
+    # Not an op of jaxops. It keeps the suite working for integer operands and one result a row.
+    Case(
+        "label_score",
+        lambda o: _label_score(**o),
+        lambda o: reference.label_score(**o),
+        {"x": X, "labels": integers("...", below="features")},
+        result="...",
     ),
 ]
 BY_NAME = {case.name: case for case in CASES}
-BY_ROW = ("x", "residual")  # The operands that have the rows' axes.
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -135,11 +226,25 @@ def loss_of(op):
     def loss(operands):
         y = op(operands)
         y = jnp.where(jnp.isfinite(y), y, 0).astype(jnp.result_type(float))
-        weights = np.cos(np.arange(y.shape[-1])).reshape((1,) * (y.ndim - 1) + (-1,))
-        return jnp.sum(y * weights.astype(y.dtype) + y * y / 8)
+        factors = np.cos(np.arange(y.shape[-1])).reshape((1,) * (y.ndim - 1) + (-1,))
+        return jnp.sum(y * factors.astype(y.dtype) + y * y / 8)
 
     return loss
 
 
+def differentiable(operands):
+    """The operands that are neither integers nor booleans."""
+    return {name: v for name, v in operands.items() if jnp.issubdtype(v.dtype, jnp.inexact)}
+
+
+def gradients_of(op):
+    """A function from the operands to the gradients of `loss_of(op)` for those that have one."""
+
+    def gradients(operands):
+        return jax.grad(lambda varied: loss_of(op)(operands | varied))(differentiable(operands))
+
+    return gradients
+
+
 def value_and_gradients(op):
-    return lambda operands: (op(operands), jax.grad(loss_of(op))(operands))
+    return lambda operands: (op(operands), gradients_of(op)(operands))

@@ -1,4 +1,4 @@
-"""The ops as the textbook has them, in float64, and how results are compared with them.
+"""Float64 reference implementations of the ops, and how results are compared with them.
 
 Each runs on NumPy arrays for values, and on JAX arrays under x64 for derivatives.
 """
@@ -21,11 +21,16 @@ def softmax(x, axis=-1, where=True, scale=1.0, bias=0.0, is_causal=False, log=Fa
         keep = keep & np.tri(*x.shape[-2:], dtype=bool)
     logits = xp.where(keep, xp.where(keep, x, 0) * scale + bias, -np.inf)
     keep = logits != -np.inf
-    peak = xp.max(xp.where(keep, logits, -1e300), axis=axis, keepdims=True, initial=-1e300)
-    shifted = xp.where(keep, logits - peak, 0)
+    row_max = xp.max(xp.where(keep, logits, -1e300), axis=axis, keepdims=True, initial=-1e300)
+    shifted = xp.where(keep, logits - row_max, 0)
     total = xp.sum(xp.where(keep, xp.exp(shifted), 0), axis=axis, keepdims=True)
     log_y = shifted - xp.log(xp.where(total > 0, total, 1))
     return xp.where(keep, log_y, -np.inf) if log else xp.where(keep, xp.exp(log_y), 0)
+
+
+def label_score(x, labels):
+    """The log-probability of each row's label."""
+    return (softmax(x, log=True) * (labels[..., None] == np.arange(x.shape[-1]))).sum(-1)
 
 
 def rms_norm(x, scale=1.0, epsilon=1e-6):

@@ -1,4 +1,4 @@
-"""One suite for every op and every implementation, against float64."""
+"""One suite for every op and every implementation, against float64. The ops are in `cases.py`."""
 
 import functools
 import itertools
@@ -13,10 +13,12 @@ from jax import P
 import jaxops
 from tests.ops.cases import (
     BY_NAME,
-    BY_ROW,
     CASES,
     IMPLEMENTATIONS,
+    Sizes,
+    differentiable,
     every_case,
+    gradients_of,
     loss_of,
     marks_of,
     value_and_gradients,
@@ -27,8 +29,10 @@ DTYPES = ["float32", "bfloat16", "float16"]
 
 
 def across_implementations(pairs, interpreted):
-    """Each `(case, variant)` on each implementation. The interpreter takes seconds to compile a
-    launch, so it gets only the pairs that `interpreted` picks."""
+    """Each `(case, variant)` on each implementation.
+
+    The interpreter takes seconds to compile a kernel, so it gets only what `interpreted` picks.
+    """
     return [
         pytest.param(case, variant, name, id=f"{case.name}-{variant}-{name}", marks=marks_of(name))
         for (case, variant), name in itertools.product(pairs, IMPLEMENTATIONS)
@@ -38,8 +42,8 @@ def across_implementations(pairs, interpreted):
 
 @functools.cache
 def gradient_of_reference(case):
-    """One function, so one program, for every dtype and implementation."""
-    return jax.grad(loss_of(case.reference))
+    """Cached, so that it is compiled once for all dtypes and implementations."""
+    return gradients_of(case.reference)
 
 
 @pytest.mark.parametrize(
@@ -50,14 +54,12 @@ def gradient_of_reference(case):
     ),
 )
 def test_values_and_gradients_on_odd_shapes(case, dtype, implementation):
-    # The matmul kernels need multiples of 8; the row kernels take any length.
-    features = 136 if "linear" in case.name else 197
-    operands = case.operands(dtype, rows=(67,), features=features, outputs=72)
+    operands = case.operands(dtype, rows=(67,), features=case.odd_features, outputs=72)
     y, gradients = jax.jit(value_and_gradients(case.using(implementation)))(operands)
 
     assert y.dtype == dtype
     assert_close(y, case.reference(float64(operands)))
-    chex.assert_trees_all_equal_dtypes(gradients, operands)
+    chex.assert_trees_all_equal_dtypes(gradients, differentiable(operands))
     assert_close(gradients, in_x64(gradient_of_reference(case), operands))
 
 
@@ -69,24 +71,29 @@ class TestVariants(chex.TestCase):
             assert_close(self.variant(case.op)(operands), case.reference(float64(operands)))
 
 
-def plainly(op, operands):
+# A transformation takes an op, its operands, and the names of those that have the rows' axes.
+ONLY_X = ("x",)
+
+
+def plainly(op, operands, by_row=ONLY_X):
     return value_and_gradients(op)(operands)
 
 
 def shifted(operands, amount):
-    return jax.tree.map(lambda operand: operand * (1 + amount), operands)
+    return operands | {name: v * (1 + amount) for name, v in differentiable(operands).items()}
 
 
 def stacked(operands, names, axis=0):
     """`operands`, with a new axis of two different values in those that `names` lists."""
+    others = shifted(operands, 0.25)
     return {
-        name: jnp.stack([value, value * 1.25], min(axis, value.ndim)) if name in names else value
+        name: jnp.stack([value, others[name]], min(axis, value.ndim)) if name in names else value
         for name, value in operands.items()
     }
 
 
 def vmap_over(names):
-    def transform(op, operands):
+    def transform(op, operands, by_row):
         mapped = names(operands)
         axes = {name: min(1, v.ndim) if name in mapped else None for name, v in operands.items()}
         batch = stacked(operands, mapped, axis=1)
@@ -95,28 +102,35 @@ def vmap_over(names):
     return transform
 
 
-def gradient_of_nested_vmaps(op, operands):
+def gradient_of_nested_vmaps(op, operands, by_row):
     """The inner maps the parameters and the outer the rows, so that neither maps everything."""
-    by_row = {name: 0 if name in BY_ROW else None for name in operands}
-    parameters = {name: None if name in BY_ROW else 0 for name in operands}
-    nested = jax.vmap(jax.vmap(op, in_axes=(parameters,)), in_axes=(by_row,))
-    y, pull_back = jax.vjp(nested, stacked(operands, operands))  # One forward launch to compile.
+    rows = {name: 0 if name in by_row else None for name in operands}
+    parameters = {name: None if name in by_row else 0 for name in operands}
+    nested = jax.vmap(jax.vmap(op, in_axes=(parameters,)), in_axes=(rows,))
+    batch = stacked(operands, operands)
+    # Unlike `value_and_gradients`, this has only one forward kernel to compile.
+    y, pull_back = jax.vjp(lambda varied: nested(batch | varied), differentiable(batch))
     return y, pull_back(jax.grad(loss_of(lambda y: y))(y))
 
 
-def forward_mode(op, operands):
-    return jax.jvp(op, (operands,), (jax.tree.map(jnp.cos, operands),))
+def forward_mode(op, operands, by_row=ONLY_X):
+    primals = differentiable(operands)
+    tangents = jax.tree.map(jnp.cos, primals)
+    return jax.jvp(lambda varied: op(operands | varied), (primals,), (tangents,))
 
 
-def gradient_and_its_tangent(op, operands):
-    return forward_mode(jax.grad(loss_of(op)), operands)
+def gradient_and_its_tangent(op, operands, by_row=ONLY_X):
+    return forward_mode(gradients_of(op), operands)
 
 
-def reverse_over_reverse(op, operands):
-    return jax.grad(lambda o: jnp.sum(jax.grad(loss_of(op))(o)["x"] ** 2))(operands)
+def reverse_over_reverse(op, operands, by_row):
+    def squared_gradient(varied):
+        return jnp.sum(gradients_of(op)(operands | varied)["x"] ** 2)
+
+    return jax.grad(squared_gradient)(differentiable(operands))
 
 
-def second_derivative_in_scan(op, operands):
+def second_derivative_in_scan(op, operands, by_row):
     def total(amount):
         def step(carry, factor):
             return carry + loss_of(op)(shifted(operands, factor * amount)), None
@@ -126,33 +140,33 @@ def second_derivative_in_scan(op, operands):
     return jax.hessian(total)(jnp.asarray(0.25))
 
 
-def pmapped(op, operands):
-    axes = {name: 0 if name in BY_ROW else None for name in operands}
+def pmapped(op, operands, by_row):
+    axes = {name: 0 if name in by_row else None for name in operands}
     return jax.pmap(value_and_gradients(op), in_axes=(axes,))(operands)
 
 
-def shard_mapped(op, operands):
+def shard_mapped(op, operands, by_row):
     """The parameters are replicated, so their gradients need a sum across devices."""
-    specs = {name: P("rows") if name in BY_ROW else P() for name in operands}
+    specs = {name: P("rows") if name in by_row else P() for name in operands}
     mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
     return value_and_gradients(
         jax.shard_map(op, mesh=mesh, in_specs=(specs,), out_specs=P("rows"))
     )(operands)
 
 
-def all_at_once(op, operands):
+def all_at_once(op, operands, by_row=ONLY_X):
     """jvp of grad of shard_map of scan of checkpoint of vmap."""
-    specs = {name: P("rows") if name in BY_ROW else P() for name in operands}
+    specs = {name: P("rows") if name in by_row else P() for name in operands}
 
     @jax.shard_map(
         mesh=jax.sharding.Mesh(jax.devices()[:2], "rows"), in_specs=(specs,), out_specs=P("rows")
     )
     def layered(operands):
-        rows = {name: operands[name] for name in BY_ROW if name in operands}
+        rows = {name: operands[name] for name in by_row}
         mapped = jax.checkpoint(jax.vmap(lambda row: op(operands | row)))
         return jax.lax.map(mapped, rows)
 
-    return forward_mode(jax.grad(loss_of(layered)), operands)
+    return forward_mode(gradients_of(layered), operands)
 
 
 TRANSFORMS = {
@@ -168,11 +182,12 @@ TRANSFORMS = {
 }
 # These change only how the result is computed, so the reference does without them.
 PLAIN_FORMS = {shard_mapped: plainly, all_at_once: gradient_and_its_tangent}
-# Those that shape the launch of a row kernel; the others launch it as these do.
+# Those that change the shapes that a row kernel gets. The others would repeat one of these.
 INTERPRETED = ("vmap over x", "vmap over all but x", "grad of nested vmaps", "pmap", "all at once")
 
 
-# The rules are shared, so one row op and one matmul op take each alone, and every op all at once.
+# All ops share their batching and sharding rules, so only one row op and one matmul op get each
+# transformation by itself. Every op gets them all at once.
 @pytest.mark.parametrize(
     ("case", "name", "implementation"),
     across_implementations(
@@ -192,14 +207,16 @@ INTERPRETED = ("vmap over x", "vmap over all but x", "grad of nested vmaps", "pm
 def test_transformations(case, name, implementation):
     if name in ("pmap", "shard_map", "all at once") and jax.device_count() < 4:
         pytest.skip("needs four devices")
-    transformed = functools.partial(TRANSFORMS[name], case.using(implementation))
+    transformed = functools.partial(
+        TRANSFORMS[name], case.using(implementation), by_row=case.by_row
+    )
     actual = (transformed if name == "pmap" else jax.jit(transformed))(case.operands())
     assert_close(actual, reference_under(case, PLAIN_FORMS.get(TRANSFORMS[name], TRANSFORMS[name])))
 
 
 @functools.cache
 def reference_under(case, transform):
-    return in_x64(functools.partial(transform, case.reference), case.operands())
+    return in_x64(functools.partial(transform, case.reference, by_row=case.by_row), case.operands())
 
 
 def expected(case):
@@ -216,7 +233,7 @@ def test_one_tangent_at_a_time(name):
         def of(name, operands):
             return jax.grad(lambda value: loss_of(op)(operands | {name: value}))(operands[name])
 
-        return lambda operands: {name: of(name, operands) for name in operands}
+        return lambda operands: {name: of(name, operands) for name in differentiable(operands)}
 
     assert_close(jax.jit(gradients(case.using("xla")))(operands), expected(case)[1])
 
@@ -253,15 +270,22 @@ def test_x64_does_not_widen_float32(case):
     assert {leaf.dtype for leaf in jax.tree.leaves((y, gradients))} == {np.dtype("float32")}
 
 
-@every_case
-@pytest.mark.parametrize("empty", [{"rows": (0, 3)}, {"features": 0, "outputs": 0}], ids=str)
+@pytest.mark.parametrize(
+    ("case", "empty"),
+    [
+        pytest.param(case, empty, id=f"{case.name}-{empty}")
+        for case in CASES
+        for empty in ({"rows": (0, 3)}, {"features": 0, "outputs": 0})
+        if 0 in Sizes(**empty).shape(case.result)
+    ],
+)
 def test_empty_shapes(case, empty):
     operands = case.operands(**empty)
-    with jax.debug_nans(True):  # The interpreter has nothing to run, so any JAX takes its name.
+    with jax.debug_nans(True):  # No kernel runs on empty arrays, so this works on any JAX.
         y, gradients = jax.jit(value_and_gradients(case.using("interpret")))(operands)
-    assert y.shape[:-1] == operands["x"].shape[:-1]
+    assert y.shape == Sizes(**empty).shape(case.result)
     assert y.size == 0
-    chex.assert_trees_all_equal(gradients, jax.tree.map(jnp.zeros_like, operands))
+    chex.assert_trees_all_equal(gradients, jax.tree.map(jnp.zeros_like, differentiable(operands)))
 
 
 def test_a_product_over_no_features_is_the_bias():
@@ -270,10 +294,10 @@ def test_a_product_over_no_features_is_the_bias():
     np.testing.assert_array_equal(y, [bias, bias])
 
 
-def with_symbolic_batch(operands):
+def with_symbolic_batch(operands, by_row=ONLY_X):
     (batch,) = jax.export.symbolic_shape("batch")
     return {
-        name: jax.ShapeDtypeStruct((batch, *v.shape[1:]) if name in BY_ROW else v.shape, v.dtype)
+        name: jax.ShapeDtypeStruct((batch, *v.shape[1:]) if name in by_row else v.shape, v.dtype)
         for name, v in operands.items()
     }
 
@@ -282,7 +306,8 @@ def with_symbolic_batch(operands):
 def test_export_with_a_symbolic_batch_is_portable(case):
     operands = case.operands()
     function = jax.jit(value_and_gradients(case.op))
-    exported = jax.export.export(function, platforms=["cpu", "cuda"])(with_symbolic_batch(operands))
+    types = with_symbolic_batch(operands, case.by_row)
+    exported = jax.export.export(function, platforms=["cpu", "cuda"])(types)
 
     assert "mosaic" not in exported.mlir_module()
     assert "callback" not in exported.mlir_module()
