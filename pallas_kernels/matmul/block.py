@@ -10,8 +10,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.plan import Buffer, MatmulConfig, run_grid, shared_buffers
-from pallas_kernels.matmul.problem import SWIZZLE_BYTES, Extent, Problem
+from pallas_kernels.matmul.plan import (
+    SWIZZLE_BYTES,
+    Buffer,
+    Extent,
+    MatmulConfig,
+    Problem,
+    run_grid,
+    shared_buffers,
+)
 from pallas_kernels.mosaic import Frame, Ref, divide, row_layout, swizzled
 from pallas_kernels.support import ceil_div, itemsize
 

@@ -8,9 +8,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.block import Block, Run
 from pallas_kernels.matmul.epilogue import Epilogue
-from pallas_kernels.matmul.normalize import Statistics, normalize_stage, row_statistics
 from pallas_kernels.matmul.plan import weight_strip
-from pallas_kernels.matmul.tf32 import round_stage
+from pallas_kernels.matmul.prologue import Statistics, normalize_stage, round_stage, row_statistics
 from pallas_kernels.mosaic import Ref, store
 
 

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.activation import apply_to_tile
 from pallas_kernels.matmul.block import Block
-from pallas_kernels.matmul.problem import Extent
+from pallas_kernels.matmul.plan import Extent
 from pallas_kernels.matmul.producer import fetch
 from pallas_kernels.mosaic import Ref, columns_of, store
 

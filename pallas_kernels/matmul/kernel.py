@@ -10,10 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.block import assemble, needs_rounding, scratch_types
 from pallas_kernels.matmul.consumer import consume
-from pallas_kernels.matmul.plan import MatmulConfig
-from pallas_kernels.matmul.problem import Extent, Problem, stored_dtype
+from pallas_kernels.matmul.plan import Extent, MatmulConfig, Problem, stored_dtype
 from pallas_kernels.matmul.producer import produce
-from pallas_kernels.matmul.tf32 import round_to_tf32
+from pallas_kernels.matmul.prologue import round_to_tf32
 from pallas_kernels.mosaic import Ref, launch
 from pallas_kernels.support import ceil_div
 

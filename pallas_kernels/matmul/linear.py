@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.plan import MatmulConfig, schedules, why_no_schedule
-from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.plan import MatmulConfig, Problem, schedules, why_no_schedule
 from pallas_kernels.support import Gpu, Shaped
 
 VERSION = 3

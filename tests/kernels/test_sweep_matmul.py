@@ -120,7 +120,7 @@ def test_float32_is_rounded_to_tf32_and_not_truncated(has_norm, transpose_weight
 
 @needs_interpreter
 def test_rounding_to_tf32_at_its_edges():
-    from pallas_kernels.matmul.tf32 import round_to_tf32
+    from pallas_kernels.matmul.prologue import round_to_tf32
 
     step = 2.0**-10
     x = np.float32([1 + 0.49 * step, 1 + step / 2, -1 - 0.51 * step, 2 - step / 4, np.inf, -0.0])
