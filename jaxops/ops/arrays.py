@@ -7,12 +7,12 @@ from jax.typing import DTypeLike
 
 
 def with_rank(x: jax.Array, rank: int) -> jax.Array:
-    """`x` with leading axes of size 1 up to `rank`: broadcasting that strict JAX accepts."""
+    """`x` with leading axes of size 1 up to `rank`, so that it needs no rank promotion."""
     return x if x.ndim == rank else jax.lax.expand_dims(x, range(rank - x.ndim))
 
 
 def axis_labels(x: jax.Array) -> tuple[str | None, ...]:
-    """For `dispatch.align_labelled`: axes that line up from the right share a label."""
+    """Labels for `dispatch.align_labelled`, under which axes line up as in broadcasting."""
     return tuple(None if size == 1 else str(axis - x.ndim) for axis, size in enumerate(x.shape))
 
 
@@ -27,7 +27,7 @@ def widened(x: jax.Array) -> jax.Array:
 
 
 def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
-    """What sums of `dtype` are taken in: 32 bits of its kind, or `dtype` if that is as wide."""
+    """The dtype to sum `dtype` in: itself, or the 32-bit dtype of its kind if it is narrower."""
     if np.dtype(dtype).itemsize >= 4:
         return np.dtype(dtype)
     if jnp.issubdtype(dtype, jnp.floating):

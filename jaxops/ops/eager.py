@@ -1,4 +1,4 @@
-"""Calls outside every transformation, where a small op costs what Python spends on it."""
+"""Fast eager calls. Outside `jit`, the time of a small op is mostly Python overhead."""
 
 import functools
 from collections.abc import Callable
@@ -14,20 +14,24 @@ with jax.core.eval_context():  # The import itself may happen inside a trace.
 
 
 def is_eager() -> bool:
-    """The operands cannot tell: under `jit`, even an op on constants is staged."""
+    """True outside every transformation.
+
+    Looking for tracers among the operands is not enough: under `jit`, ops on constants are staged.
+    """
     return get_opaque_trace_state() == _NO_TRACE
 
 
 def as_one_program(function: F) -> F:
-    """Make an eager call of `function(*static, operands)` a single dispatch.
+    """Run an eager call of `function(*static, operands)` as one jitted program.
 
     Under a transformation it is called as it is, so jaxprs and derivatives do not change. The
-    static arguments are a cache key: they must be checked already, and must settle the trace.
+    static arguments are the cache key, so they must be hashable, already checked, and cover all
+    that the trace depends on.
     """
     compiled = jax.jit(lambda static, operands: function(*static, operands), static_argnums=0)
 
     @functools.wraps(function)
-    def wrapper(*args: Any) -> Any:
+    def wrapper(*args: object) -> object:
         return compiled(args[:-1], args[-1]) if is_eager() else function(*args)
 
     return cast(F, wrapper)

@@ -1,4 +1,4 @@
-"""`elementwise`: a function of numbers, applied to arrays. XLA fuses it, so it has no kernel."""
+"""`elementwise`: a function of scalars, applied to arrays. XLA fuses it, so it has no kernel."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,15 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import user_functions
 from jaxops.ops.arrays import axis_labels, cast, widened, with_rank
 
+PyTree = Any
 
-def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
+_message = functools.partial(_checks.message, "elementwise")
+
+
+def elementwise(fn: Callable[..., PyTree], *arrays: ArrayLike) -> PyTree:
     """`fn` of each set of matching elements, with half precision computed in float32.
 
     >>> elementwise(jax.grad(lambda x, power: x**power), jnp.array([1.0, 2.0]), 3)
@@ -28,10 +32,9 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     Returns:
         Arrays of the broadcast shape, each in the dtype that `fn` gives for the dtypes of `arrays`.
     """
-    if not callable(fn):
-        raise TypeError(f"elementwise: `fn` is {fn!r}, but must be a function, such as jnp.add.")
+    _checks.function("elementwise", "fn", fn, "Pass one such as jnp.add.")
     if not arrays:
-        raise ValueError("elementwise: `arrays` is empty, but must hold at least one array.")
+        raise ValueError(_message("arrays", "is empty", "hold at least one array"))
     named = {f"arrays[{index}]": value for index, value in enumerate(arrays)}
     operands = {name: _checks.array("elementwise", name, each) for name, each in named.items()}
     shape = _common_shape(operands)
@@ -42,17 +45,16 @@ def elementwise(fn: Callable[..., Any], *arrays: ArrayLike) -> Any:
     types = _result_types(on_scalars, values)
     wide = [with_rank(widened(each), len(shape)) for each in values]
     if any(jax.typeof(each).sharding.mesh.explicit_axes for each in wide):
-        wide = dispatch.broadcast_alike(*wide)  # A mapped `cond` needs them split alike.
+        wide = dispatch.broadcast_alike(*wide)  # A vmapped `cond` needs them sharded alike.
     results = _mapped(lambda *scalars: jax.tree.map(jnp.asarray, on_scalars(*scalars)), shape, wide)
     if any(each.shape != shape for each in jax.tree.leaves(results)):
-        raise ValueError(
-            "elementwise: `fn` gets half precision as float32, and of that it makes no scalar, as "
-            "with a bitcast to 16 bits. Cast its argument back first, with astype."
-        )
+        found = "returns an array when it gets half precision as float32"
+        fix = "For a bitcast to 16 bits, cast its argument back first, with astype."
+        raise ValueError(_message("fn", found, "return scalars", fix))
     return jax.tree.map(lambda result, each: cast(result, each.dtype), results, types)
 
 
-def _mapped(fn: Callable[..., Any], shape: Sequence[Any], values: Sequence[jax.Array]) -> Any:
+def _mapped(fn: Callable[..., PyTree], shape: Sequence[int], values: Sequence[jax.Array]) -> PyTree:
     """A `vmap` for each axis, over just those values that do not broadcast along it."""
     if not shape:
         return fn(*values)
@@ -63,39 +65,37 @@ def _mapped(fn: Callable[..., Any], shape: Sequence[Any], values: Sequence[jax.A
     return jax.vmap(lambda *rest: _mapped(fn, shape[1:], rest), axes)(*kept)
 
 
-def _common_shape(operands: dict[str, jax.Array]) -> tuple[Any, ...]:
+def _common_shape(operands: dict[str, jax.Array]) -> tuple[int, ...]:
     try:
         return jnp.broadcast_shapes(*(each.shape for each in operands.values()))
     except (ValueError, TypeError):
         shapes = ", ".join(str(each.shape) for each in operands.values())
-        raise ValueError(
-            f"elementwise: `arrays` have the shapes {shapes}, which do not broadcast. Axes line up "
-            "from the right: add any that are missing, as in x[:, None]."
-        ) from None
+        found, rule = f"have the shapes {shapes}", "broadcast against one another"
+        fix = "Axes line up from the right. Add any that are missing, as in x[:, None]."
+        raise ValueError(_message("arrays", found, rule, fix)) from None
 
 
-def _result_types(fn: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
-    def scalar_type(value: jax.Array) -> Any:
+def _result_types(fn: Callable[..., PyTree], values: Sequence[jax.Array]) -> PyTree:
+    """What `fn` returns for scalars of the original dtypes, which must be scalars too."""
+
+    def scalar_type(value: jax.Array) -> jax.core.ShapedArray:
         each = jax.typeof(value)
         return each.update(shape=(), sharding=each.sharding.update(spec=jax.P()))
 
     traced, types = jax.make_jaxpr(fn, return_shape=True)(*map(scalar_type, values))
     for each in jax.tree.leaves(types):
         if each.shape:
-            raise ValueError(
-                f"elementwise: `fn` must turn scalars into scalars, but it gave shape "
-                f"{each.shape}. Pass an array that it closes over as one of `arrays`."
-            )
+            fix = "Pass an array that it closes over as one of `arrays`."
+            raise ValueError(_message("fn", f"gave shape {each.shape}", "return scalars", fix))
     if _reduces_a_scalar(traced.jaxpr):
-        raise ValueError(
-            "elementwise: `fn` takes a sum, mean or maximum of a scalar, but it sees one element "
-            "at a time. Reduce first, with jaxops.reduce, and pass the result as one of `arrays`."
-        )
+        found, rule = "takes a sum, mean or maximum", "work on one element at a time"
+        fix = "Reduce first, with jaxops.reduce, and pass the result as one of `arrays`."
+        raise ValueError(_message("fn", found, rule, fix))
     return types
 
 
-def _reduces_a_scalar(jaxpr: Any) -> bool:
-    """As in `x - x.mean()`, which would be zero everywhere."""
+def _reduces_a_scalar(jaxpr: Jaxpr) -> bool:
+    """Detects mistakes such as `x - x.mean()`, which would be zero everywhere."""
     return any(
         (each.primitive.name.startswith("reduce_") and each.params.get("axes") == ())
         or any(map(_reduces_a_scalar, jaxprs_in_params(each.params)))

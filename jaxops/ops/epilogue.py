@@ -1,4 +1,8 @@
-"""An activation as a list of primitives with no shapes in them, which runs on any tile."""
+"""A traced activation, as the epilogue of a matmul.
+
+An `Activation` is a list of elementwise primitives with no shapes in them. So the same object runs
+on a whole array in XLA, on a shard, and on one tile inside a kernel.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from jaxops.dispatch import vary_over
 
-_ELEMENTWISE = frozenset(
+Atom = Var | Literal
+
+# A kernel sees one tile at a time, so any other primitive would silently give a wrong result.
+ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
@@ -19,27 +26,30 @@ _ELEMENTWISE = frozenset(
     reduce_precision rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
     """.split()  # noqa: SIM905
 )
-_UNCHANGED_VALUE = frozenset({"copy", "copy_p", "name", "pvary", "stop_gradient"})
+_IDENTITIES = frozenset({"copy", "copy_p", "name", "pvary", "stop_gradient"})
 _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class NotElementwise(Exception):
-    """The activation uses the primitive of this name, which no epilogue can."""
+    """The activation cannot be an epilogue. The message names what it uses, such as a primitive."""
 
 
 @dataclass(frozen=True)
 class _Constant:
     text: str  # Compared in place of the value, so that NaN equals itself and -0.0 is not 0.0.
-    value: Any = field(compare=False, repr=False)
+    value: np.generic = field(compare=False, repr=False)
+
+
+_Sources = dict[Var, int | _Constant]
 
 
 @dataclass(frozen=True)
 class _Step:
-    """One primitive. An integer input counts through `y`, the captured values, then the steps."""
+    """One primitive. An integer input is an index into `[y, *captured, *results of the steps]`."""
 
     primitive: Primitive
     inputs: tuple[int | _Constant, ...]
-    params: tuple[tuple[str, Any], ...]
+    params: tuple[tuple[str, object], ...]
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Activation:
 
     Attributes:
         steps: its primitives, with no shapes in them.
-        result: which value it returns.
+        result: the value that it returns, given as a step's input is.
         as_traced: the same function with its custom derivatives intact, which works only on the
             types that it was traced with.
     """
@@ -60,23 +70,30 @@ class Activation:
     @classmethod
     def of(
         cls,
-        equations: Sequence[Any],
-        inputs: Sequence[Any],
-        result: Any,
+        equations: Sequence[JaxprEqn],
+        inputs: Sequence[Var],
+        result: Atom,
         as_traced: Callable[..., jax.Array],
     ) -> "Activation":
-        """From the equations that make `result` of `inputs`: `y`, then the captured variables.
+        """Translate the equations that compute `result` from `inputs`, which are `[y, *captured]`.
 
         Raises:
-            NotElementwise: if one of them is not.
+            NotElementwise: if an equation is not elementwise.
         """
-        sources: dict[Any, Any] = {variable: index for index, variable in enumerate(inputs)}
+        sources: _Sources = {variable: index for index, variable in enumerate(inputs)}
         steps: list[_Step] = []
         _append_steps(steps, equations, sources, first=len(inputs))
         return cls(tuple(steps), _source(result, sources), as_traced)
 
-    def __call__(self, y: jax.Array, *captured: jax.Array) -> jax.Array:
-        """Apply it to `y` of any shape, to which `captured` broadcast."""
+    def __call__(
+        self, y: jax.Array, *captured: jax.Array, bind: Callable[..., jax.Array] = Primitive.bind
+    ) -> jax.Array:
+        """Apply it to `y` of any shape, to which `captured` broadcast.
+
+        Args:
+            bind: `(primitive, *inputs, **params) -> result` runs one step. A kernel passes its own,
+                to rewrite the primitives that its compiler lacks.
+        """
         varying = jax.typeof(y).manual_axis_type.varying
         values = [y, *(vary_over(jnp.broadcast_arrays(y, each)[1], varying) for each in captured)]
 
@@ -86,31 +103,36 @@ class Activation:
             return jax.lax.full_like(y, source.value, source.value.dtype)
 
         for step in self.steps:
-            values.append(step.primitive.bind(*map(read, step.inputs), **dict(step.params)))
+            values.append(bind(step.primitive, *map(read, step.inputs), **dict(step.params)))
         return read(self.result)
 
 
-def is_plain_broadcast(equation: Any) -> bool:
-    """Whether it lines axes up from the right, as NumPy does."""
+def is_plain_broadcast(equation: JaxprEqn) -> bool:
+    """Whether it is a broadcast that lines axes up from the right, as NumPy does."""
     if equation.primitive.name != "broadcast_in_dim":
         return False
-    rank_before, rank = equation.invars[0].aval.ndim, equation.outvars[0].aval.ndim
-    return tuple(equation.params["broadcast_dimensions"]) == tuple(range(rank - rank_before, rank))
+    axes, rank = tuple(equation.params["broadcast_dimensions"]), len(equation.params["shape"])
+    return axes == tuple(range(rank - len(axes), rank))
 
 
-def _append_steps(steps: list[_Step], equations: Any, sources: dict[Any, Any], first: int) -> None:
-    """Translate `equations`, recording in `sources` where each variable's value is to be found."""
+def _append_steps(
+    steps: list[_Step], equations: Sequence[JaxprEqn], sources: _Sources, first: int
+) -> None:
+    """Translate `equations`, and record in `sources` the index or constant of each variable.
+
+    `first` is the index of the first step's result.
+    """
     for equation in equations:
         name, params = equation.primitive.name, equation.params
         inputs = [_source(atom, sources) for atom in equation.invars]
-        if name in _UNCHANGED_VALUE or is_plain_broadcast(equation):
+        if name in _IDENTITIES or is_plain_broadcast(equation):
             outputs = inputs
         elif name in _CUSTOM_DERIVATIVES and not params["call_jaxpr"].consts:
             body = params["call_jaxpr"].jaxpr
             sources.update(zip(body.invars, inputs, strict=True))
             _append_steps(steps, body.eqns, sources, first)
             outputs = [_source(atom, sources) for atom in body.outvars]
-        elif name in _ELEMENTWISE:
+        elif name in ELEMENTWISE:
             shapeless = params | {"sharding": None} if "sharding" in params else params
             steps.append(_Step(equation.primitive, tuple(inputs), tuple(shapeless.items())))
             outputs = [first + len(steps) - 1]
@@ -119,7 +141,7 @@ def _append_steps(steps: list[_Step], equations: Any, sources: dict[Any, Any], f
         sources.update(zip(equation.outvars, outputs, strict=True))
 
 
-def _source(atom: Any, sources: dict[Any, Any]) -> int | _Constant:
+def _source(atom: Atom, sources: _Sources) -> int | _Constant:
     if not isinstance(atom, Literal):
         return sources[atom]
     aval: Any = atom.aval

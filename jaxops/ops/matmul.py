@@ -1,6 +1,7 @@
-"""`matmul`: NumPy's rules for shapes, on the product that `linear` computes."""
+"""`matmul`: NumPy's batching and broadcasting, on top of `linear`'s op and kernel."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxops.ops.arrays import accumulator_dtype, axis_labels, cast, with_rank
 from jaxops.ops.linear.op import MATMUL
 from jaxops.ops.linear.xla import LinearOptions
 
-_BOOLEAN, _INTEGER, _FLOAT, _COMPLEX = range(4)  # Each kind of dtype holds those before it.
+_BOOLEAN, _INTEGER, _FLOAT, _COMPLEX = range(4)  # Each kind can represent those before it.
 _KINDS = {jnp.integer: _INTEGER, jnp.floating: _FLOAT, jnp.complexfloating: _COMPLEX}
 
 
@@ -24,7 +25,7 @@ def matmul(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: str | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array:
     """`a @ b`, accumulated in 32 bits or more and rounded once.
 
@@ -41,17 +42,17 @@ def matmul(
         implementation: "xla", "pallas", "interpret", or None for the fastest.
 
     Returns:
-        `[..., m, n]`, less the axis that a vector does not have.
+        `[..., m, n]`, without `m` if `a` is a vector, and without `n` if `b` is.
     """
     implementation = dispatch.requested(MATMUL, implementation)
     a, b = _checks.array("matmul", "a", a), _checks.array("matmul", "b", b)
     _check_shapes(a, b)
     common = _common_dtype(a, b)
-    compute_dtype = _dtype("compute_dtype", compute_dtype, common)
+    compute_dtype = _checked_dtype("compute_dtype", compute_dtype, common)
     if _kind(compute_dtype) > _kind(common):
         common = compute_dtype
     result = accumulator_dtype(common) if _kind(common) == _INTEGER else common
-    out_dtype = _dtype("out_dtype", out_dtype, result)
+    out_dtype = _checked_dtype("out_dtype", out_dtype, result)
     options = LinearOptions(None, None, False, _checks.precision("matmul", precision), out_dtype)
     return _compute(options, implementation, compute_dtype, (a, b))
 
@@ -76,6 +77,7 @@ def _compute(
 
 
 def _aligned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`a` and `b` with shardings that agree."""
     labels = [
         (*axis_labels(a)[:-1], "k"),
         (*axis_labels(b)[:-2], "k", "n"),
@@ -84,10 +86,10 @@ def _aligned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return operands["a"], operands["b"]
 
 
-def _over_the_batch(product: Any, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Map the axes along which `b` varies. Along the others, `a` just has more rows.
+def _over_the_batch(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+    """`vmap` `product` over the batch axes of `b`. Where `b` broadcasts, `a` just has more rows.
 
-    So nothing is broadcast in memory, and the kernel is launched once for each matrix of `b`.
+    Nothing is broadcast in memory, and the kernel is launched once for each matrix of `b`.
     """
     a = with_rank(a, max(a.ndim, b.ndim))
     if b.ndim == 2:
@@ -107,24 +109,21 @@ def _over_the_batch(product: Any, a: jax.Array, b: jax.Array) -> jax.Array:
 def _check_shapes(a: jax.Array, b: jax.Array) -> None:
     for name, operand in (("a", a), ("b", b)):
         if operand.ndim == 0:
-            raise ValueError(
-                f"matmul: `{name}` is a scalar, but must have an axis. Scale with `*`."
-            )
+            fix = "Scale with `*`."
+            raise ValueError(_checks.message("matmul", name, "is a scalar", "have an axis", fix))
     if b.shape[max(b.ndim - 2, 0)] != a.shape[-1]:
-        fix = " Did you mean b.mT?" if b.shape[-1] == a.shape[-1] else ""
-        raise ValueError(
-            f"matmul: `b` has shape {b.shape}, but must be [..., k, n] or [k] with k = "
-            f"{a.shape[-1]}, since `a` has shape {a.shape}.{fix}"
-        )
+        rule = f"be [..., k, n] or [k] with k = {a.shape[-1]}, since `a` has shape {a.shape}"
+        fix = "Did you mean b.mT?" if b.shape[-1] == a.shape[-1] else ""
+        raise ValueError(_checks.message("matmul", "b", f"has shape {b.shape}", rule, fix))
     for left, right in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False):
         if left != right and 1 not in (left, right):
-            raise ValueError(
-                f"matmul: the leading axes of `b`, {b.shape[:-2]}, do not broadcast against those "
-                f"of `a`, {a.shape[:-2]}. They line up from the right: add any that are missing."
-            )
+            found = f"has the leading axes {b.shape[:-2]}"
+            rule = f"broadcast against those of `a`, {a.shape[:-2]}"
+            fix = "Axes line up from the right. Add any that are missing."
+            raise ValueError(_checks.message("matmul", "b", found, rule, fix))
 
 
-def _kind(dtype: Any) -> int:
+def _kind(dtype: DTypeLike) -> int:
     return next((kind for base, kind in _KINDS.items() if jnp.issubdtype(dtype, base)), _BOOLEAN)
 
 
@@ -138,16 +137,13 @@ def _common_dtype(a: jax.Array, b: jax.Array) -> np.dtype:
     return np.dtype(np.int32) if _kind(common) == _BOOLEAN else common
 
 
-def _dtype(name: str, value: Any, default: np.dtype) -> np.dtype:
-    """A cast may round, but may not drop fractions or imaginary parts."""
+def _checked_dtype(name: str, value: DTypeLike | None, default: np.dtype) -> np.dtype:
+    """`value` or `default`. It may be narrower, but may not drop fractions or imaginary parts."""
     if value is None:
         return default
-    try:
+    with contextlib.suppress(TypeError):
         if _kind(jnp.dtype(value)) >= _kind(default):
             return jax.dtypes.canonicalize_dtype(jnp.dtype(value))
-    except TypeError:
-        pass
     kind = {_FLOAT: "floating-point", _COMPLEX: "complex"}.get(_kind(default), "numeric")
-    raise TypeError(
-        f"matmul: `{name}` is {value!r}, but must be a {kind} dtype, such as {default}."
-    )
+    rule = f"be a {kind} dtype, such as {default}"
+    raise TypeError(_checks.message("matmul", name, f"is {value!r}", rule))

@@ -1,18 +1,20 @@
-"""The modules of `pallas_kernels`, as the dispatcher wants them."""
+"""Wrap an entry module of `pallas_kernels` as a `dispatch.Kernel`."""
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 from jaxops.dispatch import Kernel, Results
 from pallas_kernels import H100, Gpu
+
+T = TypeVar("T")
 
 
 def mosaic_kernel(module: ModuleType, adapt: Callable[..., Results]) -> Kernel:
     """The "pallas" implementation of an op. `adapt` calls `launch` as it would `module.run`."""
 
-    def for_device(query: Callable[..., Any]) -> Callable[..., Any]:
-        # The interpreter stands in for an H100, and Mosaic assumes one when it sees no card.
+    def for_device(query: Callable[..., T]) -> Callable[..., T]:
+        # With no device, plan for an H100: that is what the interpreter and Mosaic assume.
         return lambda device, *args, **kwargs: query(
             *args, **kwargs, gpu=H100 if device is None else Gpu.of(device)
         )

@@ -1,46 +1,46 @@
 """Calling the functions that users hand to ops, such as activations."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxops import _checks
 
-def call(function: Callable[..., Any], *values: jax.Array) -> Any:
-    """Promotion is lenient: `function` cannot know that it gets float32, nor its rank."""
+T = TypeVar("T")
+
+
+def call(function: Callable[..., T], *values: jax.Array) -> T:
+    """Call it with strict promotion off, since the op picks the dtype and rank that it gets."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return function(*values)
 
 
-def is_part_of_jax(function: Callable[..., Any]) -> bool:
-    """Whether it is one such as `jax.nn.gelu`, which captures nothing, so a trace stays true.
+def is_part_of_jax(function: object) -> bool:
+    """True for functions such as `jax.nn.gelu`, which read no state, so their trace can be cached.
 
-    Nothing shows that of any other function: it may read a global, or an attribute of one.
+    Any other function may read a global or an attribute that changes between calls.
     """
     name = getattr(function, "__name__", "")
     return any(vars(module).get(name) is function for module in (jax.nn, jnp, jax.lax))
 
 
-def check_activation(op: str, function: Any) -> None:
-    if not callable(function):
-        raise TypeError(
-            f"{op}: `activation` is {function!r}, but must be a function, such as jax.nn.gelu."
-        )
+def check_activation(op: str, function: object) -> None:
+    _checks.function(op, "activation", function, "Pass one such as jax.nn.gelu.")
 
 
-def call_activation(op: str, function: Callable[..., Any], y: jax.Array) -> Any:
+def call_activation(op: str, function: Callable[..., T], y: jax.Array) -> T:
     """`function(y)`, which must have `y`'s shape, in whichever dtype it gives."""
     result = call(function, y)
     if getattr(result, "shape", None) != y.shape:
-        came = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
-        raise ValueError(
-            f"{op}: `activation` must be elementwise, but it turned shape {y.shape} into {came}. "
-            "Apply a function that changes the shape, such as jax.nn.glu, to the op's result."
-        )
+        gave = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
+        found = f"turned shape {y.shape} into {gave}"
+        fix = "Apply a function that changes the shape, such as jax.nn.glu, to the op's result."
+        raise ValueError(_checks.message(op, "activation", found, "be elementwise", fix))
     return result
 
 
-def activated(op: str, function: Callable[..., Any], y: jax.Array) -> jax.Array:
-    """`function(y)` as a JAX array of `y`'s dtype, even if it came weakly typed or from NumPy."""
+def activated(op: str, function: Callable[..., object], y: jax.Array) -> jax.Array:
+    """`function(y)` as a JAX array of `y`'s dtype, even if it is weakly typed or from NumPy."""
     return jnp.asarray(call_activation(op, function, y), y.dtype)

@@ -1,4 +1,4 @@
-"""A bad argument fails while tracing, with its name, what came and what was expected."""
+"""A bad argument fails while tracing, and the error names it, its value and the rule."""
 
 import re
 
@@ -56,7 +56,11 @@ BAD_CALLS = [
     (lambda: softmax(X, scale=V6), ValueError, "`scale` has shape (6,)"),
     (lambda: softmax(X, scale=None), TypeError, "`scale` is None"),
     (lambda: softmax(X, scale=float("inf")), ValueError, "`scale` is inf, but must be finite"),
-    (lambda: softmax(V4, is_causal=True), ValueError, "`is_causal` ... [..., queries, keys]"),
+    (
+        lambda: softmax(V4, is_causal=True),
+        ValueError,
+        "(4,) ... [..., queries, keys] for `is_causal`",
+    ),
     (lambda: softmax(X, is_causal="no"), TypeError, "`is_causal` is 'no' ... True or False"),
     (lambda: softmax(X, implementation="cudnn"), ValueError, "'cudnn' ... 'xla', 'pallas'"),
     (lambda: layer_norm(X.astype(np.int32)), TypeError, "`x` has dtype int32 ... astype"),
@@ -74,7 +78,7 @@ BAD_CALLS = [
     (lambda: linear(X, W, V4), ValueError, "`bias` has shape (4,), but must have shape (6,)"),
     (lambda: linear(X, W, residual=X), ValueError, "`residual` has shape (2, 4) ... (2, 6)"),
     (lambda: linear(V4, W, residual=W), ValueError, "`residual` has shape (4, 6) ... (6,)"),
-    (lambda: linear(X, W, activation="gelu"), TypeError, "`activation` is 'gelu' ... jax.nn.gelu"),
+    (lambda: linear(X, W, activation="gelu"), TypeError, "`activation` is of type str ... nn.gelu"),
     (lambda: linear(X, W, activation=jax.nn.glu), ValueError, "(2, 6) into shape (2, 3)"),
     (lambda: linear(X, W, activation=lambda y: (y, y)), ValueError, "`activation` ... tuple"),
     (lambda: linear(X, W, compute_dtype=jnp.int8), TypeError, "`compute_dtype` ... floating"),
@@ -84,14 +88,18 @@ BAD_CALLS = [
     (lambda: rms_norm_linear(X, W, V6), ValueError, "rms_norm_linear: `weight` has shape (6,)"),
     (lambda: matmul(X, W.T), ValueError, "matmul: `b` has shape (6, 4) ... k = 4 ... b.mT?"),
     (lambda: matmul(X, 2.0), ValueError, "`b` is a scalar"),
-    (lambda: matmul(np.stack([X] * 2), np.stack([W] * 3)), ValueError, "(3,), do not broadcast"),
+    (
+        lambda: matmul(np.stack([X] * 2), np.stack([W] * 3)),
+        ValueError,
+        "(3,) ... broadcast ... (2,)",
+    ),
     (lambda: matmul(X, W, compute_dtype="int8"), TypeError, "'int8', but must be a floating"),
     (lambda: matmul(X, W * 1j, out_dtype="float32"), TypeError, "`out_dtype` ... complex"),
     (lambda: matmul(X, W, implementation="cudnn"), ValueError, "matmul: `implementation`"),
-    (lambda: elementwise("add", X, X), TypeError, "`fn` is 'add'"),
+    (lambda: elementwise("add", X, X), TypeError, "`fn` is of type str, but must be a function"),
     (lambda: elementwise(jnp.sin), ValueError, "`arrays` is empty"),
     (lambda: elementwise(jnp.add, X, [1]), TypeError, "`arrays[1]` is list"),
-    (lambda: elementwise(jnp.add, X, W), ValueError, "(2, 4), (4, 6), which do not broadcast"),
+    (lambda: elementwise(jnp.add, X, W), ValueError, "(2, 4), (4, 6), but must broadcast"),
     (lambda: elementwise(lambda x: x * V4, X), ValueError, "gave shape (4,) ... closes over"),
     (lambda: elementwise(lambda x: x - x.mean(), X), ValueError, "one element at a time"),
     (lambda: elementwise(_bits, X.astype("float16")), ValueError, "half precision as float32"),

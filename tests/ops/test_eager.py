@@ -38,7 +38,7 @@ def events_named(part):
 @pytest.fixture
 def fused(monkeypatch):
     """Treat every call as a large one, into which the activation is traced."""
-    monkeypatch.setattr(linear, "_MOST_RESULTS_UNFUSED", 0)
+    monkeypatch.setattr(linear, "_MAX_UNFUSED_ELEMENTS", 0)
 
 
 @pytest.fixture(params=["unfused", "fused"])

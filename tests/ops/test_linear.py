@@ -215,7 +215,7 @@ def test_captured_values_stay_their_own_size():
 def test_a_named_kernel_refuses_an_activation_that_it_cannot_fuse(name):
     activation = functools.partial(NOT_EPILOGUES[name], p=PARAMETERS)
     with pytest.raises(
-        NotImplementedError, match=r"elementwise.* uses (reduce_max|broadcast|gather)"
+        NotImplementedError, match=r"uses (reduce_max|broadcast|gather).* elementwise"
     ):
         jaxops.linear(X, WEIGHT, activation=activation, implementation="interpret")
 

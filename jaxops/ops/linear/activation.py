@@ -1,6 +1,6 @@
-"""Turning a Python callable into an epilogue that a kernel can run on any tile.
+"""Tracing a user's activation into an `Activation`.
 
-The callable is traced once. Whatever does not depend on its argument is computed outside the op,
+The function is traced once. Whatever does not depend on its argument is computed outside the op,
 and comes in as `captured` operands. The rest, if it is all elementwise, is the `Activation`.
 """
 
@@ -9,22 +9,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxops.ops.arrays import with_rank
-from jaxops.ops.epilogue import Activation, NotElementwise, is_plain_broadcast
+from jaxops.ops.epilogue import Activation, Atom, NotElementwise, is_plain_broadcast
 from jaxops.ops.user_functions import call_activation
 
 
-def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activation, list[jax.Array]]:
+def trace(
+    op: str, function: Callable[..., object], y_type: jax.core.ShapedArray
+) -> tuple[Activation, list[jax.Array]]:
     """Split `function` into an `Activation` and its captured operands, each of `y`'s rank.
 
+    Args:
+        op: the name of the op, for errors.
+        y_type: the type of the function's argument, `[..., out]`.
+
     Raises:
-        NotElementwise: if it has the right result but cannot be an epilogue.
+        NotElementwise: if it keeps the shape but cannot be an epilogue.
     """
 
-    def inlined(y: jax.Array) -> Any:
-        with jax.disable_jit():
+    def inlined(y: jax.Array) -> object:
+        with jax.disable_jit():  # Inlines the `jit`s in functions such as `jax.nn.silu`.
             return call_activation(op, function, y)
 
     traced = jax.make_jaxpr(inlined)(y_type)
@@ -34,11 +40,11 @@ def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activatio
         raise NotElementwise("a side effect")
     varies_more = result.aval.manual_axis_type.varying - y_type.manual_axis_type.varying
     if varies_more or result.aval.sharding.spec != y_type.sharding.spec:
-        raise NotElementwise("a value that is split across devices where its argument is not")
+        raise NotElementwise("a value that is sharded where its argument is not")
 
     inner = _equations_of_the_epilogue(jaxpr)
     captured_variables = _free_variables(inner, [result], {y_variable})
-    outer = _equations_behind(jaxpr.eqns, captured_variables)
+    outer = _needed_equations(jaxpr.eqns, captured_variables)
     constants = dict(zip(jaxpr.constvars, traced.consts, strict=True))
 
     def as_traced(y: jax.Array, *captured: jax.Array) -> jax.Array:
@@ -52,21 +58,21 @@ def trace(op: str, function: Callable[..., Any], y_type: Any) -> tuple[Activatio
     return activation, [with_rank(jnp.asarray(each), y_type.ndim) for each in captured]
 
 
-def _equations_of_the_epilogue(jaxpr: Any) -> list[Any]:
+def _equations_of_the_epilogue(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """Those that depend on `y`, and the broadcasts that feed them, which a kernel does for free."""
     depends_on_y = set(jaxpr.invars)
     for equation in jaxpr.eqns:
         if depends_on_y.intersection(_variables(equation.invars)):
             depends_on_y.update(equation.outvars)
 
-    def is_inside(equation: Any) -> bool:
+    def is_inside(equation: JaxprEqn) -> bool:
         free = equation.primitive.name == "pvary" or is_plain_broadcast(equation)
         return free or bool(depends_on_y.intersection(equation.outvars))
 
-    return _equations_behind(list(filter(is_inside, jaxpr.eqns)), jaxpr.outvars)
+    return _needed_equations(list(filter(is_inside, jaxpr.eqns)), jaxpr.outvars)
 
 
-def _equations_behind(equations: Sequence[Any], results: Iterable[Any]) -> list[Any]:
+def _needed_equations(equations: Sequence[JaxprEqn], results: Iterable[Atom]) -> list[JaxprEqn]:
     """Those of `equations` that `results` need, in order."""
     needed, kept = set(_variables(results)), []
     for equation in reversed(equations):
@@ -76,18 +82,23 @@ def _equations_behind(equations: Sequence[Any], results: Iterable[Any]) -> list[
     return kept[::-1]
 
 
-def _free_variables(equations: Sequence[Any], results: Sequence[Any], bound: set[Any]) -> list[Any]:
+def _free_variables(
+    equations: Sequence[JaxprEqn], results: Sequence[Atom], bound: set[Var]
+) -> list[Var]:
+    """The variables that are read but are neither computed by `equations` nor in `bound`."""
     defined = bound.union(*(equation.outvars for equation in equations))
     used = _variables([*(atom for equation in equations for atom in equation.invars), *results])
     return list(dict.fromkeys(variable for variable in used if variable not in defined))
 
 
-def _variables(atoms: Iterable[Any]) -> list[Any]:
+def _variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _evaluate(equations: Sequence[Any], values: dict[Any, Any], results: Any) -> list[Any]:
-    def read(atom: Any) -> Any:
+def _evaluate(
+    equations: Sequence[JaxprEqn], values: dict[Var, jax.Array], results: Sequence[Atom]
+) -> list[jax.Array]:
+    def read(atom: Atom) -> jax.Array:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in equations:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,16 +10,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops import eager, user_functions
-from jaxops.ops.arrays import accumulator_dtype, cast, with_rank
+from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.epilogue import NotElementwise
 from jaxops.ops.linear import activation as activations
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
-from jaxops.ops.linear.xla import LinearOptions, finish
+from jaxops.ops.linear.xla import LinearOptions, add_residual
 from jaxops.ops.norm.xla import Norm
 
-# Up to this many results, an eager call runs a user's activation after the op: its passes over
-# memory then cost less than tracing it into the op would.
-_MOST_RESULTS_UNFUSED = 1 << 18
+# An eager call must trace a user's activation every time. For a result of up to this many
+# elements, running it unfused after the op is faster than that.
+_MAX_UNFUSED_ELEMENTS = 1 << 18
 
 
 def linear(
@@ -34,7 +33,7 @@ def linear(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: str | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array:
     """`activation(x @ weight + bias) + residual`, accumulated in float32 and rounded once.
 
@@ -84,7 +83,7 @@ def layer_norm_linear(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: str | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array:
     """`linear(layer_norm(x, scale, offset), weight, bias, ...)` as one op.
 
@@ -125,7 +124,7 @@ def rms_norm_linear(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: str | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array:
     """`linear(rms_norm(x, scale), weight, bias, ...)` as one op. See `layer_norm_linear`."""
     return _apply(
@@ -144,12 +143,12 @@ def rms_norm_linear(
 def _apply(
     op: dispatch.Op,
     norm: Norm | None,
-    given: dict[str, Any],
-    activation: Any,
-    transpose_weight: Any,
-    precision: Any,
-    compute_dtype: Any,
-    out_dtype: Any,
+    given: dict[str, ArrayLike | None],
+    activation: Callable[[jax.Array], jax.Array] | None,
+    transpose_weight: bool,
+    precision: jax.lax.PrecisionLike,
+    compute_dtype: DTypeLike | None,
+    out_dtype: DTypeLike | None,
     implementation: str | None,
 ) -> jax.Array:
     implementation = dispatch.requested(op, implementation)
@@ -177,6 +176,7 @@ def _compute(
     function: Callable[[jax.Array], jax.Array] | None,
     operands: dispatch.Operands,
 ) -> jax.Array:
+    # A norm must see `x` in its own precision, and the residual is added after the product.
     uncast = ("residual",) if options.norm is None else ("residual", "x")
     operands = {
         name: operand if name in uncast else cast(operand, compute_dtype)
@@ -198,6 +198,7 @@ def _with_activation(
     function: Callable[[jax.Array], jax.Array],
     operands: dispatch.Operands,
 ) -> jax.Array:
+    """Trace `function` into the op as its epilogue, or else apply it to the op's result."""
     dtype = operands["weight"].dtype
     affine = replace(options, out_dtype=accumulator_dtype(dtype))
     before = {name: operand for name, operand in operands.items() if name != "residual"}
@@ -205,73 +206,65 @@ def _with_activation(
     def unfused() -> jax.Array:
         y = _compute_cached(op, affine, implementation, dtype, None, before)
         y = user_functions.activated(op.name, function, y)
-        return finish(y, operands.get("residual"), options.out_dtype)
+        return add_residual(y, operands.get("residual"), options.out_dtype)
 
-    names_a_kernel = op.kernel_for(implementation) is not None
-    if not names_a_kernel and _is_quicker_unfused(options, operands):
+    kernel_is_required = op.kernel_for(implementation) is not None
+    if not kernel_is_required and _is_faster_unfused(options, operands):
         return unfused()
     (y_type,) = dispatch.result_types(op, affine, **before)
     try:
         activation, captured = activations.trace(op.name, function, y_type)
-    except NotElementwise as obstacle:
-        if names_a_kernel:
-            raise NotImplementedError(
-                f'{op.name}: implementation "{implementation}" needs an `activation` made of '
-                f'elementwise primitives, but this one uses {obstacle}. "xla" takes every call.'
-            ) from None
+    except NotElementwise as culprit:
+        if kernel_is_required:
+            rule = f'be made of elementwise primitives for implementation "{implementation}"'
+            fix = '"xla" supports every call.'
+            text = _checks.message(op.name, "activation", f"uses {culprit}", rule, fix)
+            raise NotImplementedError(text) from None
         return unfused()
 
     operands = operands | {f"captured{index}": value for index, value in enumerate(captured)}
     return dispatch.bind(op, replace(options, activation=activation), implementation, **operands)[0]
 
 
-def _is_quicker_unfused(options: LinearOptions, operands: dispatch.Operands) -> bool:
-    # Run step by step, an activation would be stopped at a NaN that it goes on to discard.
+def _is_faster_unfused(options: LinearOptions, operands: dispatch.Operands) -> bool:
+    # Unfused, `debug_nans` would report an intermediate NaN that the activation later discards.
     if not eager.is_eager() or jax.debug_nans.value or jax.debug_infs.value:
         return False
     outputs = operands["weight"].shape[0 if options.transpose_weight else 1]
-    return math.prod(operands["x"].shape[:-1]) * outputs <= _MOST_RESULTS_UNFUSED
+    return math.prod(operands["x"].shape[:-1]) * outputs <= _MAX_UNFUSED_ELEMENTS
 
 
-def _checked(op: str, given: dict[str, Any], transpose_weight: bool) -> dispatch.Operands:
+def _checked(
+    function: str, given: dict[str, ArrayLike | None], transpose_weight: bool
+) -> dispatch.Operands:
     """The operands that are present, as arrays whose shapes agree."""
-    x = _checks.rows(op, given["x"])
-    weight = _checks.float_array(op, "weight", given["weight"])
+    x = _checks.rows(function, given["x"])
+    weight = _checks.float_array(function, "weight", given["weight"])
     layout = "[out, in]" if transpose_weight else "[in, out]"
     if weight.ndim != 2:
-        raise ValueError(
-            f"{op}: `weight` has shape {weight.shape}, but must be a matrix, {layout}. "
-            "Reshape a weight with several output axes, and use jax.vmap for a stack of weights."
-        )
+        found, rule = f"has shape {weight.shape}", f"be a matrix, {layout}"
+        fix = "Reshape a weight with several output axes, and use jax.vmap for a stack of weights."
+        raise ValueError(_checks.message(function, "weight", found, rule, fix))
     inputs, outputs = weight.shape[::-1] if transpose_weight else weight.shape
     if inputs != x.shape[-1]:
-        flipped = f" Did you mean transpose_weight={not transpose_weight}?"
-        raise ValueError(
-            f"{op}: `weight` has shape {weight.shape}, but must be {layout} with in = "
-            f"{x.shape[-1]}, since `x` has shape {x.shape}."
-            + (flipped if outputs == x.shape[-1] else "")
-        )
+        found = f"has shape {weight.shape}"
+        rule = f"be {layout} with in = {x.shape[-1]}, since `x` has shape {x.shape}"
+        fits_transposed = outputs == x.shape[-1]
+        fix = f"Did you mean transpose_weight={not transpose_weight}?" if fits_transposed else ""
+        raise ValueError(_checks.message(function, "weight", found, rule, fix))
 
     per_input = f"feature of `x`, whose shape is {x.shape}"
     per_output = f"output of `weight`, which is {layout} with shape {weight.shape}"
     operands = {
         "x": x,
         "weight": weight,
-        "scale": _checks.vector(op, "scale", given.get("scale"), inputs, per_input),
-        "offset": _checks.vector(op, "offset", given.get("offset"), inputs, per_input),
-        "bias": _checks.vector(op, "bias", given["bias"], outputs, per_output),
-        "residual": _residual(op, given["residual"], (*x.shape[:-1], outputs)),
+        "scale": _checks.vector(function, "scale", given.get("scale"), inputs, per_input),
+        "offset": _checks.vector(function, "offset", given.get("offset"), inputs, per_input),
+        "bias": _checks.vector(function, "bias", given["bias"], outputs, per_output),
     }
-    return {name: operand for name, operand in operands.items() if operand is not None}
-
-
-def _residual(op: str, value: Any, shape: tuple[Any, ...]) -> jax.Array | None:
-    if value is None:
-        return None
-    residual = _checks.float_array(op, "residual", value)
-    if not _checks.broadcasts_to(residual.shape, shape):
-        raise ValueError(
-            f"{op}: `residual` has shape {residual.shape}, but must broadcast to {shape}, "
-            "the shape of the result."
+    if given["residual"] is not None:
+        residual = _checks.float_array(function, "residual", given["residual"])
+        operands["residual"] = _checks.broadcastable(
+            function, "residual", residual, (*x.shape[:-1], outputs), "the shape of the result"
         )
-    return with_rank(residual, len(shape))
+    return {name: operand for name, operand in operands.items() if operand is not None}

@@ -1,29 +1,39 @@
-"""The linear ops as the dispatcher sees them: their axes, their kernels and their trials."""
+"""The `Op`s of the linear family, and their derivative, which saves no normalised copy of `x`."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
+from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.linear import xla
-from jaxops.ops.linear.xla import LinearOptions, captured_in, finish, product
-from jaxops.ops.mosaic import mosaic_kernel
-from jaxops.ops.norm import op as norm_derivative
+from jaxops.ops.linear import pallas, xla
+from jaxops.ops.linear.xla import LinearOptions, add_residual, captured_in, product
+from jaxops.ops.norm.op import tangent_of_normalize, tangents_of_statistics
 from jaxops.ops.norm.xla import normalize, per_feature
-from pallas_kernels.matmul import linear as linear_kernel
-from pallas_kernels.matmul import norm_linear as norm_linear_kernel
 
 _BEFORE_THE_ACTIVATION = ("x", "weight", "scale", "offset", "bias")
 
 
-def jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
+def _signature(options: LinearOptions) -> Signature:
+    operands = {
+        "x": "... k",
+        "weight": "n k" if options.transpose_weight else "k n",
+        "scale": "k",
+        "offset": "k",
+        "bias": "n",
+        "residual": "... n",
+        "captured": "... n",
+    }
+    count = options.norm.statistics_count if options.norm and options.statistics else 0
+    return Signature(operands, ("... n", *("...",) * count), ("k",), variadic=("captured",))
+
+
+def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
     options = call.options
     if options.activation is not None:
         return _jvp_with_activation(call, operands, tangents)
@@ -41,30 +51,31 @@ def jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Re
         of_factors = {name: tangents[name] for name in tangents.keys() & factors.keys()}
         terms.append(tangent_of(factors, statistics, of_factors))
     else:
-        terms.append(jnp.zeros_like(y, dtype))  # What is left must broadcast to the result.
+        terms.append(jnp.zeros_like(y, dtype))  # The other terms need this to broadcast against.
     if "bias" in tangents:
         terms.append(per_feature(tangents["bias"], terms[0]))
-    y_tangent = finish(functools.reduce(operator.add, terms), tangents.get("residual"), y.dtype)
+    y_tangent = add_residual(
+        functools.reduce(operator.add, terms), tangents.get("residual"), y.dtype
+    )
 
     if not options.statistics:
         return (y,), (y_tangent,)
-    of_statistics = norm_derivative.tangents_of_statistics(operands["x"], statistics, tangents)
+    of_statistics = tangents_of_statistics(operands["x"], statistics, tangents)
     return (y, *statistics), (y_tangent, *of_statistics)
 
 
 def _tangent_of_product(
     call: Call, operands: Operands, statistics: Sequence[jax.Array], tangents: Operands
 ) -> jax.Array:
+    """The tangent of `normalize(x) @ weight`, `[..., out]`, in float32 or wider."""
     options, x, weight = call.options, operands["x"], operands["weight"]
     x_tangent = tangents.get("x")
     if options.norm is not None:
         if tangents.keys() - {"weight"}:
-            x_tangent = norm_derivative.tangent_of(
-                call.implementation, operands, statistics, tangents
-            )
+            x_tangent = tangent_of_normalize(call.implementation, operands, statistics, tangents)
         x = normalize(x, statistics, operands.get("scale"), operands.get("offset"))
 
-    # Products of `weight`'s dtype transpose into products of that dtype, which tensor cores take.
+    # These stay in `weight`'s dtype, so that the backward matmuls can use the tensor cores too.
     terms = []
     if x_tangent is not None:
         terms.append(product(options, x_tangent, weight, weight.dtype))
@@ -76,7 +87,7 @@ def _tangent_of_product(
 def _jvp_with_activation(
     call: Call, operands: Operands, tangents: Operands
 ) -> tuple[Results, Results]:
-    """The derivative needs the activation's input, so here the op stops short of it."""
+    """The derivative needs the activation's input, so run the activation outside the op."""
     options = call.options
     dtype = accumulator_dtype(operands["weight"].dtype)
     affine = replace(options, activation=None, out_dtype=dtype)
@@ -86,62 +97,13 @@ def _jvp_with_activation(
         before = {name: every.get(name) for name in _BEFORE_THE_ACTIVATION}
         (y,) = bind(call.op, affine, call.implementation, **before)
         y = cast(options.activation.as_traced(y, *captured_in(every)), dtype)
-        return (finish(y, every.get("residual"), options.out_dtype),)
+        return (add_residual(y, every.get("residual"), options.out_dtype),)
 
     return jax.jvp(in_two_stages, ({name: operands[name] for name in tangents},), (tangents,))
 
 
-def _signature(options: LinearOptions) -> Signature:
-    operands = {
-        "x": "... k",
-        "weight": "n k" if options.transpose_weight else "k n",
-        "scale": "k",
-        "offset": "k",
-        "bias": "n",
-        "residual": "... n",
-        "captured": "... n",
-    }
-    count = options.norm.statistics_count if options.norm and options.statistics else 0
-    return Signature(operands, ("... n", *("...",) * count), ("k",), variadic=("captured",))
-
-
-def _epilogue_arguments(options: LinearOptions, operands: Operands) -> dict[str, Any]:
-    return {
-        "bias": operands.get("bias"),
-        "residual": operands.get("residual"),
-        "captured": tuple(captured_in(operands)),
-        "activation": options.activation,
-        "transpose_weight": options.transpose_weight,
-        "precision": options.precision,
-        "out_dtype": options.out_dtype,
-    }
-
-
-def _adapt_linear(
-    launch: Callable[..., Any], options: LinearOptions, **operands: jax.Array
-) -> Results:
-    return (launch(operands["x"], operands["weight"], **_epilogue_arguments(options, operands)),)
-
-
-def _adapt_norm_linear(
-    launch: Callable[..., Any], options: LinearOptions, **operands: jax.Array
-) -> Results:
-    assert options.norm is not None
-    results = launch(
-        operands["x"],
-        operands.get("scale"),
-        operands.get("offset"),
-        operands["weight"],
-        subtract_mean=options.norm.subtract_mean,
-        epsilon=options.norm.epsilon,
-        return_statistics=options.statistics,
-        **_epilogue_arguments(options, operands),
-    )
-    return tuple(jax.tree.leaves(results))  # RMSNorm has None for a mean.
-
-
 def _sample(options: LinearOptions, key: jax.Array, operands: Operands) -> Operands:
-    """Weights as a layer starts with, so that the activation sees values near one.
+    """Scale the weight as an initialiser would, so that the activation sees values near one.
 
     Integers that the activation captured are small, as masks, counts and exponents are.
     """
@@ -155,24 +117,17 @@ def _sample(options: LinearOptions, key: jax.Array, operands: Operands) -> Opera
 
 
 def _tolerance(options: LinearOptions) -> float:
-    """Both sides may round float32 to tf32, and need not round the same values."""
+    """XLA and the kernel may each round float32 to tf32, and need not round the same values."""
     return 4 * 2.0**-10
 
 
-def _op(name: str, module: Any, adapt: Callable[..., Results]) -> Op:
-    kernels = (mosaic_kernel(module, adapt),)
+def _op(name: str, kernel: Kernel) -> Op:
     return Op(
-        name,
-        _signature,
-        xla.xla,
-        jvp,
-        kernels=kernels,
-        sample=_sample,
-        tolerance=_tolerance,
+        name, _signature, xla.forward, _jvp, kernels=(kernel,), sample=_sample, tolerance=_tolerance
     )
 
 
-LINEAR = _op("linear", linear_kernel, _adapt_linear)
-MATMUL = _op("matmul", linear_kernel, _adapt_linear)
-LAYER_NORM_LINEAR = _op("layer_norm_linear", norm_linear_kernel, _adapt_norm_linear)
-RMS_NORM_LINEAR = _op("rms_norm_linear", norm_linear_kernel, _adapt_norm_linear)
+LINEAR = _op("linear", pallas.LINEAR)
+MATMUL = _op("matmul", pallas.LINEAR)
+LAYER_NORM_LINEAR = _op("layer_norm_linear", pallas.NORM_LINEAR)
+RMS_NORM_LINEAR = _op("rms_norm_linear", pallas.NORM_LINEAR)

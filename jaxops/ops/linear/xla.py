@@ -6,11 +6,11 @@ All three are one computation, in which every stage but the product is optional:
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxops.dispatch import Operands, Results
 from jaxops.ops.arrays import accumulator_dtype, cast
@@ -25,17 +25,20 @@ class LinearOptions:
     norm: Norm | None
     activation: Activation | None
     transpose_weight: bool
-    precision: Any
+    precision: jax.lax.PrecisionLike
     out_dtype: np.dtype
-    statistics: bool = False  # Whether the norm's are results too, as the derivative needs.
+    statistics: bool = False  # Whether to return the norm's row statistics too, for the derivative.
 
 
 def captured_in(operands: Operands) -> list[jax.Array]:
+    """The arrays that the activation closes over, in the order in which it takes them."""
     count = sum(name.startswith("captured") for name in operands)
     return [operands[f"captured{index}"] for index in range(count)]
 
 
-def xla(options: LinearOptions, x: jax.Array, weight: jax.Array, **others: jax.Array) -> Results:
+def forward(
+    options: LinearOptions, x: jax.Array, weight: jax.Array, **others: jax.Array
+) -> Results:
     statistics: Results = ()
     if options.norm is not None:
         statistics = options.norm.statistics(x)
@@ -45,24 +48,25 @@ def xla(options: LinearOptions, x: jax.Array, weight: jax.Array, **others: jax.A
         y += per_feature(others["bias"], y)
     if options.activation is not None:
         y = options.activation(y, *captured_in(others)).astype(y.dtype)
-    y = finish(y, others.get("residual"), options.out_dtype)
+    y = add_residual(y, others.get("residual"), options.out_dtype)
     return (y, *statistics) if options.statistics else (y,)
 
 
-def finish(y: jax.Array, residual: jax.Array | None, out_dtype: np.dtype) -> jax.Array:
-    """Add the residual, before the one rounding to `out_dtype`."""
+def add_residual(y: jax.Array, residual: jax.Array | None, out_dtype: np.dtype) -> jax.Array:
+    """`y + residual`, added in float32 or wider and then rounded to `out_dtype`."""
     if residual is not None:
         dtype = max(y.dtype, accumulator_dtype(residual.dtype), key=lambda each: each.itemsize)
         y = cast(y, dtype) + cast(residual, dtype)
     return cast(y, out_dtype)
 
 
-def product(options: LinearOptions, x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+def product(options: LinearOptions, x: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x @ weight`, with `x` rounded to `weight`'s dtype and a result of `dtype`."""
     k_axis, n_axis = (1, 0) if options.transpose_weight else (0, 1)
     x_sharding, weight_sharding = jax.typeof(x).sharding, jax.typeof(weight).sharding
     out_sharding = None
-    if x_sharding.spec[-1] is not None:  # JAX does not assume that a split sum wants an all-reduce.
+    # If the contracted axis is sharded, JAX must be told to all-reduce the partial sums.
+    if x_sharding.spec[-1] is not None:
         rows = (x_sharding.spec[axis] for axis in range(x.ndim - 1))
         spec = PartitionSpec(*rows, weight_sharding.spec[n_axis])
         out_sharding = NamedSharding(x_sharding.mesh, spec)

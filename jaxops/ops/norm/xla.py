@@ -1,4 +1,4 @@
-"""Normalising in plain JAX, for the norms and for norm + linear.
+"""LayerNorm, RMSNorm and their Jacobians in plain JAX. Norm + linear uses them too.
 
 A row's statistics are `(mean, rstd)` for LayerNorm and `(rstd,)` for RMSNorm, where `rstd` is the
 reciprocal of the standard deviation. Each has the shape `x.shape[:-1]`, in float32 or wider.
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jaxops.dispatch import Results
 from jaxops.ops.arrays import accumulator_dtype, with_rank
 
 
@@ -25,12 +26,57 @@ class Norm:
         return 2 if self.subtract_mean else 1
 
     def statistics(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        """Those of each row of `x`, which is `[..., features]`."""
         x = x.astype(accumulator_dtype(x.dtype))
         if not self.subtract_mean:
             return (jax.lax.rsqrt(row_mean(x * x) + self.epsilon),)
         mean = row_mean(x)
         centred = x - mean[..., None]  # A second pass: E[x²] - E[x]² cancels under a large mean.
         return mean, jax.lax.rsqrt(row_mean(centred * centred) + self.epsilon)
+
+
+@dataclass(frozen=True)
+class NormOptions:
+    norm: Norm
+    statistics: bool = False  # Whether to return the row statistics too, for the derivative.
+
+
+def forward(
+    options: NormOptions,
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    offset: jax.Array | None = None,
+) -> Results:
+    statistics = options.norm.statistics(x)
+    y = normalize(x, statistics, scale, offset).astype(x.dtype)
+    return (y, *statistics) if options.statistics else (y,)
+
+
+def jacobian_product(
+    options: tuple[()],
+    tangent: jax.Array,
+    x: jax.Array,
+    rstd: jax.Array,
+    mean: jax.Array | None = None,
+    scale: jax.Array | None = None,
+    *,
+    backward: bool,
+) -> Results:
+    """The Jacobian for `x`, or with `backward` its transpose, times `tangent`, `[..., features]`.
+
+    The Jacobian is `scale` times a symmetric matrix, so its transpose just applies `scale` first.
+    """
+    normalized = normalize(x, (rstd,) if mean is None else (mean, rstd))
+    vector = tangent.astype(rstd.dtype)
+    if scale is not None and backward:
+        vector *= per_feature(scale, vector)
+    result = vector - normalized * row_mean(normalized * vector)[..., None]
+    if mean is not None:
+        result -= row_mean(vector)[..., None]
+    result *= rstd[..., None]
+    if scale is not None and not backward:
+        result *= per_feature(scale, result)
+    return (result.astype(x.dtype),)
 
 
 def normalize(

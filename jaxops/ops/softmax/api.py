@@ -1,9 +1,8 @@
 """`softmax` and `log_softmax`: the public functions and their argument checks."""
 
-import math
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,9 @@ from jax.typing import ArrayLike
 from jaxops import _checks, dispatch
 from jaxops.ops import eager
 from jaxops.ops.arrays import with_rank
-from jaxops.ops.softmax.op import LOG_SOFTMAX, SOFTMAX, FilledOptions, SoftmaxOptions
+from jaxops.ops.softmax.masked_fill import FILLED_SOFTMAX, FilledOptions
+from jaxops.ops.softmax.op import LOG_SOFTMAX, SOFTMAX
+from jaxops.ops.softmax.xla import SoftmaxOptions
 
 
 def softmax(
@@ -23,13 +24,13 @@ def softmax(
     scale: ArrayLike = 1.0,
     bias: ArrayLike | None = None,
     is_causal: bool = False,
-    implementation: str | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array:
     """The softmax of `x * scale + bias` over the entries that are kept.
 
     An entry is dropped, and comes out as zero, if `where` or `is_causal` masks it or it is `-inf`.
-    What a dropped entry holds, even NaN, reaches neither the result nor a gradient. A row with
-    nothing to keep is all zeros.
+    The value of a dropped entry, even NaN, affects neither the result nor any gradient. A row whose
+    entries are all dropped is all zeros.
 
     >>> softmax(jnp.array([0.0, jnp.nan, 0.0]), where=jnp.array([True, False, True]))
     Array([0.5, 0. , 0.5], dtype=float32)
@@ -46,7 +47,7 @@ def softmax(
     Returns:
         An array of `x`'s dtype.
     """
-    return _apply(SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
+    return check_and_apply(SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
 
 
 def log_softmax(
@@ -57,7 +58,7 @@ def log_softmax(
     scale: ArrayLike = 1.0,
     bias: ArrayLike | None = None,
     is_causal: bool = False,
-    implementation: str | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array:
     """The logarithm of `softmax`, with the same arguments, computed without underflow.
 
@@ -66,63 +67,63 @@ def log_softmax(
     >>> log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False]))
     Array([  0., -inf], dtype=float32)
     """
-    return _apply(LOG_SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
+    return check_and_apply(LOG_SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
 
 
 def filled_softmax(
     x: jax.Array,
     axes: Sequence[int],
-    where: Any,
+    where: ArrayLike | None,
     fill: float,
-    scale: Any,
-    bias: Any,
+    scale: ArrayLike,
+    bias: ArrayLike | None,
     is_causal: bool,
 ) -> jax.Array:
-    """`jax.nn.softmax(jnp.where(keep, x * scale + bias, fill), axes)`, for `fuse` alone."""
-    return _apply(SOFTMAX, x, axes, where, scale, bias, is_causal, None, fill)
+    """`jax.nn.softmax(jnp.where(keep, x * scale + bias, fill), axes)`. Only `fuse` calls it."""
+    options = functools.partial(FilledOptions, masked_logit=fill)
+    return check_and_apply(FILLED_SOFTMAX, x, axes, where, scale, bias, is_causal, None, options)
 
 
-def _apply(
+def check_and_apply(
     op: dispatch.Op,
-    x: Any,
-    axis: Any,
-    where: Any,
-    scale: Any,
-    bias: Any,
-    is_causal: Any,
+    x: ArrayLike,
+    axis: int | Sequence[int] | None,
+    where: ArrayLike | None,
+    scale: ArrayLike,
+    bias: ArrayLike | None,
+    is_causal: bool,
     implementation: str | None,
-    fill: float | None = None,
+    make_options: Callable[..., SoftmaxOptions] = SoftmaxOptions,
 ) -> jax.Array:
     implementation = dispatch.requested(op, implementation)
-    x = _numbers(op.name, "x", x)
+    x = _inexact_array(op.name, "x", x)
     axes = _checks.axes(op.name, axis, x.shape)
 
     others = {}
     if where is not None:
-        others["where"] = _mask(op.name, where)
+        fix = "Pass an additive mask (0 and -inf) as `bias`."
+        others["where"] = _checks.mask(op.name, "where", where, fix)
     if bias is not None:
-        others["bias"] = _numbers(op.name, "bias", bias)
-    if not isinstance(scale, numbers.Real):
-        others["scale"], scale = _numbers(op.name, "scale", scale), 1.0
-    elif not math.isfinite(scale):
-        raise ValueError(f"{op.name}: `scale` is {scale}, but must be finite.")
+        others["bias"] = _inexact_array(op.name, "bias", bias)
+    if isinstance(scale, numbers.Real):
+        static_scale = _checks.number(op.name, "scale", float(scale))
+    else:
+        others["scale"], static_scale = _inexact_array(op.name, "scale", scale), 1.0
 
     for name, other in others.items():
         if jnp.iscomplexobj(other) and not jnp.iscomplexobj(x):
-            raise TypeError(f"{op.name}: `{name}` is complex, but must be real, as `x` is.")
+            raise TypeError(_checks.message(op.name, name, "is complex", "be real, as `x` is"))
 
-    shape = _common_shape(op.name, x, others)
+    shape = _broadcast_shape(op.name, x, others)
     queries = None
     if _checks.flag(op.name, "is_causal", is_causal):
         if x.ndim < 2:
-            raise ValueError(
-                f"{op.name}: `is_causal` needs `x` of shape [..., queries, keys], but it has shape "
-                f"{x.shape}. For one query, pass `where` instead."
-            )
+            rule = "have shape [..., queries, keys] for `is_causal`"
+            fix = "For one query, pass `where` instead."
+            raise ValueError(_checks.message(op.name, "x", f"has shape {x.shape}", rule, fix))
         queries = shape[-2]
 
-    static = (axes, op is LOG_SOFTMAX, float(scale), queries)
-    options = SoftmaxOptions(*static) if fill is None else FilledOptions(*static, fill)
+    options = make_options(axes, op is LOG_SOFTMAX, static_scale, queries)
     return _compute(op, options, implementation, shape, others | {"x": x})
 
 
@@ -131,10 +132,10 @@ def _compute(
     op: dispatch.Op,
     options: SoftmaxOptions,
     implementation: str | None,
-    shape: tuple[Any, ...],
+    shape: tuple[int, ...],
     given: dispatch.Operands,
 ) -> jax.Array:
-    """Of checked operands, which broadcast to `shape`."""
+    """Apply `op` to checked operands, which broadcast to `shape`."""
     x, others = given["x"], {name: each for name, each in given.items() if name != "x"}
     if options.queries is not None:
         others["positions"] = jax.lax.broadcasted_iota(jnp.int32, (options.queries, 1), 0)
@@ -144,35 +145,26 @@ def _compute(
     return y
 
 
-def _numbers(op: str, name: str, value: Any) -> jax.Array:
-    """An inexact array. Integers become the default float, as they do in `jax.nn.softmax`."""
-    converted = _checks.array(op, name, value)
-    if converted.dtype == bool:
-        raise TypeError(
-            f"{op}: `{name}` has dtype bool, but must hold numbers. Pass a mask as `where`."
-        )
-    return converted if jnp.issubdtype(converted.dtype, jnp.inexact) else converted.astype(float)
+def _inexact_array(function: str, name: str, value: object) -> jax.Array:
+    """Integers become the default float, as they do in `jax.nn.softmax`."""
+    array = _checks.array(function, name, value)
+    if array.dtype == bool:
+        fix = "Pass a mask as `where`."
+        raise TypeError(_checks.message(function, name, "has dtype bool", "hold numbers", fix))
+    return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(float)
 
 
-def _mask(op: str, where: Any) -> jax.Array:
-    mask = _checks.array(op, "where", where)
-    if jnp.issubdtype(mask.dtype, jnp.inexact):
-        raise TypeError(
-            f"{op}: `where` has dtype {mask.dtype}, but must be boolean or integer, with true for "
-            "keep. Pass an additive mask (0 and -inf) as `bias`."
-        )
-    return mask
-
-
-def _common_shape(op: str, x: jax.Array, others: dict[str, jax.Array]) -> tuple[Any, ...]:
+def _broadcast_shape(function: str, x: jax.Array, others: dispatch.Operands) -> tuple[int, ...]:
+    """The result's shape. As in `jax.nn.softmax`, it may be larger than that of `x`."""
     shape = x.shape
     for name, other in others.items():
         try:
             shape = jnp.broadcast_shapes(shape, other.shape)
         except (ValueError, TypeError):
-            raise ValueError(
-                f"{op}: `{name}` has shape {other.shape}, which does not broadcast against "
-                f"{shape}, the shape of `x`. Axes line up from the right: add any that are "
-                f"missing, as in {name}[:, None, None, :]."
-            ) from None
+            found, rule = f"has shape {other.shape}", f"broadcast against {shape}, the shape of `x`"
+            fix = (
+                "Axes line up from the right. "
+                f"Add any that are missing, as in {name}[:, None, None, :]."
+            )
+            raise ValueError(_checks.message(function, name, found, rule, fix)) from None
     return shape

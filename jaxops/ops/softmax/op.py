@@ -1,119 +1,51 @@
-"""The forward ops of softmax and log-softmax: the XLA form, the derivative and the kernel."""
+"""The `Op`s of softmax and log-softmax, and their derivative.
+
+The derivative is computed from the result `y`, which also shows which entries were dropped. So
+neither the logits nor the mask is saved for the backward pass.
+"""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind, sample_mask
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.mosaic import mosaic_kernel
-from jaxops.ops.softmax import derivative, xla
-from jaxops.ops.softmax.masked_fill import SWAMPING_BIAS, add_bias
-from jaxops.ops.softmax.rows import along_last_axis, signature_over
-from pallas_kernels.rows import softmax as softmax_kernel
-
-_MARGIN = 128.0  # This far below its row's peak, a logit has no weight in float32.
-
-
-@dataclass(frozen=True)
-class SoftmaxOptions:
-    """The static arguments.
-
-    Attributes:
-        axes: the reduced axes, sorted and negative.
-        log: whether this is log-softmax.
-        scale: the scale, unless that is an operand.
-        queries: for a causal call, the number of queries before any sharding. The operand
-            `positions`, `int32[..., queries, 1]`, then tells a shard which of them it holds.
-    """
-
-    axes: tuple[int, ...]
-    log: bool
-    scale: float
-    queries: Any
-
-    @property
-    def fill(self) -> float | None:
-        return None
-
-
-@dataclass(frozen=True)
-class FilledOptions(SoftmaxOptions):
-    """Softmax as written by hand, `jax.nn.softmax(where(keep, logits, fill))`, for `fuse`.
-
-    A row with nothing to keep is uniform, or NaN for a fill of `-inf`. A NaN spoils its whole row.
-    """
-
-    masked_logit: float
-
-    @property
-    def fill(self) -> float:
-        return self.masked_logit
+from jaxops.ops.jacobian import tangent_op
+from jaxops.ops.softmax import pallas, xla
+from jaxops.ops.softmax.xla import JacobianOptions, SoftmaxOptions
 
 
 def _signature(options: SoftmaxOptions) -> Signature:
-    return signature_over(options.axes, ("x", "where", "bias", "scale", "positions"))
+    return _signature_over(options.axes, ("x", "where", "bias", "scale", "positions"))
 
 
-def _xla(
-    options: SoftmaxOptions,
-    x: jax.Array,
-    where: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    scale: jax.Array | None = None,
-    positions: jax.Array | None = None,
-) -> Results:
-    keep = _keep(x, where, positions)
-    if options.fill is not None:
-        logits = _filled(_logits(options, x, bias, scale), keep, options.fill)
-        return (jax.nn.softmax(logits, options.axes).astype(x.dtype),)
-    if scale is not None or options.scale <= 0:  # Only a positive scale leaves -inf as it is.
-        keep = _both(keep, x != -jnp.inf)
-    logits = _logits(options, x, bias, scale)
-    return (xla.softmax(logits, keep, options.axes, options.log).astype(x.dtype),)
+def _jacobian_signature(options: JacobianOptions) -> Signature:
+    return _signature_over(options.axes, ("tangent", "y"))
 
 
-def _logits(
-    options: SoftmaxOptions, x: jax.Array, bias: jax.Array | None, scale: jax.Array | None
-) -> jax.Array:
-    dtype = accumulator_dtype(x.dtype)
-    logits = x.astype(dtype)
-    if scale is not None:
-        logits *= scale.astype(dtype)
-    elif options.scale != 1:
-        logits *= options.scale
-    if bias is None:
-        return logits
-    return add_bias(logits, bias.astype(dtype), None if options.fill is None else x.dtype)
-
-
-def _filled(x: jax.Array, keep: jax.Array | None, fill: float) -> jax.Array:
-    return x if keep is None else jnp.where(keep, x, fill)
-
-
-def _keep(x: jax.Array, where: jax.Array | None, positions: jax.Array | None) -> jax.Array | None:
-    """`where` and the causal mask as one boolean array that broadcasts to `x`, or None."""
-    keep = None if where is None else where.astype(bool)
-    if positions is None:
-        return keep
-    keys = jax.lax.broadcasted_iota(jnp.int32, (*(1,) * (x.ndim - 1), x.shape[-1]), x.ndim - 1)
-    return _both(keep, keys <= positions)
-
-
-def _both(mask: jax.Array | None, other: jax.Array) -> jax.Array:
-    return other if mask is None else mask & other
+def _signature_over(axes: xla.Axes, names: Sequence[str]) -> Signature:
+    """Operands and one result that all have the same axes, of which `axes` are reduced."""
+    labels = " ".join(["...", *(f"axis{-axis}" for axis in range(min(axes, default=0), 0))])
+    reduced = tuple(f"axis{-axis}" for axis in axes)
+    return Signature(dict.fromkeys(names, labels), (labels,), reduced)
 
 
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
-    options, x = call.options, operands["x"]
-    (y,) = bind(call.op, options, call.implementation, **operands)
+    (y,) = bind(call.op, call.options, call.implementation, **operands)
+    of_logits = tangent_of_logits(call.options, y, operands, tangents)
+    masked = "where" in operands or "positions" in operands
+    return (y,), (tangent_of_result(call, y, of_logits, masked=masked),)
 
+
+def tangent_of_logits(
+    options: SoftmaxOptions, y: jax.Array, operands: Operands, tangents: Operands
+) -> jax.Array:
+    """The tangent of `x * scale + bias`, in `x`'s shape."""
+    x = operands["x"]
     dtype = accumulator_dtype(x.dtype)
-    terms = []  # Of the tangent of the logits, `x * scale + bias`.
+    terms = []
     if "x" in tangents and "scale" in operands:
         terms.append(cast(tangents["x"], dtype) * cast(operands["scale"], dtype))
     elif "x" in tangents:
@@ -121,48 +53,19 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
             tangents["x"] if options.scale == 1 else cast(tangents["x"], dtype) * options.scale
         )
     if "scale" in tangents:
-        kept_x = jnp.where(xla.is_dropped(y, options.log), 0, x)  # It may hold NaN or -inf.
+        kept_x = jnp.where(xla.is_dropped(y, options.log), 0, x)  # `x` may hold NaN or -inf there.
         terms.append(cast(kept_x, dtype) * cast(tangents["scale"], dtype))
     if "bias" in tangents:
-        # The product broadcasts it, and makes the sum in its gradient one of float32.
+        # Broadcast by a product with ones, so that the gradient is summed in float32.
         terms.append(cast(tangents["bias"], dtype) * jnp.ones_like(x, dtype))
-    total = functools.reduce(lambda a, b: cast(a, dtype) + cast(b, dtype), terms)
-    masked = "where" in operands or "positions" in operands
-    if masked and options.fill is not None:  # The fill is a constant, whatever weight it gets.
-        keep = _keep(x, operands.get("where"), operands.get("positions"))
-        total, masked = _filled(total, keep, 0), False
-    jacobian = derivative.JacobianOptions(options.axes, options.log, masked)
-    return (y,), (derivative.tangent_of(y, cast(total, y.dtype), jacobian, call.implementation),)
+    return functools.reduce(lambda a, b: cast(a, dtype) + cast(b, dtype), terms)
 
 
-def _adapt(
-    launch: Callable[..., jax.Array],
-    options: SoftmaxOptions,
-    x: jax.Array,
-    where: jax.Array | None = None,
-    bias: jax.Array | None = None,
-    scale: jax.Array | None = None,
-    positions: jax.Array | None = None,
-) -> Results:
-    # The kernel counts queries from zero, which is right only if it has them all, in place.
-    is_causal = positions is not None and options.axes == (-1,) and x.shape[-2] == options.queries
-    if positions is not None and not is_causal:
-        where = _keep(x, where, positions)
-    launch = functools.partial(launch, is_causal=is_causal, log=options.log)
-    scale_or_number = options.scale if scale is None else scale
-    y = along_last_axis(launch, options.axes, x, where, bias, scale_or_number)
-    if options.fill is None:
-        return (y,)
-
-    # The kernel drops what is masked: the same thing, if each row keeps a logit far above the fill.
-    kept = _filled(_logits(options, x, bias, scale), _keep(x, where, positions), -jnp.inf)
-    peak = kept.max(options.axes)
-    may_swamp = bias is not None and x.dtype.itemsize == 2
-    floor = max(options.fill, SWAMPING_BIAS) if may_swamp else options.fill
-    agrees = ((peak > floor + _MARGIN) & (peak < jnp.inf)).all()
-    return jax.lax.cond(
-        agrees, lambda: (y,), lambda: _xla(options, x, where, bias, scale, positions)
-    )
+def tangent_of_result(call: Call, y: jax.Array, of_logits: jax.Array, *, masked: bool) -> jax.Array:
+    """The tangent of `y`, given that of the logits."""
+    options = JacobianOptions(call.options.axes, call.options.log, masked)
+    op = _LOG_SOFTMAX_TANGENT if options.log else _SOFTMAX_TANGENT
+    return bind(op, options, call.implementation, y=y, tangent=cast(of_logits, y.dtype))[0]
 
 
 def _sample(options: SoftmaxOptions, key: jax.Array, operands: Operands) -> Operands:
@@ -174,7 +77,17 @@ def _sample(options: SoftmaxOptions, key: jax.Array, operands: Operands) -> Oper
     return operands | {"positions": jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)}
 
 
-_KERNELS = (mosaic_kernel(softmax_kernel, _adapt),)
+def _ops(name: str) -> tuple[Op, Op]:
+    forward = Op(name, _signature, xla.forward, _jvp, kernels=(pallas.FORWARD,), sample=_sample)
+    tangent = tangent_op(
+        name,
+        _jacobian_signature,
+        xla.jacobian_product,
+        tangent_kernels=(pallas.TANGENT,),
+        backward_kernels=(pallas.BACKWARD,),
+    )
+    return forward, tangent
 
-SOFTMAX = Op("softmax", _signature, _xla, _jvp, kernels=_KERNELS, sample=_sample)
-LOG_SOFTMAX = Op("log_softmax", _signature, _xla, _jvp, kernels=_KERNELS, sample=_sample)
+
+SOFTMAX, _SOFTMAX_TANGENT = _ops("softmax")
+LOG_SOFTMAX, _LOG_SOFTMAX_TANGENT = _ops("log_softmax")
