@@ -1,4 +1,4 @@
-"""What the kernels and their plain JAX forms compile to for an H100. Needs no GPU.
+"""What the kernels and their plain JAX equivalents compile to for an H100. Needs no GPU.
 
 These are compile-time figures: nothing is run, and XLA's choices are not autotuned.
 Run as `python -m benchmarks.compile_report`.
@@ -16,8 +16,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from benchmarks.timing import table
+from jaxops.ops.linear.activation import trace
 from pallas_kernels import H100
 from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
@@ -37,7 +39,7 @@ class Case:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def shaped(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+def shaped(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
@@ -90,7 +92,8 @@ def cases() -> Iterator[Case]:
     operands = [x, statistic, statistic, shaped(1024), x]
     yield Case("layer_norm backward", norm_backward, plain_norm_backward, operands)
 
-    gelu = {"activation": jax.nn.gelu}
+    activation, _ = trace("linear", jax.nn.gelu, jax.core.ShapedArray((8, 8), jnp.float32))
+    gelu = {"activation": activation}
     operands = [x, shaped(1024, 3072), shaped(3072), shaped(16384, 3072)]
     yield Case("linear + gelu + residual", linear, plain_linear, operands, gelu)
     layer_norm = {"subtract_mean": True, "epsilon": EPSILON, **gelu}
@@ -100,7 +103,7 @@ def cases() -> Iterator[Case]:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    """The figures of the plain form and of every candidate, best guess first."""
+    """The figures of the plain JAX function and of every candidate, best guess first."""
     plain = absent_gpu.report("h100", case.plain, *case.operands)
     xla = {
         "launches": plain.launches,

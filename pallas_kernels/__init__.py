@@ -1,10 +1,10 @@
 """Mosaic GPU kernels: arrays in, arrays out. Not public API.
 
-`rows/`, `matmul/` and `attention/` each hold one schedule and the kernels that use it. A kernel's
-entry module, such as `rows/softmax.py`, has these four names. The functions all take the same
-operands and options.
+`rows/`, `matmul/` and `attention/` each hold a family of kernels that share their code.
+A kernel's entry module, such as `rows/softmax.py`, has these four names. The functions all take the
+same operands and options.
 
-- `why_unsupported(..., gpu)` gives the reason that the kernel cannot take the call, or None.
+- `why_unsupported(..., gpu)` gives the reason that the kernel does not support the call, or None.
 - `candidates(..., gpu)` gives the configurations worth timing, best guess first.
 - `run(..., config, interpret)` launches one of them.
 - `VERSION` is part of the autotuning cache's key. Raise it whenever the kernel's code changes.

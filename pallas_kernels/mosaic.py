@@ -1,4 +1,4 @@
-"""What the row and matmul kernels share of Mosaic GPU: the launch, and register layouts."""
+"""Mosaic GPU helpers that all kernels share: the launch, and register layouts."""
 
 import functools
 from collections.abc import Callable
@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
 
 from pallas_kernels.support import WARP, WARPGROUP
 
 Ref = Any  # Pallas has no one public type for a reference and its slices.
+Layout = Any  # Nor for the result of `plgpu.Layout.TILED`.
 
 
 def launch(
     body: Callable[..., None],
-    *operands: Any,
+    *operands: object,
     name: str,
     interpret: bool,
     compiler_params: dict[str, Any],
@@ -36,7 +38,7 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         **options,
     )
-    with jax.enable_x64(False):  # Or Python's numbers would enter the kernel 64 bits wide.
+    with jax.enable_x64(False):  # Otherwise Python scalars in the kernel would be 64 bits wide.
         return kernel(*operands)
 
 
@@ -53,11 +55,11 @@ def swizzled(row_bytes: int, tile: tuple[int, int] | None = None) -> tuple[Any, 
 
 
 @functools.cache
-def row_layout(rows: int, threads_per_row: int, vector: int) -> Any:
-    """Deal a tile to one warpgroup so that neighbouring threads hold neighbouring vectors.
+def row_layout(rows: int, threads_per_row: int, vector: int) -> Layout:
+    """A register layout for one warpgroup, in which adjacent threads hold adjacent vectors.
 
-    All three arguments are powers of two. Threads for which there is no row repeat other threads'
-    work, because Mosaic cannot leave a thread idle.
+    All three arguments are powers of two, and `vector` counts elements. Threads for which there is
+    no row repeat other threads' work, because Mosaic cannot leave a thread idle.
     """
     lanes_across = min(threads_per_row, WARP)
     warps_across = threads_per_row // lanes_across
@@ -71,22 +73,22 @@ def row_layout(rows: int, threads_per_row: int, vector: int) -> Any:
     tiled_shape = tiling.tile_shape(block_tile)
     axes = (axis for axis in range(-len(tiled_shape), 0) if tiled_shape[axis] > 1)
 
-    def share(threads: int, down: int, across: int) -> tuple[Any, ...]:
+    def thread_axes(threads: int, down: int, across: int) -> tuple[Any, ...]:
         spare = threads // (down * across)
         copies = (plgpu.Replicated(spare),) if spare > 1 else ()
         return (*copies, *(next(axes) for size in (down, across) if size > 1))
 
-    warp_axes = share(WARPGROUP // WARP, warps_down, warps_across)
-    lane_axes = share(WARP, lanes_down, lanes_across)
+    warp_axes = thread_axes(WARPGROUP // WARP, warps_down, warps_across)
+    lane_axes = thread_axes(WARP, lanes_down, lanes_across)
     return plgpu.Layout.TILED(tiling, warp_axes, lane_axes, -1)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """A `[rows, columns]` shape in registers, and the ways to fill it."""
+    """A `[rows, columns]` shape with its register layout, and constructors for such arrays."""
 
     shape: tuple[int, int]
-    layout: Any
+    layout: Layout
 
     def load(self, ref: Ref) -> jax.Array:
         return plgpu.load(ref, layout=self.layout, optimized=False)
@@ -96,10 +98,10 @@ class Frame:
         return plgpu.load(ref, layout=self.layout.reduce(1 - axis), optimized=False)
 
     def spread(self, vector: jax.Array, axis: int) -> jax.Array:
-        """Broadcast a vector that runs along `axis`: 0 for one value a row, 1 for one a column."""
+        """Broadcast a vector that runs along `axis`: 0 for `[rows]`, 1 for `[columns]`."""
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, (axis,)), self.layout)
 
-    def full(self, scalar: Any) -> jax.Array:
+    def full(self, scalar: ArrayLike) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast(scalar, self.shape), self.layout)
 
     def full_per_row(self, value: float) -> jax.Array:

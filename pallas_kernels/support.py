@@ -1,28 +1,32 @@
-"""What every kernel asks of the card, of JAX and of its operands."""
+"""What every kernel requires of the GPU, of JAX and of its operands."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-WARP = 32
-WARPGROUP = 128
-MAX_INDEX = 2**31 - 1  # Kernels index in int32, and the grid's first axis stops here too.
+WARP = 32  # Threads.
+WARPGROUP = 128  # Threads.
+MAX_INDEX = 2**31 - 1  # Kernels index in int32, and this is the limit of the grid's first axis too.
 
 
 class Shaped(Protocol):
     """An array, or anything that describes one."""
 
     @property
-    def shape(self) -> tuple[Any, ...]: ...
+    def shape(self) -> tuple[int, ...]: ...
     @property
-    def dtype(self) -> Any: ...
+    def dtype(self) -> np.dtype: ...
+
+
+Operand = Any  # An array when the kernel runs, and anything `Shaped` while it is planned.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """The facts about a card that schedules depend on."""
+    """The properties of a GPU that the choice of configurations depends on."""
 
     compute_capability: tuple[int, int]
     multiprocessors: int
@@ -51,7 +55,7 @@ H100 = Gpu((9, 0), 132)
 
 
 def why_no_kernel(**floats: Shaped | None) -> str | None:
-    """The reason, if any, that no kernel can take these floating-point operands."""
+    """The reason, if any, that no kernel supports these floating-point operands."""
     if jax.__version_info__ < (0, 11, 2):
         return f"the kernels need JAX 0.11.2 or later, and this is {jax.__version__}"
     for name, operand in floats.items():

@@ -1,28 +1,36 @@
-"""Trace a user's activation into operations that Mosaic can apply to one tile.
-
-A tile is only part of the output, so anything that is not elementwise would give a wrong answer
-without an error. Hence a list of what is allowed, and not of what is not.
-"""
+"""Apply a traced activation to one tile, with rewrites for the primitives that Mosaic lacks."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
-Activation = Callable[..., jax.Array]  # (y, *captured), all of one shape.
+
+class Activation(Protocol):
+    """An elementwise function that runs each of its primitives as `bind(primitive, *inputs, ...)`.
+
+    `jaxops.ops.epilogue.Activation` is one. It has checked already that they are elementwise.
+    """
+
+    def __call__(
+        self, y: jax.Array, *captured: jax.Array, bind: Callable[..., jax.Array]
+    ) -> jax.Array: ...
+
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.bool_)
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
-_EXACT = {
-    *("add", "sub", "mul", "neg", "abs", "sign", "max", "min", "clamp", "square"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
-    *("convert_element_type", "broadcast_in_dim"),
-}
+
+# Elementwise primitives that Mosaic lacks, and that have no rewrite here.
+UNSUPPORTED = frozenset(
+    """
+    acosh add_any bessel_i0e bessel_i1e digamma erf_inv lgamma nextafter reduce_precision rem
+    """.split()  # noqa: SIM905
+)
 
 
 def _log1p(x: jax.Array) -> jax.Array:
@@ -39,8 +47,9 @@ def _expm1(x: jax.Array) -> jax.Array:
 
 def _asinh(x: jax.Array) -> jax.Array:
     size = abs(x)
-    beyond_one = size + x * x / (1 + jnp.sqrt(1 + x * x))
-    return jnp.sign(x) * jnp.where(size < 2**20, _log1p(beyond_one), jnp.log(size) + math.log(2))
+    # asinh(x) = log1p(this). For large x the square would overflow, and asinh(x) = log(2x).
+    excess = size + x * x / (1 + jnp.sqrt(1 + x * x))
+    return jnp.sign(x) * jnp.where(size < 2**20, _log1p(excess), jnp.log(size) + math.log(2))
 
 
 def _floor(x: jax.Array) -> jax.Array:
@@ -61,8 +70,8 @@ def _integer_pow(x: jax.Array, y: int) -> jax.Array:
     return 1 / power if y < 0 else power
 
 
-# These are computed in float32.
-_REAL: dict[str, Callable[..., jax.Array]] = {
+# Primitives that are computed in float32, whatever their dtype.
+_IN_FLOAT32: dict[str, Callable[..., jax.Array]] = {
     "div": lax.div,
     "exp": lax.exp,
     "exp2": lax.exp2,
@@ -98,15 +107,19 @@ _REAL: dict[str, Callable[..., jax.Array]] = {
 
 
 def apply_to_tile(activation: Activation, y: jax.Array, *captured: jax.Array) -> jax.Array:
-    """`activation(y, *captured)` in float32, or `NotImplementedError` if a tile cannot do it."""
-    traced = jax.make_jaxpr(activation)(y, *captured)
-    if [result.shape for result in traced.out_avals] != [y.shape]:
-        raise NotImplementedError("does not return one array of its argument's shape")
-    (result,) = _evaluate(traced, y.shape, y, *captured)
-    return jnp.asarray(result).astype(jnp.float32)
+    """`activation(y, *captured)` as float32. All the arrays are `[rows, columns]`.
+
+    Raises:
+        NotImplementedError: if it uses a primitive or a dtype that the kernel does not support.
+    """
+    result = activation(y, *captured, bind=_bind)
+    _check_dtypes("a constant", result)
+    return result.astype(jnp.float32)
 
 
-def why_not_elementwise(activation: Activation, captured_dtypes: Sequence[Any]) -> str | None:
+def why_unsupported_activation(
+    activation: Activation, captured_dtypes: Sequence[DTypeLike]
+) -> str | None:
     for dtype in captured_dtypes:
         if dtype not in _DTYPES:
             return f"the activation captures an array of {dtype}, which the kernel cannot load"
@@ -115,58 +128,41 @@ def why_not_elementwise(activation: Activation, captured_dtypes: Sequence[Any]) 
         with jax.enable_x64(False):  # As when the kernel is traced.
             jax.eval_shape(lambda *tiles: apply_to_tile(activation, *tiles), *tiles)
     except NotImplementedError as error:
-        return f"the activation {error}"
-    except (TypeError, ValueError) as error:
-        return f"the activation fails on a float32 tile of the output: {error}"
+        return f"the activation uses {error}, which the kernel does not support"
     return None
 
 
-def _evaluate(traced: Any, tile: tuple[int, ...], *arguments: Any) -> list[Any]:
-    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-    if any(isinstance(value, jax.core.Tracer) or np.ndim(value) for value in constants):
-        raise NotImplementedError("closes over an array that was not passed as an operand")
-    values = dict(zip(jaxpr.constvars, map(np.asarray, constants), strict=True))
-    values |= zip(jaxpr.invars, arguments, strict=True)
+def _bind(primitive: Primitive, *inputs: jax.Array, **params: Any) -> jax.Array:
+    """`primitive.bind(*inputs, **params)`, in operations that Mosaic can lower."""
+    name, dtype = primitive.name, inputs[0].dtype
+    if name in UNSUPPORTED or (name == "select_n" and len(inputs) != 3):
+        raise NotImplementedError(f"`{name}`")
+    _check_dtypes(f"`{name}`", *inputs)
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
+    if name == "convert_element_type":
+        result = _convert(inputs[0], params["new_dtype"])
+    elif name not in _IN_FLOAT32:
+        result = primitive.bind(*inputs, **params)
+    elif dtype == jnp.int32:
+        raise NotImplementedError(f"`{name}` with dtype int32")
+    else:
+        options = {key: params[key] for key in ("y", "rounding_method") if key in params}
+        result = _IN_FLOAT32[name](*(each.astype(jnp.float32) for each in inputs), **options)
+        result = result if name == "is_finite" else result.astype(dtype)
+    _check_dtypes(f"`{name}`", result)
+    return result
 
-    for equation in jaxpr.eqns:
-        inputs = [read(atom) for atom in equation.invars]
-        if equation.primitive.name in _CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            outputs = _evaluate(inner, tile, *inputs)
-        else:
-            outputs = [_apply(equation, tile, inputs)]
-        values |= zip(equation.outvars, outputs, strict=True)
-    return [read(atom) for atom in jaxpr.outvars]
 
-
-def _convert(value: Any, dtype: Any) -> Any:
-    if not isinstance(value, jax.core.Tracer):
-        return np.asarray(value, dtype)  # A constant, which may be 64 bits wide.
-    if value.dtype == dtype:
-        return value
-    wide = value.astype(jnp.float32)  # Mosaic converts everything to and from this.
+def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    if dtype not in _DTYPES:  # With x64 off, `astype` would turn 64 bits into 32 instead.
+        raise NotImplementedError(f"a conversion to {dtype}")
+    if x.dtype == dtype:
+        return x
+    wide = x.astype(jnp.float32)  # Mosaic can convert every dtype to and from float32.
     return wide != 0 if dtype == jnp.bool_ else wide.astype(dtype)
 
 
-def _apply(equation: Any, tile: tuple[int, ...], inputs: list[Any]) -> Any:
-    name, params = equation.primitive.name, equation.params
-    if name in ("stop_gradient", "copy"):
-        return inputs[0]
-    if name not in _EXACT | _REAL.keys() or (name == "select_n" and len(inputs) != 3):
-        raise NotImplementedError(f"uses `{name}`, which the epilogue cannot apply to a tile")
-    result = equation.outvars[0].aval
-    if result.shape not in ((), tile):
-        raise NotImplementedError(f"is not elementwise: its `{name}` changes the shape")
-    if result.dtype not in _DTYPES or (name in _REAL and result.dtype == jnp.int32):
-        raise NotImplementedError(f"uses `{name}` on {result.dtype}, which the epilogue cannot")
-
-    if name == "convert_element_type":
-        return _convert(inputs[0], result.dtype)
-    if name in _REAL:
-        options = {key: params[key] for key in ("y", "rounding_method") if key in params}
-        inputs = [jnp.asarray(value).astype(jnp.float32) for value in inputs]
-        return _REAL[name](*inputs, **options).astype(result.dtype)
-    return equation.primitive.bind(*inputs, **params)
+def _check_dtypes(what: str, *values: jax.Array) -> None:
+    for value in values:
+        if value.dtype not in _DTYPES:
+            raise NotImplementedError(f"{what} with dtype {value.dtype}")

@@ -1,4 +1,4 @@
-"""What the warpgroups of a block have in common: memory, barriers and the order of their work."""
+"""What a block's warpgroups share: buffers, barriers and the order in which tiles are visited."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.matmul.plan import (
     SWIZZLE_BYTES,
     Buffer,
-    Extent,
     MatmulConfig,
+    OperandKind,
     Problem,
     run_grid,
     shared_buffers,
@@ -24,8 +24,8 @@ from pallas_kernels.support import ceil_div, itemsize
 
 
 @dataclass(frozen=True)
-class Run:
-    """Tiles side by side: they start at `row`, and are numbered across from `first` to `stop`."""
+class TileRun:
+    """The tiles that start at output row `row`, with column indices in `range(first, stop)`."""
 
     row: jax.Array
     first: jax.Array
@@ -34,6 +34,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Block:
+    """The references of one thread block, and the helpers that all its warpgroups use."""
+
     problem: Problem
     config: MatmulConfig
     arrays: dict[str, Ref]  # Operands and results, in global memory.
@@ -44,39 +46,39 @@ class Block:
 
     @property
     def steps(self) -> int:
-        """The stages that one pass over K takes."""
+        """The number of stages in one pass over K."""
         return ceil_div(self.problem.k, self.problem.panel * self.config.panels)
 
     def k_start(self, step: jax.Array, panel: int) -> jax.Array:
         return (step * self.config.panels + panel) * self.problem.panel
 
     def slot(self, position: jax.Array) -> jax.Array:
-        """Stages are numbered from the start of the kernel, and go round the buffers."""
+        """The index of the buffers and barriers that the stage at `position` uses."""
         return divide(position, self.config.stages)[1]
 
     def frame(self, columns: int) -> Frame:
-        """A consumer's rows, in registers."""
+        """The register layout of a consumer's `[rows, columns]` values."""
         layout = row_layout(8, 16, 2) if self.config.is_skinny else plgpu.Layout.WGMMA
         return Frame((self.config.rows, columns), layout)
 
-    def for_each_run(self, take: Callable[[Run, jax.Array], jax.Array]) -> jax.Array:
-        """Thread the pipeline's position through `take`, over this block's share of the runs."""
+    def for_each_run(self, process: Callable[[TileRun, jax.Array], jax.Array]) -> jax.Array:
+        """Call `position = process(run, position)` for each of this block's runs."""
         config, block = self.config, lax.axis_index("block")
         down, across = run_grid(self.problem, config)
         column_tiles = ceil_div(self.problem.n, config.columns)
 
-        def take_next(turn: jax.Array, position: jax.Array) -> jax.Array:
-            row, column = banded_order(block + turn * config.blocks, down, across, config.band)
+        def process_next(iteration: jax.Array, position: jax.Array) -> jax.Array:
+            row, column = banded_order(block + iteration * config.blocks, down, across, config.band)
             first = column * config.run
             stop = jnp.minimum(first + config.run, column_tiles)
-            return take(Run(row * config.tile_rows, first, stop), position)
+            return process(TileRun(row * config.tile_rows, first, stop), position)
 
-        turns, _ = divide(down * across + config.blocks - 1 - block, config.blocks)
-        return lax.fori_loop(0, turns, take_next, jnp.int32(0))
+        count, _ = divide(down * across + config.blocks - 1 - block, config.blocks)
+        return lax.fori_loop(0, count, process_next, jnp.int32(0))
 
 
 def banded_order(index: jax.Array, down: int, across: int, band: int) -> tuple[jax.Array, ...]:
-    """Cell `index` of a grid, going down each column of a band of rows before moving across.
+    """The row and column of cell `index`, in column-major order within each band of rows.
 
     The blocks that run together then share a few rows of `x` and a few columns of the weight, and
     find both in L2.
@@ -88,20 +90,21 @@ def banded_order(index: jax.Array, down: int, across: int, band: int) -> tuple[j
 
 
 def needs_rounding(problem: Problem, interpret: bool) -> bool:
-    """Whether `wgmma` would truncate the factors to tf32. The interpreter's is exact."""
+    """Whether `wgmma` would truncate the factors to tf32. The interpreter's does not."""
     return problem.x.dtype == jnp.float32 and not interpret
 
 
-def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, Any]:
+def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, object]:
+    """The shared memory and the barriers to allocate for each block."""
     buffers = shared_buffers(problem, config)
 
-    def allocate(name: str, buffer: Buffer) -> Any:
+    def allocate(name: str, buffer: Buffer) -> object:
         if name in ("x", "weight"):
             return wgmma_operand(buffer, interpret)
         transforms = swizzled(config.slab * itemsize(buffer)) if buffer.is_slab else ()
         return plgpu.SMEM(buffer.shape, buffer.dtype, transforms=transforms)
 
-    # Each copy arrives once. The statistics pass moves only `x`, which so has a barrier of its own.
+    # Each copy is one arrival. `x` has its own barrier, since the statistics pass loads only `x`.
     strips = buffers["weight"].shape[2]
     arrivals = {
         "x_loaded": config.panels,
@@ -112,8 +115,11 @@ def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> di
         name: plgpu.Barrier(num_arrivals=count, num_barriers=config.stages)
         for name, count in arrivals.items()
     }
-    for name, extent, count in (("slab", Extent.BOTH, 2), ("vectors", Extent.COLUMNS, 1)):
-        if fetched := problem.epilogue_names(extent):
+    for name, kind, count in (
+        ("slab", OperandKind.FULL, 2),
+        ("vectors", OperandKind.PER_COLUMN, 1),
+    ):
+        if fetched := problem.epilogue_names(kind):
             barriers[f"{name}_loaded"] = plgpu.Barrier(
                 num_arrivals=len(fetched), num_barriers=count * config.consumers
             )
@@ -128,9 +134,9 @@ def scratch_types(problem: Problem, config: MatmulConfig, interpret: bool) -> di
 def wgmma_operand(buffer: Buffer, interpret: bool) -> Any:
     """Shared memory that TMA fills and `wgmma` reads.
 
-    `wgmma` wants tiles of 8 swizzled rows, but a tiled copy needs the whole array to divide into
-    them. A buffer one swizzled row wide has the same bytes tiled or not, so it gets both views,
-    and the untiled copy fills a ragged edge with zeros.
+    `wgmma` needs tiles of 8 swizzled rows, but a tiled copy needs the whole array to divide into
+    them. A buffer that is one swizzled row wide has the same bytes tiled or not, so it gets both
+    views. TMA writes through the untiled one, which fills a partial tile with zeros.
     """
     panel = SWIZZLE_BYTES // itemsize(buffer)
     tiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=swizzled(SWIZZLE_BYTES, (8, panel)))
@@ -147,7 +153,7 @@ def assemble(
     config: MatmulConfig,
     rounds_to_tf32: bool,
     arrays: dict[str, Ref],
-    shared: dict[str, Any],
+    shared: dict[str, Ref],
     barriers: dict[str, Ref],
 ) -> Block:
     """A `Block` from the references that `scratch_types` asked for."""

@@ -1,4 +1,4 @@
-"""A warpgroup that multiplies: the main loop of both matmul kernels."""
+"""The consumer warpgroups, which run the main loop of both matmul kernels."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.block import Block, Run
+from pallas_kernels.matmul.block import Block, TileRun
 from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.plan import weight_strip
 from pallas_kernels.matmul.prologue import Statistics, normalize_stage, round_stage, row_statistics
@@ -14,9 +14,10 @@ from pallas_kernels.mosaic import Ref, store
 
 
 def consume(block: Block, consumer: jax.Array) -> None:
+    """Compute and store the rows of the block's tiles that belong to consumer 0 or 1."""
     config, norm = block.config, block.problem.norm
 
-    def take_run(run: Run, position: jax.Array) -> jax.Array:
+    def process_run(run: TileRun, position: jax.Array) -> jax.Array:
         row = run.row + consumer * config.rows
         statistics = {}
         if norm:
@@ -24,20 +25,20 @@ def consume(block: Block, consumer: jax.Array) -> None:
             position += block.steps
         if norm and norm.return_statistics:
 
-            @pl.when(run.first == 0)  # Every run along these rows has the same ones.
+            @pl.when(run.first == 0)  # All runs in these rows have the same statistics.
             def _() -> None:
                 for name, values in statistics.items():
                     store(block.arrays[name].at[pl.ds(row, config.rows)], values)
 
-        def take_tile(tile: jax.Array, position: jax.Array) -> jax.Array:
+        def process_tile(tile: jax.Array, position: jax.Array) -> jax.Array:
             epilogue = Epilogue(block, consumer, row, tile * config.columns)
             epilogue.prefetch()
             epilogue.write(_product(block, statistics, consumer, position))
             return position + block.steps
 
-        return lax.fori_loop(run.first, run.stop, take_tile, position)
+        return lax.fori_loop(run.first, run.stop, process_tile, position)
 
-    block.for_each_run(take_run)
+    block.for_each_run(process_run)
     plgpu.wait_smem_to_gmem(0)
 
 
@@ -64,8 +65,8 @@ def _product(
                 round_stage(block, consumer, slot)
             for panel in range(config.panels):
                 for strip, accumulator in enumerate(accumulators):
-                    plgpu.wgmma(accumulator, *_factors(block, consumer, slot, panel, strip))
-            # With only this step's products in flight, the step before is done with its stage.
+                    plgpu.wgmma(accumulator, *_wgmma_operands(block, consumer, slot, panel, strip))
+            # Once only this step's `wgmma`s are in flight, the previous stage can be released.
             plgpu.wgmma_wait(config.panels * strips)
             pl.when(step > 0)(lambda: release(step - 1))
 
@@ -77,16 +78,16 @@ def _product(
     parts = pl.run_scoped(accumulate, *[plgpu.ACC(shape, jnp.float32)] * strips)
     if not config.is_skinny:
         return lax.concatenate(parts, dimension=1)
-    # Registers cannot be transposed in place; shared memory can be written down and read across.
+    # Registers cannot be transposed in place, so transpose through shared memory.
     buffer = block.shared["transposed"]
     store(buffer.transpose((1, 0)), plgpu.layout_cast(parts[0], plgpu.Layout.WGMMA_TRANSPOSED))
     return block.frame(config.columns).load(buffer)
 
 
-def _factors(
+def _wgmma_operands(
     block: Block, consumer: jax.Array, slot: jax.Array, panel: int, strip: int
 ) -> tuple[Ref, Ref]:
-    """`x` and the weight, or for a skinny tile the weight and `x`, both transposed."""
+    """The operands of `wgmma`: `(x, weight)`, or for a skinny tile `(weight.T, x.T)`."""
     rows, is_skinny = block.config.rows, block.config.is_skinny
     x = block.tiled["x"].at[slot, panel, pl.ds(consumer * rows, rows)]
     weight = block.tiled["weight"].at[slot, panel, strip]

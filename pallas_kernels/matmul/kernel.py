@@ -1,7 +1,5 @@
 """Launch the matmul pipeline: persistent blocks, each a producer and one or two consumers."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.block import assemble, needs_rounding, scratch_types
 from pallas_kernels.matmul.consumer import consume
-from pallas_kernels.matmul.plan import Extent, MatmulConfig, Problem, stored_dtype
+from pallas_kernels.matmul.plan import MatmulConfig, OperandKind, Problem, stored_dtype
 from pallas_kernels.matmul.producer import produce
 from pallas_kernels.matmul.prologue import round_to_tf32
 from pallas_kernels.mosaic import Ref, launch
@@ -18,18 +16,18 @@ from pallas_kernels.support import ceil_div
 
 
 def _register_limits(config: MatmulConfig) -> tuple[int, int]:
-    """The registers a thread of the producer, and of each of two consumers.
+    """Registers per thread for the producer and for the consumers, when there are two of those.
 
-    Three warpgroups start with 168 each. The producer hands over only what the accumulator calls
-    for, because it needs many itself once the compiler has unrolled a short loop over K.
+    Three warpgroups start with 168 each. The producer gives up only as many as the accumulator
+    needs, because it needs many itself once the compiler has unrolled a short loop over K.
     """
     return (72, 216) if config.columns > 128 else (120, 192)
 
 
 def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
-    """The "output", and if the norm returns its statistics then "rstd" and perhaps "mean"."""
+    """Returns "output", `[..., n]`, and if the norm asks for them, "mean" and "rstd", `[...]`."""
     leading = problem.x.shape[:-1]
-    # Vectors with one value a row do not go through TMA, so they are padded to whole tiles.
+    # Per-row vectors do not go through TMA, so they are padded to whole tiles.
     padded_rows = ceil_div(problem.m, config.tile_rows) * config.tile_rows
     outputs = {"output": jax.ShapeDtypeStruct((problem.m, problem.n), problem.out_dtype)}
     if problem.norm and problem.norm.return_statistics:
@@ -38,7 +36,7 @@ def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str,
     rounds_to_tf32 = needs_rounding(problem, interpret)
     producer_registers, consumer_registers = _register_limits(config)
 
-    def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Any) -> None:
+    def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Ref) -> None:
         block = assemble(problem, config, rounds_to_tf32, operands | outputs, **scratch)
         warpgroup = lax.axis_index("warpgroup")
 
@@ -85,13 +83,13 @@ def _operands(problem: Problem, padded_rows: int, rounds_to_tf32: bool) -> dict[
     }
     for name, operand in problem.epilogue_operands.items():
         operand = operand.astype(stored_dtype(operand))
-        match Extent.of(operand):
-            case Extent.SCALAR | Extent.COLUMNS:
+        match OperandKind.of(operand):
+            case OperandKind.SCALAR | OperandKind.PER_COLUMN:
                 operands[name] = operand.reshape(-1)
-            case Extent.ROWS:
+            case OperandKind.PER_ROW:
                 per_row = jnp.broadcast_to(operand, (*leading, 1)).reshape(-1)
                 operands[name] = jnp.pad(per_row, (0, padded_rows - problem.m))
-            case Extent.BOTH:
+            case OperandKind.FULL:
                 whole = jnp.broadcast_to(operand, (*leading, problem.n))
                 operands[name] = whole.reshape(problem.m, problem.n)
     return operands

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.plan import MatmulConfig, Problem, schedules, why_no_schedule
+from pallas_kernels.matmul.plan import MatmulConfig, Problem, candidate_configs, why_no_config
 from pallas_kernels.support import Gpu, Shaped
 
 VERSION = 3
@@ -21,8 +22,8 @@ def describe(
     *,
     activation: Activation | None = None,
     transpose_weight: bool = False,
-    precision: Any = None,
-    out_dtype: Any = None,
+    precision: jax.lax.PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
 ) -> Problem:
     """The operands and options of this module's other functions.
 
@@ -31,7 +32,7 @@ def describe(
         weight: `[k, n]`, or `[n, k]` with `transpose_weight`, in the dtype of `x`.
         bias: `[n]`. Like `residual` and each of `captured`, it may be anything that broadcasts to
             the output, `[..., n]`.
-        activation: elementwise. It gets a float32 tile, then that tile of each of `captured`.
+        activation: gets a float32 tile of the output, then that tile of each of `captured`.
         precision: as in `jax.lax.dot`. Float32 is multiplied as tf32, if this allows it.
         out_dtype: by default that of `x`.
     """
@@ -41,11 +42,11 @@ def describe(
 
 
 def why_unsupported(*operands: Any, gpu: Gpu, **options: Any) -> str | None:
-    return why_no_schedule(describe(*operands, **options), gpu)
+    return why_no_config(describe(*operands, **options), gpu)
 
 
 def candidates(*operands: Any, gpu: Gpu, **options: Any) -> tuple[MatmulConfig, ...]:
-    return schedules(describe(*operands, **options), gpu)
+    return candidate_configs(describe(*operands, **options), gpu)
 
 
 def run(*operands: Any, config: MatmulConfig, interpret: bool = False, **options: Any) -> jax.Array:

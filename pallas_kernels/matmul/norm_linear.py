@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.matmul import linear
-from pallas_kernels.matmul.plan import MatmulConfig, Norm, Problem, schedules, why_no_schedule
+from pallas_kernels.matmul.plan import MatmulConfig, Norm, Problem, candidate_configs, why_no_config
 from pallas_kernels.support import Gpu, Shaped
 
 VERSION = 3
@@ -36,11 +36,11 @@ def describe(
 
 
 def why_unsupported(*operands: Any, gpu: Gpu, **options: Any) -> str | None:
-    return why_no_schedule(describe(*operands, **options), gpu)
+    return why_no_config(describe(*operands, **options), gpu)
 
 
 def candidates(*operands: Any, gpu: Gpu, **options: Any) -> tuple[MatmulConfig, ...]:
-    return schedules(describe(*operands, **options), gpu)
+    return candidate_configs(describe(*operands, **options), gpu)
 
 
 def run(

@@ -1,18 +1,23 @@
-"""Tile sizes and pipeline depths. Plain Python: nothing here imports Mosaic."""
+"""A matmul call, whether the kernel supports it, and the configurations to try for it.
+
+Nothing here imports Mosaic. The terms (panel, slab, run...) are explained in `__init__.py`.
+"""
 
 import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from pallas_kernels.matmul.activation import Activation, why_not_elementwise
+from pallas_kernels.matmul.activation import Activation, why_unsupported_activation
 from pallas_kernels.support import (
     MAX_INDEX,
     Gpu,
+    Operand,
     Shaped,
     ceil_div,
     itemsize,
@@ -29,23 +34,23 @@ _ALLOWS_TF32 = (
 )
 
 
-class Extent(enum.Enum):
-    """The axes of the `[rows, columns]` output along which an epilogue operand varies."""
+class OperandKind(enum.Enum):
+    """How an epilogue operand broadcasts against the `[rows, columns]` output."""
 
     SCALAR = enum.auto()
-    ROWS = enum.auto()
-    COLUMNS = enum.auto()
-    BOTH = enum.auto()
+    PER_ROW = enum.auto()
+    PER_COLUMN = enum.auto()
+    FULL = enum.auto()
 
     @classmethod
-    def of(cls, operand: Shaped) -> "Extent":
+    def of(cls, operand: Shaped) -> "OperandKind":
         has_columns = math.prod(operand.shape[-1:]) > 1
         if math.prod(operand.shape[:-1]) > 1:
-            return cls.BOTH if has_columns else cls.ROWS
-        return cls.COLUMNS if has_columns else cls.SCALAR
+            return cls.FULL if has_columns else cls.PER_ROW
+        return cls.PER_COLUMN if has_columns else cls.SCALAR
 
 
-def stored_dtype(operand: Shaped) -> Any:
+def stored_dtype(operand: Shaped) -> np.dtype:
     """The dtype in which an epilogue operand reaches the kernel: Mosaic cannot load booleans."""
     return jnp.dtype(jnp.int32 if operand.dtype == jnp.bool_ else operand.dtype)
 
@@ -54,8 +59,8 @@ def stored_dtype(operand: Shaped) -> Any:
 class Norm:
     """How to normalise the rows of `x` on their way to the tensor cores."""
 
-    scale: Any
-    offset: Any
+    scale: Operand | None
+    offset: Operand | None
     subtract_mean: bool
     epsilon: float
     return_statistics: bool
@@ -63,20 +68,17 @@ class Norm:
 
 @dataclass(frozen=True)
 class Problem:
-    """`activation(norm(x) @ weight + bias, *captured) + residual`, with `x` as `[m, k]`.
+    """`activation(norm(x) @ weight + bias, *captured) + residual`, with `x` as `[m, k]`."""
 
-    The operands are arrays when the kernel runs, and anything `Shaped` before.
-    """
-
-    x: Any
-    weight: Any
-    bias: Any
-    residual: Any
-    captured: Sequence[Any]
+    x: Operand
+    weight: Operand
+    bias: Operand | None
+    residual: Operand | None
+    captured: Sequence[Operand]
     activation: Activation | None
     transpose_weight: bool
-    precision: Any
-    requested_dtype: Any
+    precision: lax.PrecisionLike
+    requested_dtype: DTypeLike | None
     norm: Norm | None = None
 
     @property
@@ -92,50 +94,52 @@ class Problem:
         return self.weight.shape[0 if self.transpose_weight else 1]
 
     @property
-    def out_dtype(self) -> Any:
+    def out_dtype(self) -> np.dtype:
         return jnp.dtype(self.x.dtype if self.requested_dtype is None else self.requested_dtype)
 
     @property
     def weight_is_k_major(self) -> bool:
-        """Whether the kernel sees the weight as `[n, k]`: tf32 `wgmma` reads nothing else."""
+        """Whether the kernel sees the weight as `[n, k]`: tf32 `wgmma` needs that layout."""
         return self.transpose_weight or self.x.dtype == jnp.float32
 
     @property
-    def norm_operands(self) -> dict[str, Any]:
+    def norm_operands(self) -> dict[str, Operand]:
         operands = {"scale": self.norm.scale, "offset": self.norm.offset} if self.norm else {}
         return {name: operand for name, operand in operands.items() if operand is not None}
 
     @property
-    def epilogue_operands(self) -> dict[str, Any]:
+    def epilogue_operands(self) -> dict[str, Operand]:
         captured = {f"captured_{index}": operand for index, operand in enumerate(self.captured)}
         operands = {"bias": self.bias, "residual": self.residual, **captured}
         return {name: operand for name, operand in operands.items() if operand is not None}
 
-    def epilogue_names(self, extent: Extent) -> list[str]:
-        return [name for name, each in self.epilogue_operands.items() if Extent.of(each) is extent]
+    def epilogue_names(self, kind: OperandKind) -> list[str]:
+        return [
+            name for name, each in self.epilogue_operands.items() if OperandKind.of(each) is kind
+        ]
 
     @property
     def panel(self) -> int:
-        """The elements of K in one swizzled row."""
+        """The number of elements along K in one panel."""
         return SWIZZLE_BYTES // itemsize(self.x)
 
     @property
     def widest_slab(self) -> int:
-        """The most columns that the epilogue can take at once: a swizzled row of each tile."""
-        tiles = [self.epilogue_operands[name] for name in self.epilogue_names(Extent.BOTH)]
+        """The most columns for which the output and each full-size operand fit a swizzled row."""
+        tiles = [self.epilogue_operands[name] for name in self.epilogue_names(OperandKind.FULL)]
         return SWIZZLE_BYTES // max(
             [self.out_dtype.itemsize, *(stored_dtype(a).itemsize for a in tiles)]
         )
 
 
-def why_no_matmul(problem: Problem, gpu: Gpu) -> str | None:
+def _why_unsupported(problem: Problem, gpu: Gpu) -> str | None:
     x, weight = problem.x, problem.weight
     if reason := why_no_kernel(
         x=x, weight=weight, bias=problem.bias, residual=problem.residual, **problem.norm_operands
     ):
         return reason
     if gpu.compute_capability != (9, 0):
-        return f"the matmul kernels have a schedule only for Hopper (9.0), and this card has {gpu}"
+        return f"the matmul kernels are only for Hopper (9.0), and this GPU has {gpu}"
     if x.dtype != weight.dtype:
         return f"x is {x.dtype} and the weight is {weight.dtype}, and the kernel needs one dtype"
     if problem.out_dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
@@ -145,16 +149,16 @@ def why_no_matmul(problem: Problem, gpu: Gpu) -> str | None:
     for name, size in (("K", problem.k), ("N", problem.n)):
         if size % 8:
             return f"{name} is {size}, and TMA needs a multiple of 8 to keep rows 16-byte aligned"
-    # TMA takes one coordinate an axis, so the number of elements has no limit of its own.
+    # TMA takes a coordinate for each axis, so the number of elements has no limit of its own.
     tiles = problem.m * problem.n // 64**2
     if max(problem.m, problem.k, problem.n, tiles) > MAX_INDEX // 2:
         return f"{problem.m} x {problem.k} x {problem.n} is past the kernel's 32-bit tile indices"
     if problem.activation is None:
         return None
-    return why_not_elementwise(problem.activation, [a.dtype for a in problem.captured])
+    return why_unsupported_activation(problem.activation, [a.dtype for a in problem.captured])
 
 
-def _why_not_precise_enough(dtype: Any, precision: Any) -> str | None:
+def _why_not_precise_enough(dtype: DTypeLike, precision: lax.PrecisionLike) -> str | None:
     for wanted in precision if isinstance(precision, tuple | list) else (precision,):
         if wanted in _ALLOWS_TF32:
             continue
@@ -166,28 +170,28 @@ def _why_not_precise_enough(dtype: Any, precision: Any) -> str | None:
 
 
 WGMMA_ROWS = 64  # Every `wgmma` has this many rows.
-VECTOR_BOX = 64  # Copies of vectors are this long, so that each starts on a 128-byte boundary.
+VECTOR_COPY_LENGTH = 64  # So that each copy of a vector starts on a 128-byte boundary.
 MAX_STAGES = 8  # Enough in flight to cover the latency of global memory at any tile size.
 MIN_STAGES = 2  # A stage is released one step late, so one would deadlock.
-ENOUGH_STAGES = 4  # Short of this, a stage is worth more than wide stores.
-NARROW_SLAB = 32
+ENOUGH_STAGES = 4  # With fewer, shared memory is better spent on a stage than on a wide slab.
+NARROW_SLAB = 32  # Columns. It saves shared memory and registers, but needs more stores.
 SHARED_ALIGNMENT = 1024
-L2_BYTES_FOR_X = 20 * 2**20  # Of an H100's 50 MB, which the weight and the output pass through.
+L2_BYTES_FOR_X = 20 * 2**20  # Of an H100's 50 MB. The weight and the output need the rest.
 
 
 @dataclass(frozen=True)
 class MatmulConfig:
-    """One schedule. A block is one warpgroup that copies, and `consumers` that multiply."""
+    """One autotuning candidate. Its `repr` is part of the autotuning cache's key."""
 
-    rows: int  # Of each consumer's part of a tile.
-    columns: int
-    consumers: int
-    panels: int = 1  # Swizzled rows of K in a stage.
-    stages: int = MIN_STAGES
-    slab: int = NARROW_SLAB  # Columns that the epilogue takes at once.
-    run: int = 1  # Tiles side by side that a block takes in turn, with one set of row statistics.
-    band: int = 16  # Tiles down that are taken before moving across.
-    blocks: int = 1
+    rows: int  # Rows of a tile for each consumer.
+    columns: int  # Columns of a tile.
+    consumers: int  # Consumer warpgroups in a block, beside the one producer.
+    panels: int = 1  # Panels in a stage.
+    stages: int = MIN_STAGES  # The depth of the pipeline.
+    slab: int = NARROW_SLAB  # Columns in a slab.
+    run: int = 1  # Tiles in a run.
+    band: int = 16  # Rows of tiles in a band.
+    blocks: int = 1  # Persistent blocks in the grid.
 
     @property
     def tile_rows(self) -> int:
@@ -195,14 +199,16 @@ class MatmulConfig:
 
     @property
     def is_skinny(self) -> bool:
-        """Compute the transposed product, in which `wgmma` takes as few as 8 rows of `x`."""
+        """Whether to compute the transposed product, which lets `x` have as few as 8 rows."""
         return self.rows < WGMMA_ROWS
 
 
 @dataclass(frozen=True)
 class Buffer:
+    """An allocation in shared memory."""
+
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     is_slab: bool = False
 
     @property
@@ -214,14 +220,14 @@ class Buffer:
 def weight_strip(problem: Problem, config: MatmulConfig) -> int:
     """The columns of the weight in one copy, and so in one `wgmma`.
 
-    A wide `[k, n]` copy needs TMA to split N into swizzled rows, which it cannot do if N is ragged.
+    To copy a wide `[k, n]` window, TMA splits N into swizzled rows, so N must be a multiple of one.
     """
     is_whole = problem.weight_is_k_major or problem.n % problem.panel == 0
     return config.columns if is_whole else problem.panel
 
 
 def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
-    """Everything that a block keeps in shared memory, but for its barriers."""
+    """Everything that a block keeps in shared memory, except its barriers."""
     stage = (config.stages, config.panels)
     strip = weight_strip(problem, config)
     box = (strip, problem.panel) if problem.weight_is_k_major else (problem.panel, strip)
@@ -232,31 +238,31 @@ def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
         "output": Buffer(slab, problem.out_dtype, is_slab=True),
     }
     for name, operand in problem.norm_operands.items():
-        buffers[name] = Buffer((*stage, VECTOR_BOX), operand.dtype)
+        buffers[name] = Buffer((*stage, VECTOR_COPY_LENGTH), operand.dtype)
     for name, operand in problem.epilogue_operands.items():
         dtype = stored_dtype(operand)
-        if Extent.of(operand) is Extent.BOTH:
+        if OperandKind.of(operand) is OperandKind.FULL:
             buffers[name] = Buffer(slab, dtype, is_slab=True)
-        elif Extent.of(operand) is Extent.COLUMNS:
+        elif OperandKind.of(operand) is OperandKind.PER_COLUMN:
             buffers[name] = Buffer((config.consumers, config.columns), dtype)
     if config.is_skinny:
         buffers["transposed"] = Buffer((config.rows, config.columns), jnp.float32)
     return buffers
 
 
-def why_no_schedule(problem: Problem, gpu: Gpu) -> str | None:
-    if reason := why_no_matmul(problem, gpu):
+def why_no_config(problem: Problem, gpu: Gpu) -> str | None:
+    if reason := _why_unsupported(problem, gpu):
         return reason
-    if not schedules(problem, gpu):
+    if not candidate_configs(problem, gpu):
         return "the arrays that the activation captures leave no shared memory for the pipeline"
     return None
 
 
-def schedules(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
-    """The schedules worth timing, best guess first."""
+def candidate_configs(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
+    """The configurations worth timing, best guess first."""
     if problem.m <= WGMMA_ROWS // 2:
-        # The weight is all the traffic: narrow tiles spread it over many multiprocessors, and deep
-        # stages spend few barriers on it.
+        # Loading the weight takes all the time. Narrow tiles spread that over many multiprocessors,
+        # and large stages need few barriers.
         rows = max(power_of_two_above(problem.m), 8)
         most = ceil_div(problem.k, problem.panel)
         tiles = [MatmulConfig(rows, 64, 1, panels=min(panels, most)) for panels in (4, 2)]
@@ -267,19 +273,21 @@ def schedules(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
             if (consumers == 1 or problem.m > WGMMA_ROWS)
             and (columns == 64 or problem.n > columns // 2)
         ]
-    fitted = [config for tile in dict.fromkeys(tiles) if (config := _fit(problem, tile, gpu))]
+    fitted = [
+        config for tile in dict.fromkeys(tiles) if (config := _fit_pipeline(problem, tile, gpu))
+    ]
     return tuple(sorted(fitted, key=lambda config: _cost(problem, config, gpu))[:3])
 
 
-def _fit(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfig | None:
-    """Give a tile the deepest pipeline that fits, and share its work out among the blocks."""
+def _fit_pipeline(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfig | None:
+    """Give a tile the deepest pipeline that fits, and choose its run and the number of blocks."""
     room = gpu.shared_bytes - SHARED_ALIGNMENT  # For the barriers.
     # The widest accumulator leaves a long activation too few registers for a wide slab.
-    is_crowded = problem.activation is not None and tile.columns > 128
+    needs_narrow_slab = problem.activation is not None and tile.columns > 128
     options = (
         replace(tile, stages=stages, slab=slab)
         for stages in range(MIN_STAGES, MAX_STAGES + 1)
-        for slab in {NARROW_SLAB, NARROW_SLAB if is_crowded else problem.widest_slab}
+        for slab in {NARROW_SLAB, NARROW_SLAB if needs_narrow_slab else problem.widest_slab}
     )
     fitting = [
         config
@@ -301,16 +309,17 @@ def run_grid(problem: Problem, config: MatmulConfig) -> tuple[int, int]:
 
 
 def _cost(problem: Problem, config: MatmulConfig, gpu: Gpu) -> int:
-    """A guess at the busiest block's time. It orders the candidates; a trial picks among them."""
+    """An estimate of the busiest block's time. It only orders the candidates for autotuning."""
     down, across = run_grid(problem, config)
-    # The unit is one product, and moving an element from L2 is taken to cost this many. A larger
+    # The unit is one multiply-add, and loading an element from L2 costs this many. A larger
     # figure favours big tiles over full waves.
-    move = 64
-    tile = config.tile_rows * config.columns + move * (config.tile_rows + config.columns)
+    load = 64
+    tile = config.tile_rows * config.columns + load * (config.tile_rows + config.columns)
     # Each tile of a run reads the same rows again, from L2 only if all blocks' rows fit there.
     tiles_down = min(down, max(config.band, ceil_div(gpu.multiprocessors, across)))
     if tiles_down * config.tile_rows * problem.k * itemsize(problem.x) > L2_BYTES_FOR_X:
-        tile += move * config.tile_rows
-    norm_pass = 2 * move * config.rows if problem.norm else 0  # Once a tile, and for statistics.
+        tile += load * config.tile_rows
+    # A norm reads its rows once for each tile, and once more for the statistics.
+    norm_pass = 2 * load * config.rows if problem.norm else 0
     waves = ceil_div(down * across, gpu.multiprocessors)
     return waves * (config.run * (tile + norm_pass) + norm_pass)

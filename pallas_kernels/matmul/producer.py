@@ -1,4 +1,4 @@
-"""The warpgroup that keeps the pipeline full. It runs ahead across tiles and epilogues."""
+"""The producer warpgroup, which loads stages with TMA. It runs ahead into the next tile."""
 
 import jax
 import jax.numpy as jnp
@@ -6,26 +6,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.block import Block, Run
-from pallas_kernels.matmul.plan import VECTOR_BOX, weight_strip
+from pallas_kernels.matmul.block import Block, TileRun
+from pallas_kernels.matmul.plan import VECTOR_COPY_LENGTH, weight_strip
 from pallas_kernels.mosaic import Ref
 
 
 def produce(block: Block) -> None:
     stages = block.config.stages
 
-    def take_run(run: Run, position: jax.Array) -> jax.Array:
-        def take_tile(tile: jax.Array, position: jax.Array) -> jax.Array:
-            return _stream(block, position, run.row, tile * block.config.columns)
+    def process_run(run: TileRun, position: jax.Array) -> jax.Array:
+        def process_tile(tile: jax.Array, position: jax.Array) -> jax.Array:
+            return _load_stages(block, position, run.row, tile * block.config.columns)
 
         if block.problem.norm:
-            position = _stream(block, position, run.row, column=None)
-        return lax.fori_loop(run.first, run.stop, take_tile, position)
+            position = _load_stages(block, position, run.row, column=None)
+        return lax.fori_loop(run.first, run.stop, process_tile, position)
 
-    end = block.for_each_run(take_run)
+    end = block.for_each_run(process_run)
 
     @pl.loop(jnp.maximum(end - stages, 0), end)
-    def _(position: jax.Array) -> None:  # Mosaic wants every arrival awaited.
+    def _(position: jax.Array) -> None:  # Mosaic requires a wait for every arrival.
         plgpu.barrier_wait(block.barriers["released"].at[block.slot(position)])
 
 
@@ -34,10 +34,10 @@ def fetch(source: Ref, destination: Ref, barrier: Ref) -> None:
     plgpu.copy_gmem_to_smem(source, destination, barrier, oob_mode=plgpu.OOBFillMode.ZEROS)
 
 
-def _stream(
+def _load_stages(
     block: Block, position: jax.Array, row: jax.Array, column: jax.Array | None
 ) -> jax.Array:
-    """One pass over K: of `x` and the weight, or with no `column` of `x` alone."""
+    """Load one pass over K: `x` and the weight, or only `x` if `column` is None."""
     problem, config = block.problem, block.config
 
     @pl.loop(0, block.steps)
@@ -68,5 +68,5 @@ def _fetch_parameters(
         source = block.arrays["weight"].at[window[::-1] if problem.weight_is_k_major else window]
         fetch(source, block.shared["weight"].at[slot, panel, strip], loaded)
     for name in problem.norm_operands:
-        source = block.arrays[name].at[pl.ds(start, VECTOR_BOX)]
+        source = block.arrays[name].at[pl.ds(start, VECTOR_COPY_LENGTH)]
         fetch(source, block.shared[name].at[slot, panel], loaded)

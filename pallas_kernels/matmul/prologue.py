@@ -1,4 +1,8 @@
-"""Row statistics in one pass over `x`, and normalising its tiles where they land."""
+"""What a consumer does to a stage in shared memory before `wgmma` reads it: tf32 and the norm.
+
+The tensor cores ignore the last 13 bits of a float32. That truncates both factors towards zero, and
+would shrink every product by about 7e-4. Rounding to nearest leaves errors that cancel in a sum.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +15,19 @@ from pallas_kernels.matmul.plan import Norm
 from pallas_kernels.mosaic import Frame, Ref, row_layout, store
 
 _DROPPED_BITS = 13
-_ROWS_AT_ONCE = 32  # Eight registers a thread, which the widest accumulator still leaves free.
+_ROWS_AT_ONCE = 32  # Eight registers per thread, which even the widest accumulator leaves free.
 
 
 def round_to_tf32(x: jax.Array) -> jax.Array:
     """The nearest float32 with 10 bits of mantissa. Ties go away from zero, as in `cvt.rna`."""
     bits = lax.bitcast_convert_type(x, jnp.int32) + (1 << (_DROPPED_BITS - 1))
     rounded = lax.bitcast_convert_type(bits & -(1 << _DROPPED_BITS), jnp.float32)
-    # The carry would turn a GPU's own NaN, which has every mantissa bit set, into zero.
+    # The carry would turn the NaN that a GPU produces, with every mantissa bit set, into zero.
     return jnp.where(x == x, rounded, jnp.nan)
 
 
 def round_stage(block: Block, consumer: jax.Array, slot: jax.Array) -> None:
-    """Round, in shared memory, those factors of a stage that nothing else has rounded.
+    """Round, in shared memory, the factors of a stage that are not rounded elsewhere.
 
     The norm rounds `x` as it writes it, and an `[in, out]` weight is rounded as it is transposed.
     """
@@ -39,14 +43,14 @@ def round_stage(block: Block, consumer: jax.Array, slot: jax.Array) -> None:
         for name, rows in rows_per_consumer.items():
             index = (slot, panel) if name == "x" else (slot, panel, 0)
             _round_rows(block.shared[name].at[index], consumer * rows, rows)
-    plgpu.commit_smem()  # Or `wgmma` might read the old values.
+    plgpu.commit_smem()  # Without this fence, `wgmma` might read the old values.
     if "weight_rounded" in block.barriers:  # Each consumer multiplies by the other's share too.
         plgpu.barrier_arrive(block.barriers["weight_rounded"])
         plgpu.barrier_wait(block.barriers["weight_rounded"])
 
 
 def _round_rows(panel: Ref, first: jax.Array, count: int) -> None:
-    """Round `count` rows of a `float32[rows, 32]`, with every thread at work."""
+    """Round `count` rows of a `float32[rows, 32]`, using every thread."""
     rows = min(count, _ROWS_AT_ONCE)
     layout = row_layout(16, 8, 4) if rows >= 16 else row_layout(8, 16, 2)
     for start in range(0, count, rows):
@@ -60,16 +64,16 @@ Statistics = dict[str, jax.Array]  # Float32 `[rows]`: "rstd", and for LayerNorm
 def row_statistics(
     block: Block, norm: Norm, consumer: jax.Array, position: jax.Array
 ) -> Statistics:
-    """Consume one pass over `x`.
+    """The statistics of this consumer's rows, from one pass over `x`.
 
-    Each stage's squares are taken about its own mean and merged as Chan, Golub and LeVeque do, so
-    a mean that dwarfs the spread costs no precision.
+    Each stage's squares are taken around its own mean, and merged by the parallel form of Welford's
+    algorithm (Chan, Golub and LeVeque). So a large mean costs no precision.
     """
     problem, config = block.problem, block.config
     depth = problem.panel * config.panels
     frame = block.frame(depth)
 
-    def add_stage(
+    def accumulate_stage(
         step: jax.Array, carry: tuple[jax.Array, jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
         mean, squares = carry
@@ -88,12 +92,12 @@ def row_statistics(
         count = jnp.minimum(problem.k - start, depth).astype(jnp.float32)
         stage_mean = x.sum(axis=1) / count
         centred = _zero_past_k(block, x - frame.spread(stage_mean, axis=0), start)
-        gap, weight = stage_mean - mean, count / (seen + count)
-        squares += (centred * centred).sum(axis=1) + gap * gap * (seen * weight)
-        return mean + gap * weight, squares
+        delta, fraction = stage_mean - mean, count / (seen + count)
+        squares += (centred * centred).sum(axis=1) + delta * delta * (seen * fraction)
+        return mean + delta * fraction, squares
 
     zeros = frame.full_per_row(0.0)
-    mean, squares = lax.fori_loop(0, block.steps, add_stage, (zeros, zeros))
+    mean, squares = lax.fori_loop(0, block.steps, accumulate_stage, (zeros, zeros))
     rstd = lax.rsqrt(squares / problem.k + norm.epsilon)
     return {"mean": mean, "rstd": rstd} if norm.subtract_mean else {"rstd": rstd}
 
@@ -113,18 +117,18 @@ def normalize_stage(
             if name in block.shared:
                 vector = frame.load_vector(block.shared[name].at[slot, panel, :width], axis=1)
                 x = combine(x, frame.spread(vector.astype(jnp.float32), axis=1))
-        # The weight is zero there, but `-mean * rstd` can overflow float16, and inf * 0 is NaN.
+        # Past K the weight is zero, but `-mean * rstd` can overflow float16: inf * 0 is NaN.
         x = _zero_past_k(block, x, block.k_start(step, panel))
         if block.rounds_to_tf32:
             x = round_to_tf32(x)
         store(_own_rows(block, consumer, slot, panel), x)
-    plgpu.commit_smem()  # Or `wgmma` might read the old values.
+    plgpu.commit_smem()  # Without this fence, `wgmma` might read the old values.
 
 
 def _load_own_rows(block: Block, consumer: jax.Array, slot: jax.Array, panel: int) -> jax.Array:
     if block.config.is_skinny:
         return block.frame(block.problem.panel).load(_own_rows(block, consumer, slot, panel))
-    # Through the tiled view, a quarter as many instructions load it.
+    # Loading through the tiled view takes a quarter of the instructions.
     rows = pl.ds(consumer * block.config.rows, block.config.rows)
     return plgpu.load(block.tiled["x"].at[slot, panel, rows], layout=plgpu.Layout.WGMMA)
 

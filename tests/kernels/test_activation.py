@@ -1,3 +1,5 @@
+"""Activations in the matmul kernels: the rewrites, and what is not supported."""
+
 import functools
 
 import jax
@@ -5,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops.ops.epilogue import ELEMENTWISE, NotElementwise
+from jaxops.ops.linear.activation import trace
 from pallas_kernels import H100
 from pallas_kernels.matmul import linear
-from pallas_kernels.matmul.activation import apply_to_tile, why_not_elementwise
+from pallas_kernels.matmul.activation import UNSUPPORTED, apply_to_tile, why_unsupported_activation
 from tests.absent_gpu import needs_cross_compiler, report
 from tests.kernels.harness import BF16, F16, F32, exact, shaped
+from tests.kernels.test_matmul import traced
 
 ACTIVATIONS = {
     "gelu": jax.nn.gelu,
@@ -48,10 +53,10 @@ TILE = np.concatenate([np.linspace(-6, 6, 97), np.geomspace(1e-6, 0.3, 31)]).ast
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_rewriting_keeps_the_values(name):
     activation = ACTIVATIONS[name]
-    assert why_not_elementwise(activation, []) is None
+    assert why_unsupported_activation(traced(activation), []) is None
     with jax.enable_x64():
         expected = exact(jax.jit(activation)(exact(TILE)))
-    y = jax.jit(functools.partial(apply_to_tile, activation))(TILE)
+    y = jax.jit(functools.partial(apply_to_tile, traced(activation)))(TILE)
     np.testing.assert_allclose(y, expected, rtol=1e-5, atol=1e-6)
 
 
@@ -59,7 +64,7 @@ def test_rewriting_keeps_the_values(name):
 def test_rewritten_functions_are_accurate_near_zero(name):
     function, reference = getattr(jnp, name), getattr(np, name)
     tile = np.outer([-1, 1], np.geomspace(1e-12, 0.9, 200)).astype(F32)
-    y = jax.jit(functools.partial(apply_to_tile, function))(tile)
+    y = jax.jit(functools.partial(apply_to_tile, traced(function)))(tile)
     np.testing.assert_allclose(y, reference(exact(tile)), rtol=2e-6)
 
 
@@ -67,33 +72,60 @@ def test_power_at_its_edges():
     base, exponent = np.meshgrid(np.float32([-2, -1, 0, 1, 2]), np.float32([-3, 0, 0.5, 2, 3]))
     with np.errstate(all="ignore"):
         expected = exact(base) ** exact(exponent)
-    np.testing.assert_allclose(apply_to_tile(jnp.power, base, exponent), expected, rtol=1e-6)
+    y = apply_to_tile(traced(jnp.power, F32), jnp.asarray(base), jnp.asarray(exponent))
+    np.testing.assert_allclose(y, expected, rtol=1e-6)
 
 
 @needs_cross_compiler
-def test_all_that_is_accepted_compiles():
+def test_every_supported_activation_compiles():
     def everything(y):
         return sum(activation(y) for activation in ACTIVATIONS.values())
 
-    operands, options = (shaped(8, 64), shaped(64, 64)), {"activation": everything}
+    operands, options = (shaped(8, 64), shaped(64, 64)), {"activation": traced(everything)}
     config = linear.candidates(*operands, **options, gpu=H100)[0]
     compiled = report("h100", functools.partial(linear.run, **options, config=config), *operands)
     assert compiled.mosaic_launches == 1
 
 
+def test_the_activations_above_use_every_primitive_that_the_kernel_accepts():
+    """So a primitive that is added to `ELEMENTWISE` must be compiled above, or be `UNSUPPORTED`."""
+    steps = [step for each in ACTIVATIONS.values() for step in traced(each).steps]
+    assert {step.primitive.name for step in steps} == ELEMENTWISE - UNSUPPORTED
+
+
 @pytest.mark.parametrize(
     ("activation", "reason"),
     [
-        (lambda y: y - y.mean(), "reduce_sum"),
-        (jax.nn.softmax, "reduce_max"),
-        (lambda y: y[:, ::-1], "rev"),
-        (jax.nn.glu, "argument's shape"),
-        (lambda y: y * jax.lax.broadcasted_iota(y.dtype, y.shape, 1), "iota"),
-        (lambda y: y * np.arange(y.size, dtype=np.float32).reshape(y.shape), "closes over"),
-        (lambda y: y * jnp.ones((1, 100)), "fails on a float32 tile"),
-        (jax.lax.lgamma, "lgamma"),
-        (lambda y: y.astype(jnp.int8).astype(y.dtype), "int8"),
+        (jax.lax.lgamma, "`lgamma`"),
+        (lambda y: y.astype(jnp.int8).astype(y.dtype), "conversion to int8"),
+        (lambda y: jax.lax.div(y.astype(jnp.int32), 2), "`div` with dtype int32"),
+        (lambda y: jax.lax.select_n(y.astype(jnp.int32), y, -y, y * y), "`select_n`"),
+        (lambda y: jnp.ones_like(y, jnp.int8), "constant with dtype int8"),
     ],
 )
-def test_the_rest_is_declined_with_the_reason(activation, reason):
-    assert reason in why_not_elementwise(activation, [])
+def test_an_unsupported_activation_gets_a_reason(activation, reason):
+    assert reason in why_unsupported_activation(traced(activation), [])
+
+
+@pytest.mark.parametrize(
+    ("activation", "error", "reason"),
+    [
+        (lambda y: y - y.mean(), NotElementwise, "reduce_sum"),
+        (jax.nn.softmax, NotElementwise, "reduce_max"),
+        (lambda y: y[:, ::-1], NotElementwise, "rev"),
+        (jax.nn.glu, ValueError, "must be elementwise"),
+        (lambda y: y * jnp.ones((1, 100)), TypeError, "incompatible shapes"),
+    ],
+)
+def test_what_is_not_elementwise_never_reaches_the_kernel(activation, error, reason):
+    with pytest.raises(error, match=reason):
+        trace("linear", activation, jax.typeof(TILE))
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda: jax.lax.broadcasted_iota(F32, TILE.shape, 1), lambda: TILE + 1]
+)
+def test_values_that_differ_between_tiles_become_operands(factor):
+    activation, (captured,) = trace("linear", lambda y: y * factor(), jax.typeof(TILE))
+    assert [step.primitive.name for step in activation.steps] == ["mul"]
+    np.testing.assert_array_equal(captured, factor())

@@ -1,4 +1,4 @@
-"""Every candidate compiles to SASS as one launch with no spills. No GPU takes part."""
+"""Every candidate compiles to SASS as one launch with no spills. Needs no GPU."""
 
 import functools
 import itertools
@@ -12,7 +12,8 @@ from pallas_kernels import Gpu
 from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
-from tests.kernels.harness import F16, F32, shaped
+from tests.kernels.harness import BF16, F16, F32, shaped
+from tests.kernels.test_matmul import traced
 
 pytestmark = absent_gpu.needs_cross_compiler
 
@@ -51,7 +52,9 @@ CALLS = {
     "log_softmax backward 64x32003": (softmax_backward, [shaped(64, 32003)] * 2, {"log": True}),
     "norm backward 16384x1024": norm_backward_call(16384, 1024),
     "norm backward 64x16384": norm_backward_call(64, 16384),
-    "norm_linear 16384x1024x3072": norm_linear_call(16384, 1024, 3072, activation=jax.nn.gelu),
+    "norm_linear 16384x1024x3072": norm_linear_call(
+        16384, 1024, 3072, activation=traced(jax.nn.gelu)
+    ),
     "norm_linear 999x1000x1512": norm_linear_call(999, 1000, 1512),
     "norm_linear 3x2048x5632": norm_linear_call(3, 2048, 5632),
     "linear, over 2**31 elements": (
@@ -103,26 +106,23 @@ def test_h100(name):
 def test_a_long_activation_on_the_widest_tiles_does_not_spill():
     per_row = shaped(16384, 1)
     operands = shaped(16384, 1000), shaped(1000, 3072), None, per_row, [per_row]
-    options = {"activation": lambda y, factor: jax.nn.mish(y) * factor.astype(y.dtype)}
+    options = {
+        "activation": traced(lambda y, factor: jax.nn.mish(y) * factor.astype(y.dtype), BF16)
+    }
     compiled = itertools.islice(compile_candidates("h100", linear, operands, options), 2)
     spills = [(config.consumers, config.columns, report.spill_bytes) for config, report in compiled]
     assert spills == [(2, 256, 0), (2, 128, 0)]
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(
-    "call",
-    [
-        (softmax, [shaped(9, 77), shaped(77, dtype=jnp.int8)], {"is_causal": True}),
-        (
-            linear,
-            [shaped(64, 200), shaped(200, 64), None, None, [shaped(64, 64, dtype=jnp.bool_)]],
-            {"activation": lambda y, keep: jnp.where(keep, y, 0.0)},
-        ),
-    ],
-)
-def test_booleans_and_python_numbers_under_x64(call):
-    for _, report in compile_candidates("h100", *call):
+@pytest.mark.parametrize("kernel", [softmax, linear], ids=["softmax", "linear"])
+def test_booleans_and_python_numbers_under_x64(kernel):
+    if kernel is softmax:
+        operands, options = [shaped(9, 77), shaped(77, dtype=jnp.int8)], {"is_causal": True}
+    else:
+        operands = [shaped(64, 200), shaped(200, 64), None, None, [shaped(64, 64, dtype=jnp.bool_)]]
+        options = {"activation": traced(lambda y, keep: jnp.where(keep, y, 0.0), jnp.bool_)}
+    for _, report in compile_candidates("h100", kernel, operands, options):
         assert (report.mosaic_launches, report.spill_bytes) == (1, 0)
 
 

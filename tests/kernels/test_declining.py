@@ -1,4 +1,4 @@
-"""A kernel says why it cannot take a call, and asking costs nothing."""
+"""A kernel says why it does not support a call, without importing Mosaic."""
 
 import subprocess
 import sys
@@ -13,18 +13,22 @@ from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import F16, F32, shaped
+from tests.kernels.test_matmul import traced
 
 X, WEIGHT = shaped(128, 64), shaped(64, 64)
 FLOATS = shaped(128, 64, dtype=F32), shaped(64, 64, dtype=F32)
 NORM = {"subtract_mean": True, "epsilon": 1e-5}
 
 
-def test_importing_leaves_mosaic_alone():
-    names = "linear, norm_backward, norm_linear, softmax, softmax_backward"
+def test_importing_a_kernel_imports_neither_mosaic_nor_jaxops():
+    imports = (
+        "from pallas_kernels.matmul import linear, norm_linear; "
+        "from pallas_kernels.rows import norm_backward, softmax, softmax_backward"
+    )
     loaded = (
         "[name for name in sys.modules if name.startswith(('jax.experimental.pallas', 'jaxops'))]"
     )
-    script = f"import sys; from pallas_kernels import {names}; print({loaded})"
+    script = f"import sys; {imports}; print({loaded})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
@@ -60,11 +64,11 @@ def test_an_old_jax_is_the_reason(monkeypatch):
         (linear, FLOATS, {"precision": (lax.Precision.DEFAULT, lax.Precision.HIGHEST)}, "tf32"),
         (linear, FLOATS, {"precision": lax.DotAlgorithmPreset.F64_F64_F64}, "does not implement"),
         (linear, [shaped(2**16, 2**15, 64), WEIGHT], {}, "32-bit"),
-        (linear, [X, WEIGHT], {"activation": jax.nn.softmax}, "the activation uses"),
+        (linear, [X, WEIGHT], {"activation": traced(lax.lgamma)}, "the activation uses `lgamma`"),
         (
             linear,
             [*FLOATS, None, None, [FLOATS[0]] * 14],
-            {"activation": lambda y, *captured: sum(captured, y)},
+            {"activation": traced(lambda y, *captured: sum(captured, y), *[F32] * 14)},
             "no shared memory",
         ),
     ],
@@ -78,5 +82,5 @@ def test_reasons(kernel, operands, options, reason):
     ("operands", "precision"),
     [(FLOATS, None), (FLOATS, "tensorfloat32"), ((X, WEIGHT), lax.Precision.HIGHEST)],
 )
-def test_precisions_that_the_tensor_cores_meet(operands, precision):
+def test_precisions_that_the_kernel_supports(operands, precision):
     assert linear.why_unsupported(*operands, precision=precision, gpu=H100) is None

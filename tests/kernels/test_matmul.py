@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops.ops.epilogue import Activation
 from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.matmul.plan import MatmulConfig
 from tests.absent_gpu import needs_interpreter
@@ -32,8 +33,16 @@ LAYER_NORM = {"subtract_mean": True, "epsilon": 1e-5}
 RMS_NORM = {"subtract_mean": False, "epsilon": 1e-2}
 
 
+def traced(function, *captured_dtypes):
+    """`function(y, *captured)` as the `Activation` that the kernels take."""
+    tiles = [jax.ShapeDtypeStruct((8, 8), dtype) for dtype in (F32, *captured_dtypes)]
+    with jax.disable_jit():
+        jaxpr = jax.make_jaxpr(function)(*tiles).jaxpr
+    return Activation.of(jaxpr.eqns, jaxpr.invars, *jaxpr.outvars, function)
+
+
 def noise(dtype, *, is_normalized=False):
-    """The error that rounding the factors leaves, against the size of the products' sums."""
+    """The error from rounding the factors, relative to the size of the outputs."""
     if dtype == F32:
         # The interpreter does not round to tf32.
         return 2e-3 if on_hopper() or uses_emulator() else 1e-5
@@ -63,7 +72,7 @@ def gelu(y):
     ("shape", "dtype", "transpose_weight"),
     [
         ((64, 128, 256), BF16, False),  # Whole tiles, each one copy of the weight.
-        ((2, 35, 72, 136), F16, False),  # Ragged every way, the weight in strips.
+        ((2, 35, 72, 136), F16, False),  # Partial tiles on every axis, the weight in strips.
         ((70, 72, 136), BF16, True),
         ((40, 40, 72), F32, False),
         ((1, 8, 8), BF16, False),  # Smaller than any copy.
@@ -76,7 +85,9 @@ def test_linear(shape, dtype, transpose_weight):
     bias, residual = normal(shape[-1]), normal(*shape[:-2], shape[-1], dtype=dtype, seed=1)
     expected = gelu(exact(x) @ exact(weight) + exact(bias)) + exact(residual)
     operands = x, weight.T if transpose_weight else weight, bias, residual
-    y = run_best(linear, *operands, activation=jax.nn.gelu, transpose_weight=transpose_weight)
+    y = run_best(
+        linear, *operands, activation=traced(jax.nn.gelu), transpose_weight=transpose_weight
+    )
     assert y.dtype == dtype
     assert_close_by_row(y, expected, noise=noise(dtype))
 
@@ -96,7 +107,7 @@ def test_every_norm_linear_candidate(shape, dtype, norm):
 @pytest.mark.parametrize(
     ("shape", "config"),
     [
-        # Two blocks go round two stages many times, over short bands and a short last run.
+        # Two blocks reuse two stages many times, with short bands and a short last run.
         ((260, 72, 136), MatmulConfig(64, 64, 2, stages=2, run=2, band=2, blocks=2)),
         ((70, 128, 320), MatmulConfig(64, 256, 2, stages=3, run=2, blocks=1)),  # The widest tile.
         ((9, 200, 200), MatmulConfig(16, 64, 1, panels=2, stages=3, slab=64, run=3, blocks=1)),
@@ -123,7 +134,7 @@ def test_rms_norm_returns_no_mean():
 
 
 @pytest.mark.parametrize(("dtype", "mean"), [(F16, 2000), (BF16, 200), (F32, 1000)])
-def test_a_mean_that_dwarfs_the_spread(dtype, mean):
+def test_a_mean_far_larger_than_the_standard_deviation(dtype, mean):
     x, weight = (
         normal(4, 136, dtype=dtype, mean=mean, spread=2),
         factors(4, 136, 64, dtype=dtype)[1],
@@ -135,7 +146,7 @@ def test_a_mean_that_dwarfs_the_spread(dtype, mean):
     assert_close_by_row(y, normalized(x, **LAYER_NORM) @ exact(weight), noise=allowed)
 
 
-def test_bad_rows_spoil_no_others_and_padding_spoils_none():
+def test_nan_stays_in_its_row_and_padding_makes_none():
     x, weight = factors(40, 72, 64, dtype=F16)
     x[1] = 2000  # No variance, so zeros past K would normalise to -inf in float16.
     x[2, 70] = np.nan
@@ -147,7 +158,7 @@ def test_bad_rows_spoil_no_others_and_padding_spoils_none():
 
 
 @pytest.mark.parametrize("rows", [5, 35])
-def test_captured_arrays_of_every_extent(rows):
+def test_captured_arrays_of_every_broadcast_shape(rows):
     x, weight = factors(2, rows, 64, 72, dtype=BF16)
     captured = (
         normal(),
@@ -161,7 +172,8 @@ def test_captured_arrays_of_every_extent(rows):
         y = np.where(y > 0, y, slope * y) * per_column.astype(y.dtype) + per_row
         return np.where(keep, y, per_batch.astype(y.dtype))
 
-    y = run_best(linear, x, weight, None, None, captured, activation=activation, out_dtype=F32)
+    epilogue = traced(activation, *(each.dtype for each in captured))
+    y = run_best(linear, x, weight, None, None, captured, activation=epilogue, out_dtype=F32)
     assert y.dtype == F32
     expected = activation(exact(x) @ exact(weight), *captured, np=np)
     assert_close_by_row(y, expected, noise=noise(BF16))
@@ -170,7 +182,7 @@ def test_captured_arrays_of_every_extent(rows):
 @pytest.mark.usefixtures("x64")
 def test_under_x64():
     x, weight = factors(5, 72, 8, dtype=F16)
-    y = run_best(norm_linear, x, None, None, weight, **RMS_NORM, activation=jax.nn.gelu)
+    y = run_best(norm_linear, x, None, None, weight, **RMS_NORM, activation=traced(jax.nn.gelu))
     expected = gelu(normalized(x, **RMS_NORM) @ exact(weight))
     assert_close_by_row(y, expected, noise=2 * noise(F16, is_normalized=True))
 

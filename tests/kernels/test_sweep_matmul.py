@@ -1,4 +1,4 @@
-"""The matmul kernels' part of the sweep, and their rounding to tf32."""
+"""Every candidate of the matmul kernels on seeded odd shapes, and their rounding to tf32."""
 
 import functools
 import random
@@ -22,15 +22,25 @@ from tests.kernels.harness import (
     run_compiled,
 )
 from tests.kernels.sweep import Case, check_every_candidate, seeds
-from tests.kernels.test_matmul import LAYER_NORM, RMS_NORM, factors, gelu, normalized, statistics
+from tests.kernels.test_matmul import (
+    LAYER_NORM,
+    RMS_NORM,
+    factors,
+    gelu,
+    normalized,
+    statistics,
+    traced,
+)
 
 ROWS = (1, 8, 9, 17, 32, 33, 64, 65, 130, 250)
 SEEDS = 2 * len(ROWS)
 TF32_NOISE = 2e-3
+# Fixed, so that moving a module does not change the shapes that the seeds give.
+SEED_LABELS = {linear: "pallas_kernels.linear", norm_linear: "pallas_kernels.norm_linear"}
 
 
 def matmul_case(kernel, seed):
-    pick = random.Random(f"{kernel.__name__} {seed}").choice
+    pick = random.Random(f"{SEED_LABELS[kernel]} {seed}").choice
     m, dtype = ROWS[seed % len(ROWS)], (BF16, F16, F32)[seed % 3]
     k, n = pick([8, 24, 64, 72, 200, 328, 712]), pick([8, 40, 64, 128, 136, 256, 264, 512])
     x, weight = factors(m, k, n, dtype=dtype)
@@ -46,7 +56,7 @@ def matmul_case(kernel, seed):
     options = {
         "transpose_weight": pick([False, True]),
         "out_dtype": pick([None, None, F32, BF16]),
-        "activation": pick([None, jax.nn.gelu]),
+        "activation": pick([None, traced(jax.nn.gelu)]),
     }
     rows, norm_operands, noise = exact(x), (), TF32_NOISE if dtype == F32 else 2e-5
     if kernel is norm_linear:
@@ -58,7 +68,7 @@ def matmul_case(kernel, seed):
     product = rows @ exact(weight)
     expected = product + or_else(bias, 0)
     expected = (gelu(expected) if options["activation"] else expected) + or_else(residual, 0)
-    # The product's errors follow its own size, whatever the epilogue then makes of it.
+    # The product's error scales with the product, even where the epilogue makes the result small.
     floor = noise * np.sqrt(np.mean(rows**2, axis=-1, keepdims=True))
 
     def check(result):
@@ -126,7 +136,7 @@ def test_rounding_to_tf32_at_its_edges():
     x = np.float32([1 + 0.49 * step, 1 + step / 2, -1 - 0.51 * step, 2 - step / 4, np.inf, -0.0])
     expected = np.float32([1, 1 + step, -1 - step, 2, np.inf, -0.0])
     assert np.asarray(round_to_tf32(x)).tobytes() == expected.tobytes()
-    # A GPU's own NaN, its negative, and one whose whole payload the tensor cores would drop.
+    # The NaN that a GPU produces, its negative, and one whose payload tf32 would drop entirely.
     nans = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view(F32)
     truncated = np.asarray(round_to_tf32(nans)).view(np.uint32) & 0xFFFFE000
     assert np.isnan(truncated.view(F32)).all()

@@ -1,4 +1,4 @@
-"""Outside `jit` a repeated call traces nothing, and what it remembers never goes stale."""
+"""Outside `jit` a repeated call traces nothing, and nothing that is cached goes stale."""
 
 import contextlib
 import functools
@@ -42,12 +42,12 @@ def fused(monkeypatch):
 
 
 @pytest.fixture(params=["unfused", "fused"])
-def _either_way(request):
+def _fused_and_unfused(request):
     if request.param == "fused":
         request.getfixturevalue("fused")
 
 
-def test_no_transformation_counts_as_eager():
+def test_is_eager_only_outside_transformations():
     seen = []
     for transform in (jax.jit, jax.grad, jax.vmap):
         transform(lambda x: seen.append(eager.is_eager()) or x.sum())(X)
@@ -72,7 +72,7 @@ def test_a_repeated_call_traces_nothing(call):
     assert not traces
 
 
-@pytest.mark.usefixtures("_either_way")
+@pytest.mark.usefixtures("_fused_and_unfused")
 def test_an_activation_sees_what_it_captures_change():
     state = types.SimpleNamespace(factor=None)
 
@@ -85,8 +85,8 @@ def test_an_activation_sees_what_it_captures_change():
         assert_close(y, reference.gelu(PRODUCT) * np.asarray(state.factor) + float64(X)[:, :8])
 
 
-@pytest.mark.usefixtures("_either_way")
-def test_what_an_activation_captures_is_let_go():
+@pytest.mark.usefixtures("_fused_and_unfused")
+def test_what_an_activation_captures_is_not_kept_alive():
     def call(gate):
         jaxops.linear(X, WEIGHT, activation=lambda y: jax.nn.relu(y) * gate).block_until_ready()
         return weakref.ref(gate)
@@ -109,7 +109,7 @@ def test_equal_activations_compile_once_and_others_again():
         assert len(compilations) == 1
 
 
-def test_debug_nans_passes_a_nan_that_an_activation_discards():
+def test_debug_nans_ignores_a_nan_that_an_activation_discards():
     with jax.debug_nans(True):
         y = jaxops.linear(X, WEIGHT, activation=lambda y: jnp.where(y > 0, jnp.sqrt(y), 0))
     assert_close(y, np.sqrt(np.maximum(PRODUCT, 0)))

@@ -25,7 +25,7 @@ X, WEIGHT, BIAS = normal(0, (2, 3, 16)), normal(1, (16, 8), scale=0.25), normal(
         pytest.param(jnp.float16, 1e3, "interpret", marks=absent_gpu.needs_interpreter),
     ],
 )
-def test_a_mean_that_dwarfs_the_spread(implementation, dtype, mean):
+def test_a_mean_far_larger_than_the_standard_deviation(implementation, dtype, mean):
     x, weight = normal(0, (8, 256), dtype, mean=mean), normal(1, (256, 8), dtype, scale=1 / 16)
     normalized = reference.layer_norm(float64(x))
     # Rounding the mean to float32 alone costs 1e4 * 2**-24. E[x²] - E[x]² would lose every digit.
@@ -35,6 +35,7 @@ def test_a_mean_that_dwarfs_the_spread(implementation, dtype, mean):
     assert_close(y, normalized @ float64(weight), tolerance)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_float16_whose_squares_overflow(name):
     x = normal(0, (2, 512), jnp.float16, scale=5000)
@@ -49,6 +50,7 @@ def test_epsilon_keeps_a_row_of_zeros_finite(name):
     assert_close(jax.grad(loss_of(ours))(x), in_x64(jax.grad(loss_of(theirs)), x))
 
 
+@pytest.mark.optimized
 def test_half_precision_is_accumulated_in_float32():
     ones = jnp.ones((4096, 1), jnp.bfloat16)  # A bfloat16 sum of ones stops at 256.
     assert jaxops.linear(ones.T, ones) == 4096
@@ -141,7 +143,7 @@ EPILOGUES = {
     "constant": lambda y, p: jnp.ones_like(y),
     "boolean": lambda y, p: y > 0,
     "learned slope": lambda y, p: jax.nn.leaky_relu(y, p["slope"]),
-    "slope a channel": lambda y, p: jax.nn.leaky_relu(y, jax.nn.softplus(p["channels"])),
+    "slope per channel": lambda y, p: jax.nn.leaky_relu(y, jax.nn.softplus(p["channels"])),
     "gate, then relu": lambda y, p: jax.nn.relu(y * p["gate"] + p["channels"][3]),
     "dropout": lambda y, p: jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, y.shape), y, 0),
     "narrower capture": lambda y, p: y * p["channels"].astype(jnp.bfloat16),
@@ -175,7 +177,7 @@ def test_activations_and_what_they_capture(name):
 
 
 @absent_gpu.needs_interpreter
-@pytest.mark.parametrize("name", ["slope a channel", "gate, then relu"])
+@pytest.mark.parametrize("name", ["slope per channel", "gate, then relu"])
 def test_activations_in_the_kernel(name):
     (group,) = compare_with_plain_jax(EPILOGUES[name], "interpret")
     assert group.implementation == "interpret"
@@ -205,8 +207,8 @@ def test_activations_with_equal_values_keep_their_own_derivatives(compile_):
     assert_close(passed_through, np.broadcast_to(float64(WEIGHT).sum(1), X.shape))
 
 
-def test_captured_values_stay_their_own_size():
-    activation = functools.partial(EPILOGUES["slope a channel"], p=PARAMETERS)
+def test_captured_values_are_not_broadcast():
+    activation = functools.partial(EPILOGUES["slope per channel"], p=PARAMETERS)
     (group,) = jaxops.explain(lambda: jaxops.linear(X, WEIGHT, activation=activation)).groups
     assert group.shapes == (X.shape, WEIGHT.shape, (1, 1, 8))
 

@@ -24,6 +24,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.optimized
 @pytest.mark.one_jax
 def test_shapes_follow_numpy():
     pairs = [(normal(0, a), normal(1, b)) for a, b in SHAPES]
@@ -91,6 +92,7 @@ def test_elementwise_takes_control_flow_and_returns_pytrees():
     assert y["constant"].shape == (2, 2)
 
 
+@pytest.mark.optimized
 def test_elementwise_rounds_half_precision_once():
     x = np.float16([300, 400])
     y = jaxops.elementwise(lambda x, factor: jnp.sqrt(x * x) * factor, x, 0.5)  # x * x overflows.

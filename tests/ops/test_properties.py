@@ -65,7 +65,7 @@ def test_softmax(implementation):
 def test_linear_with_and_without_a_norm(implementation):
     def property_(data):
         draw = data.draw
-        step = 1 if implementation == "xla" else 8  # The kernels decline other sizes.
+        step = 1 if implementation == "xla" else 8  # The kernels need multiples of 8.
         rows = draw(npst.array_shapes(min_dims=0, max_dims=2, max_side=9))
         k, n = step * draw(st.integers(4, 20)), step * draw(st.integers(1, 20))
         dtype, transposed = draw(DTYPES), draw(st.booleans())

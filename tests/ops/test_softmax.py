@@ -60,8 +60,9 @@ def test_dropped_entries_reach_neither_result_nor_gradient(op, implementation):
         np.testing.assert_array_equal(np.asarray(actual[1])[dropped], 0)
 
 
+@pytest.mark.optimized
 @both_ops
-@pytest.mark.parametrize("rows", [2, 4096])  # The XLA form depends on the number of rows.
+@pytest.mark.parametrize("rows", [2, 4096])  # The XLA implementation depends on the number of rows.
 @pytest.mark.parametrize("scale", [1.0, 0.0, -1.0])
 def test_minus_infinity_needs_no_mask(op, rows, scale):
     x = np.array(normal(0, (rows, 5)))
@@ -75,7 +76,7 @@ def test_minus_infinity_needs_no_mask(op, rows, scale):
 @both_ops
 @pytest.mark.parametrize("rows", [2, 4096])
 @pytest.mark.parametrize("where", [None, np.array([True, True, False])], ids=["bare", "masked"])
-def test_a_nan_that_is_kept_spoils_its_own_row(op, rows, where):
+def test_a_kept_nan_affects_only_its_own_row(op, rows, where):
     x = np.array(normal(0, (rows, 3)))
     x[0, 1] = np.nan
     y = np.asarray(op(x, where=where))
@@ -140,7 +141,7 @@ def test_a_causal_export_with_a_symbolic_length():
     assert_close(exported.call(x), reference.softmax(float64(x), is_causal=True))
 
 
-def test_a_mask_mapped_alone():
+def test_vmap_over_the_mask_alone():
     x, masks = normal(0, (3, 7)), np.asarray(normal(1, (4, 7))) > 0
     y = jax.vmap(lambda mask: jaxops.softmax(x, where=mask))(masks)
     assert_close(y, np.stack([reference.softmax(float64(x), where=mask) for mask in masks]))
@@ -174,7 +175,7 @@ def test_a_mask_mapped_alone():
     ],
 )
 @both_ops
-def test_takes_the_calls_that_jax_nn_takes(op, args):
+def test_accepts_the_same_arguments_as_jax_nn(op, args):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         expected = jax.jit(lambda x: getattr(jax.nn, op.__name__)(x * 1.0, *args[1:]))(args[0])
     np.testing.assert_allclose(op(*args), expected, rtol=1e-6, strict=True)

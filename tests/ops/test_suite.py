@@ -54,6 +54,17 @@ def gradient_of_reference(case):
     ),
 )
 def test_values_and_gradients_on_odd_shapes(case, dtype, implementation):
+    check_values_and_gradients(case, dtype, implementation)
+
+
+@pytest.mark.optimized
+@every_case
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_values_and_gradients_with_the_optimiser_on(case, dtype):
+    check_values_and_gradients(case, dtype, "xla")
+
+
+def check_values_and_gradients(case, dtype, implementation):
     operands = case.operands(dtype, rows=(67,), features=case.odd_features, outputs=72)
     y, gradients = jax.jit(value_and_gradients(case.using(implementation)))(operands)
 
