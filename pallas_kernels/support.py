@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 WARP = 32  # Threads.
 WARPGROUP = 128  # Threads.
@@ -18,7 +17,7 @@ class Shaped(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
-    def dtype(self) -> np.dtype: ...
+    def dtype(self) -> Any: ...
 
 
 Operand = Any  # An array when the kernel runs, and anything `Shaped` while it is planned.

@@ -37,7 +37,7 @@ class NotElementwise(Exception):
 @dataclass(frozen=True)
 class _Constant:
     text: str  # Compared in place of the value, so that NaN equals itself and -0.0 is not 0.0.
-    value: np.generic = field(compare=False, repr=False)
+    value: np.ndarray = field(compare=False, repr=False)  # A scalar.
 
 
 _Sources = dict[Var, int | _Constant]

@@ -13,6 +13,7 @@ from jaxops.ops import eager
 from jaxops.ops.arrays import accumulator_dtype, axis_labels, cast, with_rank
 from jaxops.ops.linear.op import MATMUL
 from jaxops.ops.linear.xla import LinearOptions
+from jaxops.ops.mosaic import XlaOrPallas
 
 _BOOLEAN, _INTEGER, _FLOAT, _COMPLEX = range(4)  # Each kind can represent those before it.
 _KINDS = {jnp.integer: _INTEGER, jnp.floating: _FLOAT, jnp.complexfloating: _COMPLEX}
@@ -25,7 +26,7 @@ def matmul(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: dispatch.Implementation | None = None,
+    implementation: XlaOrPallas | None = None,
 ) -> jax.Array:
     """`a @ b`, accumulated in 32 bits or more and rounded once.
 
@@ -44,7 +45,7 @@ def matmul(
     Returns:
         `[..., m, n]`, without `m` if `a` is a vector, and without `n` if `b` is.
     """
-    implementation = dispatch.requested(MATMUL, implementation)
+    requested = dispatch.requested(MATMUL, implementation)
     a, b = _checks.array("matmul", "a", a), _checks.array("matmul", "b", b)
     _check_shapes(a, b)
     common = _common_dtype(a, b)
@@ -54,7 +55,7 @@ def matmul(
     result = accumulator_dtype(common) if _kind(common) == _INTEGER else common
     out_dtype = _checked_dtype("out_dtype", out_dtype, result)
     options = LinearOptions(None, None, False, _checks.precision("matmul", precision), out_dtype)
-    return _compute(options, implementation, compute_dtype, (a, b))
+    return _compute(options, requested, compute_dtype, (a, b))
 
 
 @eager.as_one_program

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from jaxops.dispatch import Kernel, Results
 from pallas_kernels import H100, Gpu
 
 T = TypeVar("T")
+
+# What `implementation` may be in an op whose only kernel is a Mosaic one.
+XlaOrPallas = Literal["xla", "pallas", "interpret"]
 
 
 def mosaic_kernel(module: ModuleType, adapt: Callable[..., Results]) -> Kernel:

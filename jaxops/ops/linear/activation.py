@@ -43,7 +43,7 @@ def trace(
         raise NotElementwise("a value that is sharded where its argument is not")
 
     inner = _equations_of_the_epilogue(jaxpr)
-    captured_variables = _free_variables(inner, [result], {y_variable})
+    captured_variables: list[Any] = _free_variables(inner, [result], {y_variable})
     outer = _needed_equations(jaxpr.eqns, captured_variables)
     constants = dict(zip(jaxpr.constvars, traced.consts, strict=True))
 

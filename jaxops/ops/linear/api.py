@@ -15,6 +15,7 @@ from jaxops.ops.epilogue import NotElementwise
 from jaxops.ops.linear import activation as activations
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
 from jaxops.ops.linear.xla import LinearOptions, add_residual
+from jaxops.ops.mosaic import XlaOrPallas
 from jaxops.ops.norm.xla import Norm
 
 # An eager call must trace a user's activation every time. For a result of up to this many
@@ -33,7 +34,7 @@ def linear(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: dispatch.Implementation | None = None,
+    implementation: XlaOrPallas | None = None,
 ) -> jax.Array:
     """`activation(x @ weight + bias) + residual`, accumulated in float32 and rounded once.
 
@@ -83,7 +84,7 @@ def layer_norm_linear(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: dispatch.Implementation | None = None,
+    implementation: XlaOrPallas | None = None,
 ) -> jax.Array:
     """`linear(layer_norm(x, scale, offset), weight, bias, ...)` as one op.
 
@@ -124,7 +125,7 @@ def rms_norm_linear(
     precision: jax.lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
-    implementation: dispatch.Implementation | None = None,
+    implementation: XlaOrPallas | None = None,
 ) -> jax.Array:
     """`linear(rms_norm(x, scale), weight, bias, ...)` as one op. See `layer_norm_linear`."""
     return _apply(

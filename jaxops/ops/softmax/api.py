@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, dispatch
 from jaxops.ops import eager
 from jaxops.ops.arrays import with_rank
+from jaxops.ops.mosaic import XlaOrPallas
 from jaxops.ops.softmax.masked_fill import FILLED_SOFTMAX, FilledOptions
 from jaxops.ops.softmax.op import LOG_SOFTMAX, SOFTMAX
 from jaxops.ops.softmax.xla import SoftmaxOptions
@@ -24,7 +25,7 @@ def softmax(
     scale: ArrayLike = 1.0,
     bias: ArrayLike | None = None,
     is_causal: bool = False,
-    implementation: dispatch.Implementation | None = None,
+    implementation: XlaOrPallas | None = None,
 ) -> jax.Array:
     """The softmax of `x * scale + bias` over the entries that are kept.
 
@@ -58,7 +59,7 @@ def log_softmax(
     scale: ArrayLike = 1.0,
     bias: ArrayLike | None = None,
     is_causal: bool = False,
-    implementation: dispatch.Implementation | None = None,
+    implementation: XlaOrPallas | None = None,
 ) -> jax.Array:
     """The logarithm of `softmax`, with the same arguments, computed without underflow.
 
