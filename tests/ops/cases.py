@@ -247,4 +247,11 @@ def gradients_of(op):
 
 
 def value_and_gradients(op):
-    return lambda operands: (op(operands), gradients_of(op)(operands))
+    """The gradients have the operands' types: an integer or boolean operand gets zeros."""
+
+    def both(operands):
+        y, gradients = op(operands), gradients_of(op)(operands)
+        zeros = {name: jnp.zeros_like(v) for name, v in operands.items() if name not in gradients}
+        return y, gradients | zeros
+
+    return both

@@ -72,6 +72,9 @@ def assert_close(actual, expected, dtype=None):
     for (path, got), want in zip(
         jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
     ):
+        if not any(jnp.issubdtype(np.asarray(each).dtype, jnp.inexact) for each in (got, want)):
+            np.testing.assert_array_equal(got, want, strict=True)
+            continue
         tolerance = TOLERANCE[np.dtype(dtype or got.dtype).name]
         got, want = float64((got, want))
         assert got.shape == want.shape

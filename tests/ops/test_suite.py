@@ -70,8 +70,8 @@ def check_values_and_gradients(case, dtype, implementation):
 
     assert y.dtype == dtype
     assert_close(y, case.reference(float64(operands)))
-    chex.assert_trees_all_equal_dtypes(gradients, differentiable(operands))
-    assert_close(gradients, in_x64(gradient_of_reference(case), operands))
+    chex.assert_trees_all_equal_dtypes(gradients, operands)
+    assert_close(differentiable(gradients), in_x64(gradient_of_reference(case), operands))
 
 
 class TestVariants(chex.TestCase):
@@ -278,7 +278,9 @@ def test_x64_does_not_widen_float32(case):
     operands = case.operands()
     with jax.enable_x64():
         y, gradients = jax.eval_shape(value_and_gradients(case.op), operands)
-    assert {leaf.dtype for leaf in jax.tree.leaves((y, gradients))} == {np.dtype("float32")}
+    assert {leaf.dtype for leaf in (y, *differentiable(gradients).values())} == {
+        np.dtype("float32")
+    }
 
 
 @pytest.mark.parametrize(
@@ -296,7 +298,7 @@ def test_empty_shapes(case, empty):
         y, gradients = jax.jit(value_and_gradients(case.using("interpret")))(operands)
     assert y.shape == Sizes(**empty).shape(case.result)
     assert y.size == 0
-    chex.assert_trees_all_equal(gradients, jax.tree.map(jnp.zeros_like, differentiable(operands)))
+    chex.assert_trees_all_equal(gradients, jax.tree.map(jnp.zeros_like, operands))
 
 
 def test_a_product_over_no_features_is_the_bias():
