@@ -65,7 +65,7 @@ def _product(
                 round_stage(block, consumer, slot)
             for panel in range(config.panels):
                 for strip, accumulator in enumerate(accumulators):
-                    plgpu.wgmma(accumulator, *_wgmma_operands(block, consumer, slot, panel, strip))
+                    plgpu.wgmma(accumulator, *_wgmma_inputs(block, consumer, slot, panel, strip))
             # Once only this step's `wgmma`s are in flight, the previous stage can be released.
             plgpu.wgmma_wait(config.panels * strips)
             pl.when(step > 0)(lambda: release(step - 1))
@@ -84,7 +84,7 @@ def _product(
     return block.frame(config.columns).load(buffer)
 
 
-def _wgmma_operands(
+def _wgmma_inputs(
     block: Block, consumer: jax.Array, slot: jax.Array, panel: int, strip: int
 ) -> tuple[Ref, Ref]:
     """The operands of `wgmma`: `(x, weight)`, or for a skinny tile `(weight.T, x.T)`."""

@@ -35,7 +35,7 @@ ACTIVATIONS = {
     "clamp": lambda y: jax.lax.clamp(-1.0, y, 2.0),
     "snake": lambda y: y + jnp.sin(y) ** 2 - jnp.cos(y),
     "powers": lambda y: y**3.0 + abs(y) ** 0.5 + (1 + jnp.square(y)) ** -2 + jnp.exp2(y),
-    "log": lambda y: jnp.log(2 + y * y),
+    "log": lambda y: jnp.where(y < 1, y, jnp.log(2 + y * y)),
     "erf": lambda y: jax.lax.erf(y) * jax.lax.rsqrt(1 + y * y),
     "tan and cube root": lambda y: jnp.tan(y / 5) + jnp.cbrt(y),
     "inverse trigonometry": lambda y: jnp.arctan(y) + jnp.arcsin(y / 7) + 2 * jnp.arccos(y / 8),
