@@ -2,6 +2,9 @@
 
 Nothing here is looked up at import, so a change in JAX can cost the one feature that needs it, but
 not `import jaxops`. `tests/test_jax_compat.py` has a test for each, which fails when JAX changes.
+
+`fuse` also reads the parameters of JAX's primitives. That is its subject, so it stays in
+`jaxops.fusion`, whose tests cover it.
 """
 
 import contextlib
@@ -75,6 +78,31 @@ def with_stand_in_devices(ctx: Any) -> Any:
     count = axis_context.num_devices
     stand_ins = mlir.ShardingContext(count, (jax.local_devices()[0],) * count)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=stand_ins))
+
+
+@contextlib.contextmanager
+def keeping_executable_serializable(ctx: Any) -> Iterator[None]:
+    """Leave what is lowered in this block able to go through `serialize_executable`.
+
+    `custom_partitioning` attaches its callbacks to the executable, where they cannot be pickled.
+    They are needed only until it is compiled.
+    """
+    attached = ctx.module_context.keepalives
+    first = len(attached)
+    yield
+    if len(attached) > first:
+        attached[first:] = [_DroppedWhenPickled(attached[first:])]
+
+
+class _DroppedWhenPickled(list[object]):
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
+        return list, ()
+
+
+def is_for_one_shard(ctx: Any) -> bool:
+    """Whether a lowering rule is inside a `custom_partitioning`, which types do not show."""
+    axis_context = ctx.module_context.axis_context
+    return hasattr(axis_context, "mesh") and axis_context.manual_axes >= {*axis_context.mesh.shape}
 
 
 def device_count(ctx: Any) -> int:

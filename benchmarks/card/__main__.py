@@ -12,7 +12,13 @@ from pathlib import Path
 from benchmarks.card import tables
 from benchmarks.card.plan import NAMES, Plan
 from benchmarks.card.record import ROOT, Record, code_digest, digest_of
-from jaxops.cli.check.command import positive_number, print_check, print_heading, print_row
+from jaxops.cli.check.command import (
+    add_jobs_argument,
+    positive_number,
+    print_check,
+    print_heading,
+    print_row,
+)
 from jaxops.cli.check.machine import Machine, UnusableMachine, find_machine, software
 from jaxops.cli.check.runner import TIMING, Outcome, Runner, Step
 from jaxops.text.load.source import locate
@@ -22,6 +28,7 @@ UNFINISHED = 3  # The exit status when nothing failed but time ran out. argparse
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.card", description=__doc__)
+    add_jobs_argument(parser)
     add = parser.add_argument
     add("files", nargs="*", type=Path, metavar="TEXT_FILE", help="UTF-8 (default: generated text)")
     add(
@@ -99,7 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The default is to choose afresh, whatever this user has cached.
         environment |= machine.environment | {"JAXOPS_CACHE_DIR": cache}
         deadline = started + args.minutes * 60
-        runner = Runner(report, machine.workers, args.timeout, deadline, environment, outcomes)
+        workers = args.jobs or machine.workers
+        runner = Runner(report, workers, args.timeout, deadline, environment, outcomes)
         runner.run(tasks)
 
     record.write_table(markdown := tables.markdown(heading, keys, outcomes))

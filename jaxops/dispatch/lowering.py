@@ -98,7 +98,8 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence
         function = _function_of(call, choice)
     if target.placement is Placement.TYPED:
         function = partition.over_typed_shards(function, call, ctx)
-    with jax.default_device(target.device):  # Mosaic reads the architecture from there.
+    # Mosaic reads the architecture from the default device.
+    with jax.default_device(target.device), _jax_compat.keeping_executable_serializable(ctx):
         return mlir.lower_fun(function)(ctx, *operands)
 
 

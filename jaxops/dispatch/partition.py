@@ -3,10 +3,11 @@
 Left alone, XLA gathers a kernel's operands onto every device, or on explicit axes refuses them.
 """
 
+import contextlib
 import enum
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jaxops import _jax_compat
 from jaxops.dispatch.call import Call, Labels, is_row
@@ -42,7 +43,8 @@ def placement_of(ctx: mlir.LoweringRuleContext) -> Placement:
         if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
             return Placement.MIXED
         return Placement.LOCAL if mesh.are_all_axes_manual else Placement.TYPED
-    return Placement.LOCAL if _jax_compat.device_count(ctx) == 1 else Placement.AUTOMATIC
+    is_local = _jax_compat.device_count(ctx) == 1 or _jax_compat.is_for_one_shard(ctx)
+    return Placement.LOCAL if is_local else Placement.AUTOMATIC
 
 
 def why_no_automatic_axes() -> str | None:
@@ -140,11 +142,23 @@ def over_automatic_shards(
     axis_context: Any = ctx.module_context.axis_context
     count, devices = axis_context.num_devices, axis_context.device_assignment
 
-    def used(kernel: Callable[..., Results]) -> Callable[..., Any]:
-        return lambda *shards: (kernel(*shards), jnp.array(True))
+    x64 = jax.enable_x64.value
 
-    def unused(types: Sequence[ArrayType]) -> Callable[..., Any]:
-        return lambda *_: (tuple(jnp.zeros(t.shape, t.dtype) for t in types), jnp.array(False))
+    @contextlib.contextmanager
+    def settings_for_a_shard() -> Iterator[None]:
+        """Compiling may happen under another mesh, or another x64 setting, than lowering did."""
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(x64):
+            yield
+
+    def per_shard(function: Callable[..., Results], has_kernel: bool) -> Callable[..., Any]:
+        def traced_while_compiling(*shards: jax.Array) -> tuple[Results, jax.Array]:
+            with settings_for_a_shard():
+                return function(*shards), jnp.array(has_kernel)
+
+        return traced_while_compiling
+
+    def zeros(types: Sequence[ArrayType]) -> Callable[..., Results]:
+        return lambda *_: tuple(jnp.zeros(each.shape, each.dtype) for each in types)
 
     def shard_types_of(arrays: Any, shardings: Any) -> list[jax.ShapeDtypeStruct]:
         return [_shard_type(*pair, count) for pair in zip(arrays, shardings, strict=True)]
@@ -162,14 +176,15 @@ def over_automatic_shards(
         replicated = _jax_compat.sharding_from_grid(grid, [], devices)
 
         shards = shard_types_of(operands, of_operands)
-        kernel = kernel_for(shards, _reduces_across_devices(call, operands, results, count))
+        with settings_for_a_shard():
+            kernel = kernel_for(shards, _reduces_across_devices(call, operands, results, count))
         if kernel is not None:
-            return mesh, used(kernel), (of_results, replicated), of_operands
+            return mesh, per_shard(kernel, True), (of_results, replicated), of_operands
         of_operands, of_results = (tuple(x.sharding for x in xs) for xs in (operands, results))
-        function = unused(shard_types_of(results, of_results))
+        function = per_shard(zeros(shard_types_of(results, of_results)), False)
         return mesh, function, (of_results, replicated), of_operands
 
-    partitioned = custom_partitioning(unused(ctx.avals_out))
+    partitioned = custom_partitioning(lambda *_: (zeros(ctx.avals_out)(), jnp.array(False)))
     rule = _sharding_rule(call, ctx.avals_in)
     partitioned.def_partition(partition, sharding_rule=rule, decode_shardings=False)
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.experimental import serialize_executable
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
@@ -48,6 +50,60 @@ def test_the_winner_of_a_trial_on_the_shard_runs_alone(context, spec, rows):
     assert double.launched == [("wrong", (rows, 32)), ("quick", (rows, 32)), ("quick", (rows, 32))]
     assert "sine" not in operations(compiled)
     assert collectives(compiled.as_text()) == []
+
+
+def inside_auto_axes(double):
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        automatic = jax.sharding.auto_axes(lambda x: double(x), out_sharding=P("data"))
+        return jax.jit(automatic)(jax.device_put(X, P("data")))
+
+
+def compiled_under_an_explicit_mesh(double):
+    lowered = jax.jit(double).lower(x := sharded("data"))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        compiled = lowered.compile()
+    return compiled(x)
+
+
+def compiled_after_x64_ends(double):
+    with jax.enable_x64():
+        lowered = jax.jit(double).lower(x := sharded("data", x=X.astype(np.float64)))
+    compiled = lowered.compile()
+    with jax.enable_x64():
+        return np.asarray(compiled(x))
+
+
+def inside_custom_partitioning(double):
+    partitioned = custom_partitioning(lambda x: double(x))
+    partitioned.def_partition(
+        lambda mesh, operands, result: (mesh, double, result.sharding, (operands[0].sharding,)),
+        sharding_rule="i j -> i j",
+    )
+    return jax.jit(partitioned)(sharded("data"))
+
+
+def serialized(double):
+    compiled = jax.jit(double).lower(x := sharded("data")).compile()
+    return serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))(x)
+
+
+@pytest.mark.parametrize("form", ["quick", "wrong"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        inside_auto_axes,
+        compiled_under_an_explicit_mesh,
+        compiled_after_x64_ends,
+        inside_custom_partitioning,
+        serialized,
+    ],
+)
+def test_the_default_works_wherever_xla_would(use, form):
+    # `where` has a sharding rule of its own, which an explicit mesh in context would switch on.
+    forms = {"quick": lambda x: jnp.where(x != 0, x + x, jnp.zeros(x.shape, x.dtype))}
+    double = Contest(form, forms=forms)
+    np.testing.assert_array_equal(use(double), 2 * X)
+    assert len(double.launched) == (2 if form == "quick" else 1)  # Autotuned, then used if right.
 
 
 def test_it_runs_eagerly_and_inside_other_transformations():

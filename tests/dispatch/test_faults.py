@@ -22,16 +22,16 @@ from tests.dispatch.contest import (
 
 PROGRAM = """
 import os, threading
-from jaxops.dispatch import trial
+from jaxops.dispatch.autotuning import trial
 from tests.dispatch.contest import Contest, choice, on_launch
 trial._HANG_SECONDS = 0.1
-contest = Contest("bad", "quick", forms={{"bad": on_launch(lambda: {action})}})
+contest = Contest("bad", "quick", forms={{"bad": {form}}})
 print(choice(contest))
 """
 
 
-def run_program(action):
-    command = [sys.executable, "-c", PROGRAM.format(action=action)]
+def run_program(form):
+    command = [sys.executable, "-c", PROGRAM.format(form=form)]
     root = Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
 
@@ -53,7 +53,7 @@ def assert_the_next_process_skips_it(cache_folder, monkeypatch):
 
 
 def test_a_hung_kernel_is_reported_and_the_process_can_exit(cache_folder, monkeypatch):
-    done = run_program("threading.Event().wait()")
+    done = run_program("on_launch(threading.Event().wait)")
     assert done.returncode == 0, done.stderr
     assert "('xla', \"no kernel passed autotuning: rival 'bad' did not finish" in done.stdout
     assert "the kernel rival 'bad' has not finished" in done.stderr
@@ -61,8 +61,18 @@ def test_a_hung_kernel_is_reported_and_the_process_can_exit(cache_folder, monkey
 
 
 def test_a_kernel_that_kills_the_process_does_so_once(cache_folder, monkeypatch):
-    assert run_program("os._exit(7)").returncode == 7
+    assert run_program("on_launch(lambda: os._exit(7))").returncode == 7
     assert_the_next_process_skips_it(cache_folder, monkeypatch)
+
+
+def test_a_kernel_that_kills_the_compiler_does_so_twice(cache_folder, monkeypatch, caplog):
+    """The first time, the process may just have been killed while it compiled."""
+    assert [run_program("lambda x: os._exit(7)").returncode for _ in range(2)] == [7, 7]
+    monkeypatch.setattr(markers, "_ABANDONED_SECONDS", 0)
+    contest = Contest("bad", "quick", forms={"bad": quick})
+    assert choice(contest)[0] == "rival"
+    assert {name for name, _ in contest.launched} == {"quick"}
+    assert "skips the kernel rival 'bad', which hung or crashed" in caplog.text
 
 
 @pytest.mark.parametrize("known", [True, False], ids=["a known error", "a broken device"])
@@ -103,9 +113,24 @@ def test_no_trial_starts_behind_a_hung_kernel_and_one_that_ends_is_forgiven(
     assert choice(other)[0] == "rival"
 
 
-def test_the_marker_of_a_launch_that_is_under_way_elsewhere_is_waited_for(tmp_path):
+@pytest.mark.parametrize("has_hung", [False, True])
+def test_a_long_launch_elsewhere_counts_as_a_fault_only_once_it_has_hung(
+    has_hung, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(markers, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(markers, "_ABANDONED_SECONDS", 0.2 if has_hung else 60)
     shared = markers.Markers(tmp_path / "trial.json")
-    marker = shared.place("rival 1")
-    threading.Timer(0.2, shared.remove, [marker]).start()
-    assert shared.why_skipped("rival 1") is None
-    assert not marker.exists()
+    marker = shared.place("rival 1", "launched", lambda: has_hung)
+    assert (shared.why_skipped("rival 1") is not None) == has_hung
+    marker.remove()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cache_folder_that_cannot_be_entered_costs_no_kernel(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "glob", refuse)
+    assert choice(Contest("quick"))[0] == "rival"
+    monkeypatch.setenv("JAXOPS_TRIALS", "0")
+    assert choice(Contest("quick", trusted=True, version=2))[0] == "rival"

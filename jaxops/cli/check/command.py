@@ -1,6 +1,7 @@
 """The command's arguments and its report."""
 
 import argparse
+import math
 from collections.abc import Mapping
 
 from jaxops.cli.check.kernels import XLA, KernelTask
@@ -31,6 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=300.0,
         metavar="SECONDS",
         help="for compiling a candidate, and for timing a case (default: 300)",
+    )
+    add_jobs_argument(parser)
+
+
+def add_jobs_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs",
+        type=lambda text: math.ceil(positive_number(text)),
+        metavar="COUNT",
+        help="the most processes at once; 1 for a card in exclusive mode (default: one a core)",
     )
 
 
@@ -67,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
         for case in CASES[kernel]
     ]
     print_heading()
-    runner = Runner(print_check, machine.workers, args.timeout, environment=machine.environment)
+    workers = args.jobs or machine.workers
+    runner = Runner(print_check, workers, args.timeout, environment=machine.environment)
     runner.run(tasks)
     _print_times(runner.outcomes)
     print(f"\n{tally(runner.outcomes)}")

@@ -211,12 +211,17 @@ class _Runner(threading.Thread):
 
     def try_candidate(self, candidate: Candidate, reference: "_Reference") -> None:
         name, workload = str(candidate), reference.workload
+        marker = self.markers and self.markers.place(name, "compiling")  # Mosaic can abort.
         try:
-            lowered = workload.lower(self.call.kernel(candidate.kernel, candidate.config))
-        except (NotImplementedError, ValueError, TypeError) as failure:
-            # These come from the code, which is in the cache's key. Others come from the machine.
-            return self.add(rejections={name: describe_failure(failure)})
-        program = workload.program(lowered.compile())
+            try:
+                lowered = workload.lower(self.call.kernel(candidate.kernel, candidate.config))
+            except (NotImplementedError, ValueError, TypeError) as failure:
+                # These come from the code, which is in the cache's key, and not from the machine.
+                return self.add(rejections={name: describe_failure(failure)})
+            program = workload.program(lowered.compile())
+        finally:
+            if marker:
+                marker.remove()
 
         with self.lock:
             if self.abandoned:  # Nobody waits now, and timing would disturb the user's program.
@@ -246,12 +251,11 @@ class _Runner(threading.Thread):
     @contextlib.contextmanager
     def launching(self, name: str) -> Iterator[None]:
         """Leave a marker while the candidate runs, and for good if it breaks the device."""
-        marker = self.markers.place(name) if self.markers else None
+        marker = self.markers and self.markers.place(name, "launched", self.has_hung)
         try:
             yield
         except Exception as error:
             if _STICKY_ERROR.search(str(error)) or not _still_works():
-                marker = None
                 self.fault = DeviceFault(
                     f"{self.describe(name)} {describe_failure(error)}. The device cannot be used "
                     f"again in this process. {_SWITCH_OFF}"
@@ -259,8 +263,10 @@ class _Runner(threading.Thread):
                 raise self.fault from error
             raise
         finally:
-            if marker:
-                Markers.remove(marker)
+            if marker and self.fault:
+                marker.leave_behind()
+            elif marker:
+                marker.remove()
             self.launch = None
 
     def add(self, **found: dict[str, Any]) -> None:

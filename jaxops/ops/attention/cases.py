@@ -6,14 +6,14 @@ import math
 import jax
 import numpy as np
 
-import jaxops
+from jaxops.ops.attention.api import attention
 from jaxops.ops.check_case import CheckCase, Sizes
 
 
 def _forward(query: jax.Array, key: jax.Array, value: jax.Array, *, is_causal: bool) -> jax.Array:
     heads = query.reshape(*query.shape[:2], -1, query.shape[-1])
     offset = key.shape[1] - query.shape[1]
-    output = jaxops.attention(heads, key, value, is_causal=is_causal, query_offset=offset)
+    output = attention(heads, key, value, is_causal=is_causal, query_offset=offset)
     return output.reshape(query.shape)
 
 

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-import jaxops
 from jaxops.ops.check_case import Arrays, CheckCase, Sizes
+from jaxops.ops.linear.api import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.norm.cases import EPSILON, centred, rms, with_a_mean
 
 
 def _linear_with_silu(
     x: jax.Array, weight: jax.Array, bias: jax.Array, residual: jax.Array
 ) -> jax.Array:
-    return jaxops.linear(x, weight, bias, activation=jax.nn.silu, residual=residual)
+    return linear(x, weight, bias, activation=jax.nn.silu, residual=residual)
 
 
 def _linear(
@@ -40,12 +40,12 @@ def _layer_norm_linear(
 _CALLS: dict[str, tuple[Callable[..., jax.Array], Callable[..., np.ndarray], dict[str, str]]] = {
     "linear": (_linear_with_silu, _linear, {"bias": "n", "residual": "mn"}),
     "layer_norm_linear": (
-        functools.partial(jaxops.layer_norm_linear, epsilon=EPSILON),
+        functools.partial(layer_norm_linear, epsilon=EPSILON),
         _layer_norm_linear,
         {"scale": "k", "offset": "k"},
     ),
     "rms_norm_linear": (
-        functools.partial(jaxops.rms_norm_linear, epsilon=EPSILON),
+        functools.partial(rms_norm_linear, epsilon=EPSILON),
         _rms_norm_linear,
         {"scale": "k"},
     ),

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-import jaxops
 from jaxops.ops.check_case import Arrays, CheckCase, row_sizes
+from jaxops.ops.norm.api import layer_norm, rms_norm
 
 EPSILON = 1e-5
 
@@ -44,7 +44,7 @@ def case(op: str, columns: int, *, elements: int = 2**24) -> CheckCase:
     is_layer_norm = op == "layer_norm_backward"
     return CheckCase(
         op,
-        functools.partial(_backward, jaxops.layer_norm if is_layer_norm else jaxops.rms_norm),
+        functools.partial(_backward, layer_norm if is_layer_norm else rms_norm),
         _layer_norm_backward if is_layer_norm else _rms_norm_backward,
         operands={"x": "mk", "cotangent": "mk", "scale": "k"},
         results=("mk",),

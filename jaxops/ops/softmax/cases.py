@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-import jaxops
 from jaxops.ops.check_case import Arrays, CheckCase, row_sizes
+from jaxops.ops.softmax.api import log_softmax, softmax
 
 # Spreads the logits, so that the parts of a row have different sums, which the kernel must merge.
 _SCALE = 2.0
@@ -53,11 +53,11 @@ def _log_softmax_backward(
 
 
 _FUNCTIONS: dict[str, tuple[Callable[..., jax.Array], Callable[..., np.ndarray]]] = {
-    "softmax": (functools.partial(_forward, jaxops.softmax), _softmax),
-    "log_softmax": (functools.partial(_forward, jaxops.log_softmax), _log_softmax),
-    "softmax_backward": (functools.partial(_backward, jaxops.softmax), _softmax_backward),
+    "softmax": (functools.partial(_forward, softmax), _softmax),
+    "log_softmax": (functools.partial(_forward, log_softmax), _log_softmax),
+    "softmax_backward": (functools.partial(_backward, softmax), _softmax_backward),
     "log_softmax_backward": (
-        functools.partial(_backward, jaxops.log_softmax),
+        functools.partial(_backward, log_softmax),
         _log_softmax_backward,
     ),
 }
