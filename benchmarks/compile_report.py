@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.timing import table
-from jaxops.ops.linear.activation import trace
+from jaxops.ops.epilogue import trace
 from pallas_kernels import H100
 from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.ops.epilogue import ELEMENTWISE, NotElementwise
-from jaxops.ops.linear.activation import trace
+from jaxops.ops.epilogue import ELEMENTWISE, NotElementwise, trace
 from pallas_kernels import H100
 from pallas_kernels.matmul import linear
 from pallas_kernels.matmul.activation import UNSUPPORTED, apply_to_tile, why_unsupported_activation

@@ -30,7 +30,7 @@ from jaxops.fusion.graph.views import (
 from jaxops.fusion.patterns import masks
 from jaxops.fusion.patterns.logits import Combiner, Logits, Path, paths_to
 from jaxops.fusion.search import Match, Operand, Pattern, Search
-from jaxops.ops.softmax.api import filled_softmax
+from jaxops.ops.softmax.masked_fill import filled_softmax
 
 # Some versions of JAX trace `jax.nn.softmax` to this one `custom_jvp` node, and others to five ops.
 _JAX_SOFTMAX = "jax._softmax"

@@ -11,8 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops import _checks, dispatch
 from jaxops.ops import eager, user_functions
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.epilogue import NotElementwise
-from jaxops.ops.linear import activation as activations
+from jaxops.ops.epilogue import NotElementwise, trace
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
 from jaxops.ops.linear.xla import LinearOptions, add_residual
 from jaxops.ops.mosaic import XlaOrPallas
@@ -214,7 +213,7 @@ def _with_activation(
         return unfused()
     (y_type,) = dispatch.result_types(op, affine, **before)
     try:
-        activation, captured = activations.trace(op.name, function, y_type)
+        activation, captured = trace(op.name, function, y_type)
     except NotElementwise as culprit:
         if kernel_is_required:
             rule = f'be made of elementwise primitives for implementation "{implementation}"'

@@ -1,6 +1,5 @@
 """`softmax` and `log_softmax`: the public functions and their argument checks."""
 
-import functools
 import numbers
 from collections.abc import Callable, Sequence
 
@@ -12,7 +11,6 @@ from jaxops import _checks, dispatch
 from jaxops.ops import eager
 from jaxops.ops.arrays import with_rank
 from jaxops.ops.mosaic import XlaOrPallas
-from jaxops.ops.softmax.masked_fill import FILLED_SOFTMAX, FilledOptions
 from jaxops.ops.softmax.op import LOG_SOFTMAX, SOFTMAX
 from jaxops.ops.softmax.xla import SoftmaxOptions
 
@@ -69,20 +67,6 @@ def log_softmax(
     Array([  0., -inf], dtype=float32)
     """
     return check_and_apply(LOG_SOFTMAX, x, axis, where, scale, bias, is_causal, implementation)
-
-
-def filled_softmax(
-    x: jax.Array,
-    axes: Sequence[int],
-    where: ArrayLike | None,
-    fill: float,
-    scale: ArrayLike,
-    bias: ArrayLike | None,
-    is_causal: bool,
-) -> jax.Array:
-    """`jax.nn.softmax(jnp.where(keep, x * scale + bias, fill), axes)`. Only `fuse` calls it."""
-    options = functools.partial(FilledOptions, masked_logit=fill)
-    return check_and_apply(FILLED_SOFTMAX, x, axes, where, scale, bias, is_causal, None, options)
 
 
 def check_and_apply(

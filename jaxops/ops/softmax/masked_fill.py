@@ -8,15 +8,17 @@
   uniform. `jaxops.softmax` adds in float32, where the logit survives.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.dispatch import Call, Operands, Results, bind
 from jaxops.ops.softmax import op, pallas
+from jaxops.ops.softmax.api import check_and_apply
 from jaxops.ops.softmax.xla import SoftmaxOptions, keep_mask, scaled
 
 SWAMPING_BIAS = -256.0  # Below this, a sum in bfloat16 loses even the units digit of the logit.
@@ -26,6 +28,20 @@ _UNDERFLOW_MARGIN = 128.0  # This far below its row's maximum, a logit has no we
 @dataclass(frozen=True)
 class FilledOptions(SoftmaxOptions):
     masked_logit: float  # The fill, such as -1e9.
+
+
+def filled_softmax(
+    x: jax.Array,
+    axes: Sequence[int],
+    where: ArrayLike | None,
+    fill: float,
+    scale: ArrayLike,
+    bias: ArrayLike | None,
+    is_causal: bool,
+) -> jax.Array:
+    """`jax.nn.softmax(jnp.where(keep, x * scale + bias, fill), axes)`."""
+    options = functools.partial(FilledOptions, masked_logit=fill)
+    return check_and_apply(_FILLED_SOFTMAX, x, axes, where, scale, bias, is_causal, None, options)
 
 
 def add_bias(logits: jax.Array, bias: jax.Array, dtype: DTypeLike | None) -> jax.Array:
@@ -81,6 +97,6 @@ def _kernel_or_xla(
     return jax.lax.cond(kernel_is_exact, lambda: results, lambda: _xla(options, **operands))
 
 
-FILLED_SOFTMAX = replace(
+_FILLED_SOFTMAX = replace(
     op.SOFTMAX, xla=_xla, jvp=_jvp, kernels=(replace(pallas.FORWARD, adapt=_kernel_or_xla),)
 )
