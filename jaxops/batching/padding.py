@@ -92,7 +92,7 @@ def pad(
     _checks.integer("pad", "multiple_of", multiple_of, least=1)
     _checks.choice("pad", "side", side, get_args(Side))
     _checks.choice("pad", "truncation_side", truncation_side, get_args(Side))
-    padded_length(0, strategy, name="strategy")  # Refuse a bad strategy before the work.
+    padded_length("pad", "strategy", strategy, 0)  # Refuse a bad one before the work.
     fields = Fields.read("pad", sequences)
     pad_values = fields.pad_values("pad", value)
 
@@ -101,7 +101,7 @@ def pad(
         kept = np.minimum(kept, int(np.max(strategy)))
     longest = int(kept.max(initial=0))
     fix = f"Pass truncate=True to truncate sequence {kept.argmax()}." if longest else ""
-    length = padded_length(longest, strategy, name="strategy", remedy=fix)
+    length = padded_length("pad", "strategy", strategy, longest, fix)
     mask = padding_mask(kept, round_up(length, multiple_of), side)
 
     dropped = fields.lengths - kept
@@ -142,7 +142,7 @@ def group_by_length(
     """
     max_tokens = _checks.integer("group_by_length", "max_tokens", max_tokens, least=1)
     _checks.integer("group_by_length", "multiple_of", multiple_of, least=1)
-    padded_length(0, strategy, name="strategy")  # Refuse a bad strategy before the work.
+    padded_length("group_by_length", "strategy", strategy, 0)  # Refuse a bad one before the work.
     sizes, generator = _as_lengths(lengths), random_generator("group_by_length", seed)
     order = generator.permutation(len(sizes)) if generator else np.arange(len(sizes))
     order = order[np.argsort(-sizes[order], kind="stable")]
@@ -151,7 +151,7 @@ def group_by_length(
     while len(order):
         longest = int(sizes[order[0]])
         fix = f"Truncate or drop sequence {order[0]}."
-        length = padded_length(longest, strategy, name="strategy", remedy=fix)
+        length = padded_length("group_by_length", "strategy", strategy, longest, fix)
         length = round_up(length, multiple_of)
         if length > max_tokens:
             found = f"is {max_tokens}"
@@ -191,7 +191,7 @@ def round_up(count: int, multiple: int) -> int:
     return count + -count % int(multiple)
 
 
-def padded_length(longest: int, strategy: object, *, name: str, remedy: str = "") -> int:
+def padded_length(function: str, name: str, strategy: object, longest: int, fix: str = "") -> int:
     """The length that `strategy`, the argument called `name`, gives to rows of up to `longest`."""
     if isinstance(strategy, str) and strategy in ("longest", "power_of_two"):
         return longest if strategy == "longest" else 1 << max(longest - 1, 0).bit_length()
@@ -200,12 +200,11 @@ def padded_length(longest: int, strategy: object, *, name: str, remedy: str = ""
     except ValueError:  # Lists of different lengths, as when two arguments are swapped.
         buckets = np.asarray(None)
     if buckets.dtype.kind not in "iu" or buckets.ndim > 1 or not buckets.size or buckets.min() < 1:
-        raise ValueError(
-            f"{name} must be 'longest', 'power_of_two', a positive length or a list of them, "
-            f"but it is {strategy!r:.60}"
-        )
+        rule = "be 'longest', 'power_of_two', a positive length or a list of them"
+        raise ValueError(_checks.message(function, name, f"is {strategy!r:.60}", rule))
     if longest > buckets.max():
-        raise ValueError(f"a row has length {longest}, but {name} is {strategy}. {remedy}".strip())
+        rule = f"fit a row of length {longest}"
+        raise ValueError(_checks.message(function, name, f"is {strategy}", rule, fix))
     return int(buckets[buckets >= longest].min())
 
 

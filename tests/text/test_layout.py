@@ -170,8 +170,8 @@ def test_padding(options, length):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"padding": 4}, "length 11, but padding is 4. Pass max_length"),
-        ({"padding": "shortest"}, "padding must be"),
+        ({"padding": 4}, "`padding` is 4, but must fit a row of length 11. Pass max_length"),
+        ({"padding": "shortest"}, "`padding` is 'shortest', but must be"),
         ({"padding": "max_length"}, "`max_length` is None, .* padding='max_length'"),
         ({"max_length": 1}, "special tokens alone take 2"),
         ({"stride": 1}, "`max_length` is None, but must be given with `stride`"),

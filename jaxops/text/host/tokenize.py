@@ -68,10 +68,10 @@ def tokenize(
             rule = "be given with padding='max_length'"
             raise ValueError(_checks.message("tokenize", "max_length", "is None", rule))
         padding = max_length
-    padded_length(0, padding, name="padding")  # Refuse a bad strategy before tokenizing.
+    padded_length("tokenize", "padding", padding, 0)  # Refuse a bad strategy before tokenizing.
 
     def width_for(longest: int) -> int:
-        width = padded_length(longest, padding, name="padding", remedy="Pass max_length to cut it.")
+        width = padded_length("tokenize", "padding", padding, longest, "Pass max_length to cut it.")
         return min(width, max_length) if isinstance(padding, str) and max_length else width
 
     layout = Layout(
