@@ -18,6 +18,10 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
+# The blocks of the guide to adding an op are whole files, and `test_guide.py` runs those.
+WITH_CODE = [
+    page for page, text in PAGES.items() if "```python" in text and "adding-an-op" not in page
+]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in sorted(ROOT.glob("jaxops/**/*.py"))
@@ -26,7 +30,7 @@ MODULES = [
 
 
 @pytest.mark.one_jax
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+@pytest.mark.parametrize("page", WITH_CODE)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests" / "released" / "shards-v1", tmp_path / "shards")
     monkeypatch.chdir(tmp_path)
