@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.attention.problem import (
+from pallas_kernels.attention.plan import (
     FlashConfig,
     Problem,
     backward_schedules,
@@ -36,7 +36,7 @@ def run(
     *operands: Any, saved: Any, config: FlashConfig, interpret: bool = False, **options: Any
 ) -> tuple[jax.Array, ...]:
     """The gradients of query, key and value."""
-    from pallas_kernels.attention.backward_kernel import backward
+    from pallas_kernels.attention.kernels import backward
 
     cotangent, residual, mean = saved
     return backward(Problem(*operands, **options), config, cotangent, residual, mean, interpret)

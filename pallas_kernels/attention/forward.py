@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.attention.problem import (
+from pallas_kernels.attention.plan import (
     FlashConfig,
     Problem,
     forward_schedules,
@@ -33,6 +33,6 @@ def run(
     **options: Any,
 ) -> tuple[jax.Array, ...]:
     """The output; and with `residual` the log-sum-exp too, as `float32[batch, heads, queries]`."""
-    from pallas_kernels.attention.forward_kernel import forward
+    from pallas_kernels.attention.kernels import forward
 
     return forward(Problem(*operands, **options), config, residual, interpret)

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.problem import PANEL, ROWS
+from pallas_kernels.attention.plan import PANEL, ROWS
 from pallas_kernels.attention.sweep import Place, Sweep, locate
 from pallas_kernels.matmul.block import wgmma_operand
 from pallas_kernels.matmul.plan import Buffer

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.problem import FlashConfig, Problem
+from pallas_kernels.attention.plan import FlashConfig, Problem
 from pallas_kernels.mosaic import Ref, divide
 from pallas_kernels.support import ceil_div
 

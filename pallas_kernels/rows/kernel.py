@@ -12,12 +12,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic import Ref, divide, launch, store
-from pallas_kernels.rows import cluster
-from pallas_kernels.rows.plan import Columns, RowConfig, merge_axes
-from pallas_kernels.rows.program import RowProgram, Statistics
+from pallas_kernels.mosaic import Frame, Ref, divide, launch, row_layout, store, swizzled
+from pallas_kernels.rows.plan import Columns, RowConfig, RowProgram, Statistics, merge_axes
 from pallas_kernels.rows.tile import Rows, Tile, chunk_tile, resident_tiles
-from pallas_kernels.support import ceil_div
+from pallas_kernels.support import WARPGROUP, ceil_div
 
 Values = dict[str, jax.Array]
 
@@ -59,8 +57,8 @@ def _launch(
     }
     scratch, options = {"stash": stash}, {}
     if config.cluster > 1:
-        options = {"cluster": (config.cluster,), "cluster_names": (cluster.AXIS,)}
-        scratch |= cluster.scratch(program, config.cluster)
+        options = {"cluster": (config.cluster,), "cluster_names": (AXIS,)}
+        scratch |= _cluster_scratch(program, config.cluster)
 
     def body(operand_refs: dict[str, Ref], output_ref: Ref, **scratch: Ref) -> None:
         _Block(program, config, operand_refs, output_ref, **scratch).run()
@@ -98,7 +96,7 @@ class _Block:
     @property
     def rank(self) -> int | jax.Array:
         """This block's place in its cluster."""
-        return lax.axis_index(cluster.AXIS) if self.config.cluster > 1 else 0
+        return lax.axis_index(AXIS) if self.config.cluster > 1 else 0
 
     def run(self) -> None:
         shape, count = self.output.shape, self.config.rows_per_tile
@@ -160,7 +158,7 @@ class _Block:
     def _merge_across_cluster(self, statistics: Statistics) -> Statistics:
         if self.config.cluster == 1:
             return statistics
-        return cluster.merge_across(self.program, statistics, self.mailbox, self.posted)
+        return merge_across(self.program, statistics, self.mailbox, self.posted)
 
     def _for_own_chunks(self, rows: Rows, step: Callable[..., Any], carry: Any) -> Any:
         """Thread `carry` through `step(tile, slot, carry)`. A cluster's blocks take turns."""
@@ -173,3 +171,43 @@ class _Block:
 
     def _load(self, tile: Tile, **held: jax.Array) -> Values:
         return held | {n: tile.load(ref) for n, ref in self.operands.items() if n not in held}
+
+
+# Merge a row's statistics among the blocks of a cluster.
+#
+# Each block posts its statistics to a mailbox in every block's shared memory.
+
+AXIS = "cluster"
+LETTER = (1, WARPGROUP)  # The smallest remote store is one word from each thread.
+
+
+def _cluster_scratch(program: RowProgram, size: int) -> dict[str, Any]:
+    # Mosaic stores remotely only to memory that is tiled and swizzled.
+    shape, transforms = (size, len(program.empty), *LETTER), swizzled(128, tile=(1, 32))
+    return {
+        "mailbox": plgpu.SMEM(shape, jnp.float32, transforms=transforms),
+        "posted": plgpu.Barrier(num_arrivals=size * len(program.empty)),
+    }
+
+
+def merge_across(
+    program: RowProgram, statistics: Statistics, mailbox: Ref, posted: Ref
+) -> Statistics:
+    """Every block's statistics, merged in one order so that all blocks agree to the bit."""
+    size, count = mailbox.shape[:2]
+    frame = Frame(LETTER, row_layout(1, WARPGROUP, 1))
+    rank = lax.axis_index(AXIS)
+    for index, statistic in enumerate(statistics):
+        letter, slot = frame.spread(statistic, axis=0), mailbox.at[rank, index]
+        for peer in range(size):
+            plgpu.async_store_smem(
+                letter, slot, posted, cluster_idx=jnp.int32(peer), cluster_dim=AXIS, optimized=False
+            )
+    # This also keeps a block alive until the last store into its shared memory has landed.
+    plgpu.barrier_wait(posted)
+
+    letters = [
+        tuple(frame.load(mailbox.at[peer, index]) for index in range(count)) for peer in range(size)
+    ]
+    # The columns are all equal; the maximum only turns them back into `[rows]`.
+    return tuple(copies.max(axis=1) for copies in functools.reduce(program.merge, letters))

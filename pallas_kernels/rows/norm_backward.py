@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.rows.plan import RowConfig, schedules, why_no_schedule
-from pallas_kernels.rows.program import RowProgram, Statistics
+from pallas_kernels.rows.plan import RowConfig, RowProgram, Statistics, schedules, why_no_schedule
 from pallas_kernels.support import Gpu, Shaped, why_no_kernel
 
 VERSION = 3

@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import jax
 
 from pallas_kernels.support import (
     MAX_INDEX,
@@ -157,3 +159,27 @@ def _for_long_rows(
         cluster = min(next(sizes, MAX_CLUSTER), power_of_two_below(chunks))
         if cluster > 1 and stash_bytes(cluster) <= room:
             yield replace(stashed, cluster=cluster)
+
+
+# The arithmetic of a row kernel, apart from its schedule.
+
+Statistics = tuple[jax.Array, ...]  # Each is float32 `[rows]`.
+
+
+def add(left: Statistics, right: Statistics) -> Statistics:
+    return tuple(a + b for a, b in zip(left, right, strict=True))
+
+
+@dataclass(frozen=True)
+class RowProgram:
+    """Reduce each row to a few statistics, then compute each output from them.
+
+    The functions get a `Tile` and, by name, that tile of each operand. Where the row stays in
+    registers, the compiler computes only once what they have in common.
+    """
+
+    name: str
+    summarise: Callable[..., Statistics]  # (tile, **operands)
+    finish: Callable[..., jax.Array]  # (tile, statistics, **operands)
+    empty: tuple[float, ...]  # The statistics of no columns.
+    merge: Callable[[Statistics, Statistics], Statistics] = add  # Elementwise and associative.

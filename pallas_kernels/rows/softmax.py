@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.rows.plan import RowConfig, schedules, why_no_schedule
-from pallas_kernels.rows.program import RowProgram, Statistics
+from pallas_kernels.rows.plan import RowConfig, RowProgram, Statistics, schedules, why_no_schedule
 from pallas_kernels.support import Gpu, Shaped, why_no_kernel
 
 VERSION = 3

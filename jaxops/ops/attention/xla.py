@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jaxops.dispatch import Operands, Results
 from jaxops.ops.arrays import accumulator_dtype
 from jaxops.ops.attention.options import AttentionOptions
-from jaxops.ops.attention.tiles import Strip, Tile, for_each_strip
-from jaxops.ops.attention.visibility import Visibility
+from jaxops.ops.attention.tiles import Strip, Tile, Visibility, for_each_strip
 
 
 def forward(options: AttentionOptions, **operands: jax.Array) -> Results:

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.ops.attention import blocks
+from jaxops.ops.attention import tiles
 from jaxops.ops.attention.api import apply
 from tests.kernels.conftest import _no_races  # noqa: F401
 
@@ -8,6 +8,6 @@ from tests.kernels.conftest import _no_races  # noqa: F401
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Tiles of 16, so that sequences of a few dozen take the blockwise form."""
-    monkeypatch.setattr(blocks, "_SIDE_ON_CPU", 16)
-    monkeypatch.setattr(blocks, "_SIDE_ELSEWHERE", 16)
+    monkeypatch.setattr(tiles, "_SIDE_ON_CPU", 16)
+    monkeypatch.setattr(tiles, "_SIDE_ELSEWHERE", 16)
     apply.clear_cache()

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.ops.attention.blocks import Blocks
 from jaxops.ops.attention.options import AttentionOptions
-from jaxops.ops.attention.visibility import Visibility
+from jaxops.ops.attention.tiles import Blocks, Visibility
 from tests.ops.attention import reference
 from tests.ops.attention.reference import assert_matches, operands, poisoned, results_and_gradients
 from tests.ops.reference import assert_close, float64
