@@ -1,7 +1,8 @@
 """`jaxops.attention` for Flax's attention layers. This module does not import Flax."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
 from jaxops.ops.arrays import cast, with_rank
-from jaxops.ops.attention.api import attention
+from jaxops.ops.attention.api import AttentionKeywords, attention
 
 __all__ = ["attention_fn"]
 
@@ -21,16 +22,16 @@ def attention_fn(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     broadcast_dropout: bool = True,
-    dropout_rng: Any = None,
+    dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
     precision: jax.lax.PrecisionLike = None,
-    module: Any = None,
+    module: object = None,
     force_fp32_for_softmax: bool = True,
-    qk_attn_weights_einsum: Any = None,
-    attn_weights_value_einsum: Any = None,
-    **keywords: Any,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    **keywords: Unpack[AttentionKeywords],
 ) -> jax.Array:
     """Pass this as the `attention_fn` of a Linen or NNX `MultiHeadAttention`.
 
@@ -39,14 +40,13 @@ def attention_fn(
     other `keywords` of `jaxops.attention`, such as `is_causal`, with `functools.partial`.
 
     Raises:
-        NotImplementedError: for what needs the attention weights, which are never formed: dropout,
-            `sow_weights` and custom einsums.
+        NotImplementedError: for dropout, `sow_weights` and custom einsums. They need the attention
+            weights, which are never materialised.
     """
     if dropout_rate > 0 and not deterministic:
-        raise NotImplementedError(
-            f"attention_fn: `dropout_rate` is {dropout_rate}, but attention dropout is not "
-            "supported. Set dropout_rate=0 or deterministic=True, or use Flax's own attention_fn."
-        )
+        found, rule = f"is {dropout_rate}", "be 0, because attention dropout is not supported"
+        fix = "Set dropout_rate=0 or deterministic=True, or use Flax's own attention_fn."
+        raise NotImplementedError(_checks.message("attention_fn", "dropout_rate", found, rule, fix))
     needs_weights = {
         "sow_weights": module,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
@@ -54,27 +54,26 @@ def attention_fn(
     }
     for name, argument in needs_weights.items():
         if argument is not None:
-            raise NotImplementedError(
-                f"attention_fn: `{name}` is not supported, because the attention weights are never "
-                "formed. Use Flax's own attention_fn."
-            )
+            rule = "be left out, because the attention weights are never materialised"
+            fix = "Use Flax's own attention_fn."
+            raise NotImplementedError(_checks.message("attention_fn", name, "is given", rule, fix))
 
     given = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}
     arrays = {n: _checks.array("attention_fn", n, x) for n, x in given.items() if x is not None}
-    attended = ("query", "key", "value")
+    qkv = ("query", "key", "value")
     if dtype is None:
         with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.result_type(*(arrays[name] for name in attended))
-    arrays |= {name: cast(arrays[name], dtype) for name in attended}
+            dtype = jnp.result_type(*(arrays[name] for name in qkv))
+    arrays |= {name: cast(arrays[name], dtype) for name in qkv}
     if "mask" in arrays:  # Flax's masks are float32 by default.
         arrays["mask"] = cast(arrays["mask"], bool)
-    # At full rank, a mask of [queries, keys] cannot be taken for [batch, keys].
+    # At full rank, a mask of [queries, keys] cannot be mistaken for [batch, keys].
     rank = arrays["query"].ndim
     arrays = {name: with_rank(x, max(rank, x.ndim)) for name, x in arrays.items()}
     return _over_batch_axes(functools.partial(attention, precision=precision, **keywords), arrays)
 
 
-def _over_batch_axes(attend: Any, arrays: dict[str, jax.Array]) -> jax.Array:
+def _over_batch_axes(attend: Callable[..., jax.Array], arrays: dict[str, jax.Array]) -> jax.Array:
     """`attend(**arrays)`, mapped over all batch axes but the last. Those of size 1 broadcast."""
     if arrays["query"].ndim <= 4:
         return attend(**arrays)

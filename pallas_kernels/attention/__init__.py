@@ -1,1 +1,6 @@
-"""Flash attention for Hopper: the pipeline that the forward and backward kernels share."""
+"""FlashAttention for Hopper.
+
+`forward.py` and `backward.py` are the entry points, and `plan.py` chooses their configurations.
+`kernels.py` has the arithmetic, `pipeline.py` the warp-specialised pipeline that runs it, and
+`sweep.py` the tiles that each thread block visits.
+"""

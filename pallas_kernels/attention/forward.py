@@ -1,4 +1,4 @@
-"""Flash attention in one launch, on Hopper. `Problem` describes the operands and options."""
+"""FlashAttention's forward pass in one launch, on Hopper. `Problem` describes the arguments."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""From a tile of products to its logits and weights, in registers."""
+"""The arithmetic of the forward and backward kernels, as each consumer warpgroup runs it."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.pipeline import Consumer, column_type, run_sweep
+from pallas_kernels.attention.pipeline import Consumer, per_query_type, run_sweep
 from pallas_kernels.attention.plan import ROWS, FlashConfig, Problem
 from pallas_kernels.attention.sweep import Sweep
 from pallas_kernels.mosaic import Frame, Ref
@@ -22,10 +22,10 @@ LOG2_E = math.log2(math.e)
 PANEL_FRAME = Frame((ROWS, 64), plgpu.Layout.WGMMA)
 
 
-def unit_of(problem: Problem) -> float:
-    """What a logit in registers must be multiplied by to give the true one.
+def logit_unit(problem: Problem) -> float:
+    """The factor from the logits that the kernels hold to the true logits.
 
-    Where a positive factor is the last step, it is left to the multiply-add before the exponential.
+    Without a bias, a positive scale is deferred to the fused multiply-add before the exponential.
     """
     if problem.bias is not None:
         return 1.0
@@ -34,27 +34,27 @@ def unit_of(problem: Problem) -> float:
 
 @dataclass(frozen=True)
 class Scores:
-    """A consumer's tile at one step."""
+    """A consumer's `[ROWS, columns]` tile of the score matrix at one step, in registers."""
 
     consumer: Consumer
     step: jax.Array
 
     @property
     def problem(self) -> Problem:
-        return self.consumer.block.place.sweep.problem
+        return self.consumer.block.position.sweep.problem
 
     @property
     def frame(self) -> Frame:
-        return Frame((ROWS, self.consumer.block.place.sweep.config.columns), plgpu.Layout.WGMMA)
+        return Frame((ROWS, self.consumer.block.position.sweep.config.columns), plgpu.Layout.WGMMA)
 
     def load(self, name: str) -> jax.Array:
-        """This tile of an operand that `Sweep.like_scores` laid out."""
-        place, frame = self.consumer.block.place, self.frame
+        """This tile of an operand that `Sweep.pad_like_scores` laid out."""
+        position, frame = self.consumer.block.position, self.frame
         array = self.consumer.block.arrays[name]
-        other_head, column = place.at(self.step)
+        other_head, column = position.at(self.step)
         wanted = (
-            place.batch,
-            other_head if place.sweep.owns_keys else place.head,
+            position.batch,
+            other_head if position.sweep.owns_keys else position.head,
             pl.ds(self.consumer.row, ROWS),
             pl.ds(column, frame.shape[1]),
         )
@@ -70,16 +70,16 @@ class Scores:
                 return frame.spread(frame.load_vector(array.at[batch, head, rows, 0], 0), 0)
         return frame.load(array.at[batch, head, rows, columns])
 
-    def squashed(self, products: jax.Array) -> jax.Array:
-        """The tanh of the soft cap, if there is one."""
+    def capped(self, products: jax.Array) -> jax.Array:
+        """`tanh(products * scale / soft_cap)`, or `products` if there is no cap."""
         cap = self.problem.soft_cap
         return products if cap is None else jnp.tanh(products * (self.problem.scale / cap))
 
-    def logits(self, squashed: jax.Array) -> jax.Array:
-        """In units of `unit_of`, and `-inf` where hidden."""
-        problem, place = self.problem, self.consumer.block.place
-        factor = (problem.soft_cap or problem.scale) / unit_of(problem)
-        logits = squashed if factor == 1 else squashed * factor
+    def logits(self, capped: jax.Array) -> jax.Array:
+        """In units of `logit_unit`, and `-inf` where masked."""
+        problem, position = self.problem, self.consumer.block.position
+        factor = (problem.soft_cap or problem.scale) / logit_unit(problem)
+        logits = capped if factor == 1 else capped * factor
         if problem.bias is not None:
             bias = self.load("bias").astype(jnp.float32)
             logits = jnp.where(bias == -jnp.inf, -jnp.inf, logits + bias)  # Even if it was NaN.
@@ -88,21 +88,21 @@ class Scores:
         if problem.query_segments is not None:
             logits = jnp.where(self.load("query_ids") == self.load("key_ids"), logits, -jnp.inf)
 
-        top, (_, left), frame = self.consumer.row, place.at(self.step), self.frame
+        top, (_, left), frame = self.consumer.row, position.at(self.step), self.frame
 
-        def hide_outside_band(logits: jax.Array) -> jax.Array:
+        def mask_outside_band(logits: jax.Array) -> jax.Array:
             row, column = frame.iota(0) + top, frame.iota(1) + left
-            return jnp.where(place.in_band(row, row, column, column), logits, -jnp.inf)
+            return jnp.where(position.in_band(row, row, column, column), logits, -jnp.inf)
 
         # Only the few tiles on an edge of the band pay for comparing positions.
-        inside = place.in_band(top, top + ROWS - 1, left, left + frame.shape[1] - 1)
-        return lax.cond(inside, lambda logits: logits, hide_outside_band, logits)
+        inside = position.in_band(top, top + ROWS - 1, left, left + frame.shape[1] - 1)
+        return lax.cond(inside, lambda logits: logits, mask_outside_band, logits)
 
     def exponential(self, logits: jax.Array, shift: jax.Array) -> jax.Array:
-        """`exp(logits - shift)`, where both are in units of `unit_of`."""
-        if self.problem.bias is not None:  # It may be so large that only a difference is exact.
+        """`exp(logits - shift)`, where both are in units of `logit_unit`."""
+        if self.problem.bias is not None:  # A huge bias would lose accuracy if scaled first.
             return jnp.exp2((logits - shift) * LOG2_E)
-        factor = unit_of(self.problem) * LOG2_E
+        factor = logit_unit(self.problem) * LOG2_E
         return jnp.exp2(logits * factor - shift * factor)
 
 
@@ -110,17 +110,19 @@ def scale_rows(panels: list[jax.Array], factors: jax.Array) -> list[jax.Array]:
     return [panel * PANEL_FRAME.spread(factors, 0) for panel in panels]
 
 
-# The forward kernel: an online softmax that runs while the tensor cores multiply.
-#
-# A step starts two products, its own scores and the step before's weights times their values, and
-# takes the softmax of the first during the second.
+# Forward. Each step starts two products: its own scores, and the previous step's weights times
+# their values. It computes the softmax of the first while the tensor cores work on the second.
 
 
-class _Softmax(NamedTuple):
-    """For each row, the largest logit so far, and the total weight relative to it."""
+class _OnlineSoftmax(NamedTuple):
+    """For each row, the largest logit so far, and the sum of `exp(logit - row_max)`."""
 
-    peak: jax.Array
-    total: jax.Array
+    row_max: jax.Array
+    row_sum: jax.Array
+
+
+# The statistics, the previous step's weights, and the output's panels so far.
+_ForwardCarry = tuple[_OnlineSoftmax, jax.Array, list[jax.Array]]
 
 
 def forward(
@@ -135,7 +137,7 @@ def forward(
         resident={"query": problem.query},
         streamed={"key": problem.key, "value": problem.value},
         others={},
-        results=types | ({"residual": column_type(sweep)} if residual else {}),
+        results=types | ({"residual": per_query_type(sweep)} if residual else {}),
         interpret=interpret,
     )
     if not residual:
@@ -144,82 +146,88 @@ def forward(
 
 
 def _consume_forward(consumer: Consumer) -> None:
-    place = consumer.block.place
-    problem, config = place.sweep.problem, place.sweep.config
-    first, last = jnp.int32(0), place.steps - 1
+    position = consumer.block.position
+    problem, config = position.sweep.problem, position.sweep.config
+    first, last = jnp.int32(0), position.steps - 1
     products_type = plgpu.ACC(Scores(consumer, first).frame.shape, jnp.float32)
 
     def first_products(products: Ref) -> jax.Array:
         consumer.wait_for("key", first)
-        consumer.start_matching(products, "query", "key", first)
+        consumer.start_scores(products, "query", "key", first)
         return products[...]
 
-    def take_step(step: jax.Array, carry: Any) -> Any:
+    def take_step(step: jax.Array, carry: _ForwardCarry) -> _ForwardCarry:
         softmax, weights, sums = carry
 
-        def overlap(sums: list[Ref], products: Ref) -> Any:
+        def overlap(sums: list[Ref], products: Ref) -> tuple[_OnlineSoftmax, jax.Array, jax.Array]:
             consumer.wait_for("key", step)
             with _turn(consumer):
-                consumer.start_matching(products, "query", "key", step)
-                consumer.start_summing(sums, weights, "value", step - 1)
+                consumer.start_scores(products, "query", "key", step)
+                consumer.start_weighted_sum(sums, weights, "value", step - 1)
             # Products finish in order: with only the sums in flight, the scores are done.
             finished = plgpu.wgmma_accumulator_load(products, wait_n=len(sums))
             consumer.release("key", step)
-            absorbed = lax.optimization_barrier(_absorb(Scores(consumer, step), finished, softmax))
+            accumulated = lax.optimization_barrier(
+                _accumulate_tile(Scores(consumer, step), finished, softmax)
+            )
             # The next step needs these values. Waiting here puts a branch after the softmax,
             # without which ptxas moves the wait for the sums ahead of it.
             consumer.wait_for("value", step)
-            return absorbed
+            return accumulated
 
-        sums, (softmax, fresh_weights, decay) = consumer.add_to(sums, overlap, products_type)
+        sums, (softmax, fresh_weights, rescale) = consumer.accumulate(sums, overlap, products_type)
         consumer.release("value", step - 1)
-        return softmax, fresh_weights.astype(problem.query.dtype), scale_rows(sums, decay)
+        return softmax, fresh_weights.astype(problem.query.dtype), scale_rows(sums, rescale)
 
     products = pl.run_scoped(first_products, products_type)
     consumer.release("key", first)
-    nothing = _Softmax(PANEL_FRAME.full_per_row(-jnp.inf), PANEL_FRAME.full_per_row(0))
-    softmax, weights, _ = _absorb(Scores(consumer, first), products, nothing)
+    initial = _OnlineSoftmax(PANEL_FRAME.full_per_row(-jnp.inf), PANEL_FRAME.full_per_row(0))
+    softmax, weights, _ = _accumulate_tile(Scores(consumer, first), products, initial)
     consumer.wait_for("value", first)
 
     if config.take_turns:
         pl.when(consumer.index == 1)(lambda: _pass_turn(consumer))
     carry = (softmax, weights.astype(problem.query.dtype), consumer.zeros())
-    softmax, weights, sums = lax.fori_loop(1, place.steps, take_step, carry)
-    if config.take_turns:  # Mosaic wants every arrival awaited.
+    softmax, weights, sums = lax.fori_loop(1, position.steps, take_step, carry)
+    if config.take_turns:  # Mosaic requires a wait for every barrier arrival.
         pl.when(consumer.index == 0)(lambda: _await_turn(consumer))
 
-    sums, _ = consumer.add_to(
-        sums, lambda refs: consumer.start_summing(refs, weights, "value", last)
+    sums, _ = consumer.accumulate(
+        sums, lambda refs: consumer.start_weighted_sum(refs, weights, "value", last)
     )
     consumer.release("value", last)
-    _finish(consumer, softmax, sums)
+    _write_results(consumer, softmax, sums)
 
 
-def _absorb(
-    scores: Scores, products: jax.Array, so_far: _Softmax
-) -> tuple[_Softmax, jax.Array, jax.Array]:
-    """The softmax with this tile in it, the tile's weights, and the factor for earlier sums."""
-    logits = scores.logits(scores.squashed(products))
-    peak = jnp.maximum(so_far.peak, logits.max(axis=1))
-    shift = jnp.where(peak == -jnp.inf, 0.0, peak)  # Nothing has been seen yet.
+def _accumulate_tile(
+    scores: Scores, products: jax.Array, previous: _OnlineSoftmax
+) -> tuple[_OnlineSoftmax, jax.Array, jax.Array]:
+    """The updated statistics, the tile's weights, and the factor that rescales earlier sums."""
+    logits = scores.logits(scores.capped(products))
+    row_max = jnp.maximum(previous.row_max, logits.max(axis=1))
+    shift = jnp.where(row_max == -jnp.inf, 0.0, row_max)  # Every key so far is masked.
     weights = scores.exponential(logits, scores.frame.spread(shift, 0))
-    decay = jnp.exp2((so_far.peak - shift) * (unit_of(scores.problem) * LOG2_E))
-    return _Softmax(peak, so_far.total * decay + weights.sum(axis=1)), weights, decay
+    rescale = jnp.exp2((previous.row_max - shift) * (logit_unit(scores.problem) * LOG2_E))
+    return (
+        _OnlineSoftmax(row_max, previous.row_sum * rescale + weights.sum(axis=1)),
+        weights,
+        rescale,
+    )
 
 
-def _finish(consumer: Consumer, softmax: _Softmax, sums: list[jax.Array]) -> None:
-    is_blind = PANEL_FRAME.spread(softmax.total, 0) == 0
-    output = [jnp.where(is_blind, 0.0, panel) for panel in scale_rows(sums, 1 / softmax.total)]
+def _write_results(consumer: Consumer, softmax: _OnlineSoftmax, sums: list[jax.Array]) -> None:
+    is_empty = PANEL_FRAME.spread(softmax.row_sum, 0) == 0
+    output = [jnp.where(is_empty, 0.0, panel) for panel in scale_rows(sums, 1 / softmax.row_sum)]
     consumer.write("output", output, through="query")
     if "residual" in consumer.block.arrays:
-        peak = softmax.peak * unit_of(consumer.block.place.sweep.problem)
-        consumer.write_column("residual", peak + jnp.log(softmax.total))
+        row_max = softmax.row_max * logit_unit(consumer.block.position.sweep.problem)
+        consumer.write_per_query("residual", row_max + jnp.log(softmax.row_sum))
 
 
 @contextlib.contextmanager
 def _turn(consumer: Consumer) -> Iterator[None]:
     """Hold the tensor cores while starting products, if the consumers take turns."""
-    take_turns = consumer.block.place.sweep.config.take_turns
+    take_turns = consumer.block.position.sweep.config.take_turns
     if take_turns:
         _await_turn(consumer)
     yield
@@ -235,10 +243,8 @@ def _pass_turn(consumer: Consumer) -> None:
     plgpu.barrier_arrive(consumer.block.barriers["turn"].at[1 - consumer.index])
 
 
-# The backward kernels: one sweep for the queries' gradient, and one for the keys' and values'.
-#
-# The two are mirror images, so one body serves both. Neither needs an atomic add, so the gradients
-# are the same from run to run.
+# Backward. One sweep computes the queries' gradient, and another the keys' and values'. They mirror
+# each other, so one body serves both. Neither uses atomics, so the gradients are deterministic.
 
 # The streamed array that each gradient is a weighted sum of.
 _SUM_OF = {"query": "key", "key": "query", "value": "cotangent"}
@@ -249,14 +255,15 @@ def backward(
     config: FlashConfig,
     cotangent: jax.Array,
     residual: jax.Array,
-    mean: jax.Array,
+    delta: jax.Array,
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
     by_query = {"query": problem.query, "cotangent": cotangent}
     by_key = {"key": problem.key, "value": problem.value}
-    # Less +inf, every logit of a query that sees nothing gives a weight of zero.
-    shift = jnp.where(residual == -jnp.inf, jnp.inf, residual / unit_of(problem))
-    columns = {"shift": shift, "mean": mean}
+    # A shift of +inf gives a fully masked query weights of zero.
+    shift = jnp.where(residual == -jnp.inf, jnp.inf, residual / logit_unit(problem))
+    # Delta is the mean of the weights' gradients, weighted by the weights.
+    per_query = {"shift": shift, "mean": delta}
 
     def sweep_for(*names: str) -> dict[str, jax.Array]:
         sweep = Sweep(problem, config, owns_keys="query" not in names)
@@ -266,23 +273,23 @@ def backward(
             for name in names
         }
         if problem.bias is not None and not sweep.owns_keys:
-            types["measured_correction"] = column_type(sweep)
+            types["measured_correction"] = per_query_type(sweep)
         return run_sweep(
             sweep,
             functools.partial(_consume_backward, names=names),
             name=f"attention_{'_'.join(names)}_gradient",
             resident=resident,
             streamed=streamed,
-            others={name: sweep.like_scores(x[..., None]) for name, x in columns.items()},
+            others={name: sweep.pad_like_scores(x[..., None]) for name, x in per_query.items()},
             results=types,
             interpret=interpret,
         )
 
     results = sweep_for("query")
     if problem.bias is not None:
-        columns["correction"] = results["measured_correction"][..., : problem.query.shape[1]]
+        per_query["correction"] = results["measured_correction"][..., : problem.query.shape[1]]
     # Registers hold two gradients of a narrow head at once, but only one of a wide one.
-    if problem.panels + (problem.reads_rules or problem.soft_cap is not None) <= 2:
+    if problem.panels + (problem.loads_per_tile or problem.soft_cap is not None) <= 2:
         results |= sweep_for("key", "value")
     else:
         results |= sweep_for("key") | sweep_for("value")
@@ -290,33 +297,35 @@ def backward(
 
 
 def _consume_backward(consumer: Consumer, names: tuple[str, ...]) -> None:
-    block, sweep = consumer.block, consumer.block.place.sweep
-    # Under a bias such as -1e9 on all that a query sees, the log of the sum is lost in rounding,
-    # and the weights no longer add up to 1. The queries' sweep measures that for the keys'.
-    measures = "measured_correction" in block.arrays
+    block, sweep = consumer.block, consumer.block.position.sweep
+    # With a bias such as -1e9 on a whole row, the log-sum-exp rounds to the row's maximum, and the
+    # weights no longer add up to 1. The queries' sweep measures the correction for both sweeps.
+    measures_row_sum = "measured_correction" in block.arrays
 
     def take_step(step: jax.Array, carry: Any) -> Any:
-        sums, total = carry
-        weights, of_logits = _weights_and_gradient(Scores(consumer, step), names != ("value",))
-        factors = {name: weights if name == "value" else of_logits for name in names}
+        sums, row_sum = carry
+        weights, logits_gradient = _weights_and_gradient(
+            Scores(consumer, step), names != ("value",)
+        )
+        factors = {name: weights if name == "value" else logits_gradient for name in names}
         factors = {name: x.astype(sweep.problem.query.dtype) for name, x in factors.items()}
-        total = total + weights.sum(axis=1) if measures else None
+        row_sum = row_sum + weights.sum(axis=1) if measures_row_sum else None
 
         def add(sums: dict[str, list[Ref]]) -> None:
             for name in names:
-                consumer.start_summing(sums[name], factors[name], _SUM_OF[name], step)
+                consumer.start_weighted_sum(sums[name], factors[name], _SUM_OF[name], step)
 
-        sums, _ = consumer.add_to(sums, add)
+        sums, _ = consumer.accumulate(sums, add)
         for streamed in sweep.own_first(("query", "cotangent"), ("key", "value"))[1]:
             consumer.release(streamed, step)
-        return sums, total
+        return sums, row_sum
 
     zeros = {name: consumer.zeros() for name in names}
-    carry = (zeros, PANEL_FRAME.full_per_row(0) if measures else None)
-    sums, total = lax.fori_loop(0, block.place.steps, take_step, carry)
-    if measures:
-        correction = 1 / jnp.where(total == 0, 1.0, total)
-        consumer.write_column("measured_correction", correction)
+    carry = (zeros, PANEL_FRAME.full_per_row(0) if measures_row_sum else None)
+    sums, row_sum = lax.fori_loop(0, block.position.steps, take_step, carry)
+    if measures_row_sum:
+        correction = 1 / jnp.where(row_sum == 0, 1.0, row_sum)
+        consumer.write_per_query("measured_correction", correction)
         sums["query"] = scale_rows(sums["query"], correction)
     for name in names:
         scale = 1.0 if name == "value" else sweep.problem.scale
@@ -326,26 +335,26 @@ def _consume_backward(consumer: Consumer, names: tuple[str, ...]) -> None:
 def _weights_and_gradient(scores: Scores, needs_gradient: bool) -> tuple[jax.Array, Any]:
     """A tile's attention weights, and the gradient of its scaled products."""
     consumer, step = scores.consumer, scores.step
-    own_first = consumer.block.place.sweep.own_first
+    own_first = consumer.block.position.sweep.own_first
     for_logits, for_weights = own_first("query", "key"), own_first("cotangent", "value")
 
-    def multiply(products: Ref, of_weights: Ref | None = None) -> tuple[jax.Array, Any]:
+    def multiply(products: Ref, weights_gradient: Ref | None = None) -> tuple[jax.Array, Any]:
         consumer.wait_for(for_logits[1], step)
         consumer.wait_for(for_weights[1], step)
-        consumer.start_matching(products, *for_logits, step)
-        if of_weights is not None:
-            consumer.start_matching(of_weights, *for_weights, step)
+        consumer.start_scores(products, *for_logits, step)
+        if weights_gradient is not None:
+            consumer.start_scores(weights_gradient, *for_weights, step)
         # Products finish in order, so the exponentials need not wait for the second.
-        in_flight = 0 if of_weights is None else len(consumer.block.panels)
-        squashed = scores.squashed(plgpu.wgmma_accumulator_load(products, wait_n=in_flight))
-        weights = scores.exponential(scores.logits(squashed), scores.load("shift"))
+        in_flight = 0 if weights_gradient is None else len(consumer.block.panels)
+        capped = scores.capped(plgpu.wgmma_accumulator_load(products, wait_n=in_flight))
+        weights = scores.exponential(scores.logits(capped), scores.load("shift"))
         if "correction" in consumer.block.arrays:
             weights *= scores.load("correction")
-        if of_weights is None:
+        if weights_gradient is None:
             return weights, None
-        gradient = weights * (of_weights[...] - scores.load("mean"))
+        gradient = weights * (weights_gradient[...] - scores.load("mean"))
         if scores.problem.soft_cap is not None:
-            gradient *= 1 - squashed * squashed
+            gradient *= 1 - capped * capped
         return weights, gradient
 
     tile = plgpu.ACC(scores.frame.shape, jnp.float32)

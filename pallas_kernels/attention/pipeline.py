@@ -1,7 +1,8 @@
-"""The launch, the shared memory and the producer that every attention kernel has.
+"""The warp-specialised pipeline that all the attention kernels share.
 
-Each consumer keeps its rows of the `resident` arrays in shared memory. The producer streams two
-others past them, each through a ring of stages of its own.
+Each consumer warpgroup keeps its rows of the `resident` arrays (the queries, in the forward pass)
+in shared memory. One producer warpgroup copies in the two `streamed` arrays (the keys and values)
+with TMA, each through its own ring buffer of stages.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.plan import PANEL, ROWS
-from pallas_kernels.attention.sweep import Place, Sweep, locate
+from pallas_kernels.attention.sweep import BlockPosition, Sweep, locate_block
 from pallas_kernels.matmul.block import wgmma_operand
 from pallas_kernels.matmul.plan import Buffer
 from pallas_kernels.matmul.producer import fetch
@@ -29,7 +30,9 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 @dataclass(frozen=True)
 class Block:
-    place: Place
+    """A thread block's position and memory."""
+
+    position: BlockPosition
     arrays: dict[str, Ref]  # Operands and results, in global memory.
     shared: dict[str, Ref]  # `[consumer or stage, panel, rows, PANEL]`, as copies address it.
     tiled: dict[str, Ref]  # The same memory, as `wgmma` addresses it.
@@ -38,43 +41,45 @@ class Block:
 
     @property
     def panels(self) -> range:
-        return range(self.place.sweep.problem.panels)
+        return range(self.position.sweep.problem.panels)
 
     def slot(self, step: jax.Array) -> jax.Array:
-        return divide(step, self.place.sweep.config.stages)[1]
+        """The stage of the ring buffers that holds this step."""
+        return divide(step, self.position.sweep.config.stages)[1]
 
     def window(self, name: str, head: jax.Array, start: jax.Array, rows: int, panel: int) -> Ref:
-        # Only a traced start may run past the edge, where TMA reads zeros and writes nothing.
+        """`[rows, PANEL]` of an array in global memory. Past its edge TMA reads zeros."""
+        # `start * 0` makes the index traced: Pallas refuses a static slice that is out of bounds.
         features = pl.ds(start * 0 + panel * PANEL, PANEL)
-        return self.arrays[name].at[self.place.batch, pl.ds(start, rows), head, features]
+        return self.arrays[name].at[self.position.batch, pl.ds(start, rows), head, features]
 
 
 @dataclass(frozen=True)
 class Consumer:
-    """A warpgroup that multiplies. Its arrays of the head's width are lists of panels."""
+    """A warpgroup that multiplies. It holds `[ROWS, head size]` values as lists of panels."""
 
     block: Block
     index: jax.Array
 
     @property
     def row(self) -> jax.Array:
-        return self.block.place.row + self.index * ROWS
+        return self.block.position.row + self.index * ROWS
 
     def wait_for(self, streamed: str, step: jax.Array) -> None:
         plgpu.barrier_wait(self.block.barriers[f"{streamed}_loaded"].at[self.block.slot(step)])
 
     def release(self, streamed: str, step: jax.Array) -> None:
-        """Give a stage back. No product that reads it may still be in flight."""
+        """Hand a stage back to the producer. No product that reads it may still be in flight."""
         plgpu.barrier_arrive(self.block.barriers[f"{streamed}_released"].at[self.block.slot(step)])
 
-    def start_matching(self, scores: Ref, resident: str, streamed: str, step: jax.Array) -> None:
+    def start_scores(self, scores: Ref, resident: str, streamed: str, step: jax.Array) -> None:
         """Start `scores += resident @ streamed.T`, as one `wgmma` for each panel."""
         tiled, slot = self.block.tiled, self.block.slot(step)
         for panel in self.block.panels:
             columns = tiled[streamed].at[slot, panel].transpose((1, 0))
             plgpu.wgmma(scores, tiled[resident].at[self.index, panel], columns)
 
-    def start_summing(
+    def start_weighted_sum(
         self, sums: list[Ref], weights: jax.Array, streamed: str, step: jax.Array
     ) -> None:
         """Start `sums += weights @ streamed`, as one `wgmma` for each panel."""
@@ -82,7 +87,7 @@ class Consumer:
             rows = self.block.tiled[streamed].at[self.block.slot(step), panel]
             plgpu.wgmma(accumulator, weights, rows)
 
-    def add_to(self, sums: Any, body: Callable[..., Any], *more_types: Any) -> tuple[Any, Any]:
+    def accumulate(self, sums: Any, body: Callable[..., Any], *more_types: Any) -> tuple[Any, Any]:
         """Run `body` on accumulators that hold `sums`, and on fresh ones of `more_types`.
 
         Returns:
@@ -109,23 +114,25 @@ class Consumer:
         return [plgpu.layout_cast(zeros, plgpu.Layout.WGMMA) for _ in self.block.panels]
 
     def write(self, name: str, panels: list[jax.Array], through: str) -> None:
-        """Store these rows of a result, by way of a resident buffer that is no longer needed."""
+        """Store these rows of a result, reusing the resident buffer `through` to stage them."""
         block = self.block
         for panel, values in enumerate(panels):
             buffer = block.tiled[through].at[self.index, panel]
             buffer[...] = values.astype(buffer.dtype)
         plgpu.commit_smem()
         for panel in block.panels:
-            window = block.window(name, block.place.head, self.row, ROWS, panel)
+            window = block.window(name, block.position.head, self.row, ROWS, panel)
             plgpu.copy_smem_to_gmem(block.shared[through].at[self.index, panel], window)
 
-    def write_column(self, name: str, values: jax.Array) -> None:
-        """Store one number a row, to a result of the type that `column_type` gives."""
-        place = self.block.place
-        store(self.block.arrays[name].at[place.batch, place.head, pl.ds(self.row, ROWS)], values)
+    def write_per_query(self, name: str, values: jax.Array) -> None:
+        """Store one number a row, to a result of the type that `per_query_type` gives."""
+        position = self.block.position
+        store(
+            self.block.arrays[name].at[position.batch, position.head, pl.ds(self.row, ROWS)], values
+        )
 
 
-def column_type(sweep: Sweep) -> jax.ShapeDtypeStruct:
+def per_query_type(sweep: Sweep) -> jax.ShapeDtypeStruct:
     """`float32[batch, heads, queries]`, padded to whole tiles since it is not written by TMA."""
     batch, _, heads, _ = sweep.problem.query.shape
     return jax.ShapeDtypeStruct((batch, heads, sweep.tiles * sweep.config.rows), jnp.float32)
@@ -142,14 +149,18 @@ def run_sweep(
     results: dict[str, jax.ShapeDtypeStruct],
     interpret: bool,
 ) -> dict[str, jax.Array]:
-    """Launch a producer and `consume` for each consumer, once its resident rows have arrived."""
+    """Launch the pipeline. Each consumer runs `consume` once its resident rows have arrived.
+
+    Args:
+        others: operands that `consume` reads straight from global memory.
+    """
     config = sweep.config
 
     def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Any) -> None:
         views = {name: list(both) for name, both in scratch["shared"].items()}
         untiled, tiled = ({name: both[end] for name, both in views.items()} for end in (0, -1))
-        place = locate(sweep, operands)
-        block = Block(place, operands | outputs, untiled, tiled, scratch["barriers"], interpret)
+        position = locate_block(sweep, operands)
+        block = Block(position, operands | outputs, untiled, tiled, scratch["barriers"], interpret)
         warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == config.consumers)
@@ -169,10 +180,10 @@ def run_sweep(
 
     return launch(
         body,
-        resident | streamed | others | sweep.rules(),
+        resident | streamed | others | sweep.mask_operands(),
         name=name,
         interpret=interpret,
-        # No row is shared between warps.
+        # Each row lies within one warp, so reductions need no shared memory.
         compiler_params={"approx_math": True, "reduction_scratch_bytes": 0},
         out_type=results,
         scratch_types=_scratch_types(sweep, list(resident), list(streamed), interpret),
@@ -192,7 +203,7 @@ def _scratch_types(
         shape = (copies, panels, rows, PANEL)
         return wgmma_operand(Buffer(shape, sweep.problem.query.dtype), interpret)
 
-    def barrier(arrivals: int, count: int) -> Any:
+    def barrier(arrivals: int, count: int) -> plgpu.Barrier:
         return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
 
     shared = {name: buffer(config.consumers, ROWS) for name in resident}
@@ -211,20 +222,20 @@ def _load_resident(consumer: Consumer, names: list[str]) -> None:
     loaded = block.barriers["resident_loaded"].at[consumer.index]
     for name in names:
         for panel in block.panels:
-            source = block.window(name, block.place.head, consumer.row, ROWS, panel)
+            source = block.window(name, block.position.head, consumer.row, ROWS, panel)
             fetch(source, block.shared[name].at[consumer.index, panel], loaded)
     plgpu.barrier_wait(loaded)
 
 
 def _produce(block: Block, names: list[str]) -> None:
-    place, config = block.place, block.place.sweep.config
+    position, config = block.position, block.position.sweep.config
 
     def wait_until_released(name: str, step: jax.Array) -> None:
         plgpu.barrier_wait(block.barriers[f"{name}_released"].at[block.slot(step)])
 
-    @pl.loop(0, place.steps)
+    @pl.loop(0, position.steps)
     def _(step: jax.Array) -> None:
-        (head, column), slot = place.at(step), block.slot(step)
+        (head, column), slot = position.at(step), block.slot(step)
         for name in names:
             pl.when(step >= config.stages)(functools.partial(wait_until_released, name, step))
             loaded = block.barriers[f"{name}_loaded"].at[slot]
@@ -232,7 +243,7 @@ def _produce(block: Block, names: list[str]) -> None:
                 source = block.window(name, head, column, config.columns, panel)
                 fetch(source, block.shared[name].at[slot, panel], loaded)
 
-    @pl.loop(jnp.maximum(place.steps - config.stages, 0), place.steps)
-    def _(step: jax.Array) -> None:  # Mosaic wants every arrival awaited.
+    @pl.loop(jnp.maximum(position.steps - config.stages, 0), position.steps)
+    def _(step: jax.Array) -> None:  # Mosaic requires a wait for every barrier arrival.
         for name in names:
             wait_until_released(name, step)

@@ -1,10 +1,10 @@
-"""Run a `RowProgram` under a `RowConfig`."""
+"""The kernel that runs any `RowProgram` with any `RowConfig`."""
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from pallas_kernels.rows.tile import Rows, Tile, chunk_tile, resident_tiles
 from pallas_kernels.support import WARPGROUP, ceil_div
 
 Values = dict[str, jax.Array]
+Carry = TypeVar("Carry")
 
 
 def map_rows(
@@ -34,7 +35,7 @@ def map_rows(
     output = jax.ShapeDtypeStruct(shapes[0], first.dtype)
     call = functools.partial(_launch, program, config, interpret, output)
     if first.shape[-1] % config.vector:
-        # The kernel works out each row's alignment, and would not know of a mapped axis.
+        # The kernel computes each row's alignment from the shape, which omits a mapped axis.
         call = jax.custom_batching.sequential_vmap(call)
     return call(views).reshape(first.shape)
 
@@ -53,11 +54,11 @@ def _launch(
     stash = {
         name: plgpu.SMEM(stash_shape, operand.dtype)
         for name, operand in operands.items()
-        if config.stash and operand.shape == output.shape  # What is broadcast stays in cache.
+        if config.stash and operand.shape == output.shape  # Broadcast operands stay cached.
     }
     scratch, options = {"stash": stash}, {}
     if config.cluster > 1:
-        options = {"cluster": (config.cluster,), "cluster_names": (AXIS,)}
+        options = {"cluster": (config.cluster,), "cluster_names": (_CLUSTER_AXIS,)}
         scratch |= _cluster_scratch(program, config.cluster)
 
     def body(operand_refs: dict[str, Ref], output_ref: Ref, **scratch: Ref) -> None:
@@ -71,7 +72,7 @@ def _launch(
         compiler_params={"approx_math": True},  # The hardware's exp2 and log2: about 22 bits.
         out_type=output,
         scratch_types=scratch,
-        grid=(blocks,),  # One axis, because the others stop at 65,535.
+        grid=(blocks,),  # One axis, because CUDA limits the others to 65,535.
         grid_names=("block",),
         **options,
     )
@@ -79,15 +80,15 @@ def _launch(
 
 @dataclass(frozen=True)
 class _Block:
-    """What one block does."""
+    """The work of one thread block."""
 
     program: RowProgram
     config: RowConfig
     operands: dict[str, Ref]
     output: Ref  # `[*groups, rows, columns]`.
     stash: dict[str, Ref]  # Each is `[chunks, rows_per_tile, chunk]`.
-    mailbox: Ref = None
-    posted: Ref = None
+    inbox: Ref = None
+    inbox_barrier: Ref = None
 
     @property
     def chunks(self) -> int:
@@ -95,8 +96,8 @@ class _Block:
 
     @property
     def rank(self) -> int | jax.Array:
-        """This block's place in its cluster."""
-        return lax.axis_index(AXIS) if self.config.cluster > 1 else 0
+        """This block's index in its cluster."""
+        return lax.axis_index(_CLUSTER_AXIS) if self.config.cluster > 1 else 0
 
     def run(self) -> None:
         shape, count = self.output.shape, self.config.rows_per_tile
@@ -107,15 +108,15 @@ class _Block:
             remaining, index = divide(remaining, size)
             group = (index, *group)
         if not ragged_rows:
-            return self._take(Rows(shape, group, tile * count, count))
+            return self._process(Rows(shape, group, tile * count, count))
 
-        # The last rows are a tile that steps back into the one before. One block takes both, so
-        # that no two blocks write the same element.
+        # The leftover rows form a tile that overlaps the previous one. One block processes both,
+        # so that no two blocks write the same element.
         @pl.loop(0, jnp.where(tile == whole_tiles - 1, 2, 1))
         def _(turn: jax.Array) -> None:
-            self._take(Rows(shape, group, tile * count + turn * ragged_rows, count))
+            self._process(Rows(shape, group, tile * count + turn * ragged_rows, count))
 
-    def _take(self, rows: Rows) -> None:
+    def _process(self, rows: Rows) -> None:
         program = self.program
         parts = [self._summarise_chunks(rows)] if self.chunks else []
 
@@ -130,8 +131,8 @@ class _Block:
         if self.config.cluster == 1:
             statistics = with_resident_tiles()
         else:
-            # One block reads what the chunks leave over. That is the first, because the head of a
-            # misaligned row overlaps the first chunk.
+            # One block handles the columns outside the chunks. It is block 0, because the start of
+            # an unaligned row overlaps the first chunk.
             statistics = lax.cond(
                 self.rank == 0, with_resident_tiles, lambda: self._merge_across_cluster(*parts)
             )
@@ -158,56 +159,61 @@ class _Block:
     def _merge_across_cluster(self, statistics: Statistics) -> Statistics:
         if self.config.cluster == 1:
             return statistics
-        return merge_across(self.program, statistics, self.mailbox, self.posted)
+        return _exchange_statistics(self.program, statistics, self.inbox, self.inbox_barrier)
 
-    def _for_own_chunks(self, rows: Rows, step: Callable[..., Any], carry: Any) -> Any:
-        """Thread `carry` through `step(tile, slot, carry)`. A cluster's blocks take turns."""
+    def _for_own_chunks(
+        self, rows: Rows, step: Callable[[Tile, jax.Array, Carry], Carry], carry: Carry
+    ) -> Carry:
+        """Thread `carry` through `step(tile, slot, carry)`. A cluster deals chunks round-robin."""
         size = self.config.cluster
 
-        def take_next(slot: jax.Array, carry: Any) -> Any:
+        def take_next(slot: jax.Array, carry: Carry) -> Carry:
             return step(chunk_tile(rows, self.config, slot * size + self.rank), slot, carry)
 
         return lax.fori_loop(0, (self.chunks + size - 1 - self.rank) // size, take_next, carry)
 
-    def _load(self, tile: Tile, **held: jax.Array) -> Values:
-        return held | {n: tile.load(ref) for n, ref in self.operands.items() if n not in held}
+    def _load(self, tile: Tile, **loaded: jax.Array) -> Values:
+        return loaded | {n: tile.load(ref) for n, ref in self.operands.items() if n not in loaded}
 
 
-# Merge a row's statistics among the blocks of a cluster.
-#
-# Each block posts its statistics to a mailbox in every block's shared memory.
+# Clusters. Each block writes its statistics to an inbox in every block's shared memory.
 
-AXIS = "cluster"
-LETTER = (1, WARPGROUP)  # The smallest remote store is one word from each thread.
+_CLUSTER_AXIS = "cluster"
+_MESSAGE_SHAPE = (1, WARPGROUP)  # The smallest remote store is one word from each thread.
 
 
 def _cluster_scratch(program: RowProgram, size: int) -> dict[str, Any]:
     # Mosaic stores remotely only to memory that is tiled and swizzled.
-    shape, transforms = (size, len(program.empty), *LETTER), swizzled(128, tile=(1, 32))
+    shape, transforms = (size, len(program.empty), *_MESSAGE_SHAPE), swizzled(128, tile=(1, 32))
     return {
-        "mailbox": plgpu.SMEM(shape, jnp.float32, transforms=transforms),
-        "posted": plgpu.Barrier(num_arrivals=size * len(program.empty)),
+        "inbox": plgpu.SMEM(shape, jnp.float32, transforms=transforms),
+        "inbox_barrier": plgpu.Barrier(num_arrivals=size * len(program.empty)),
     }
 
 
-def merge_across(
-    program: RowProgram, statistics: Statistics, mailbox: Ref, posted: Ref
+def _exchange_statistics(
+    program: RowProgram, statistics: Statistics, inbox: Ref, inbox_barrier: Ref
 ) -> Statistics:
     """Every block's statistics, merged in one order so that all blocks agree to the bit."""
-    size, count = mailbox.shape[:2]
-    frame = Frame(LETTER, row_layout(1, WARPGROUP, 1))
-    rank = lax.axis_index(AXIS)
+    size, count = inbox.shape[:2]
+    frame = Frame(_MESSAGE_SHAPE, row_layout(1, WARPGROUP, 1))
+    rank = lax.axis_index(_CLUSTER_AXIS)
     for index, statistic in enumerate(statistics):
-        letter, slot = frame.spread(statistic, axis=0), mailbox.at[rank, index]
+        message, slot = frame.spread(statistic, axis=0), inbox.at[rank, index]
         for peer in range(size):
             plgpu.async_store_smem(
-                letter, slot, posted, cluster_idx=jnp.int32(peer), cluster_dim=AXIS, optimized=False
+                message,
+                slot,
+                inbox_barrier,
+                cluster_idx=jnp.int32(peer),
+                cluster_dim=_CLUSTER_AXIS,
+                optimized=False,
             )
     # This also keeps a block alive until the last store into its shared memory has landed.
-    plgpu.barrier_wait(posted)
+    plgpu.barrier_wait(inbox_barrier)
 
-    letters = [
-        tuple(frame.load(mailbox.at[peer, index]) for index in range(count)) for peer in range(size)
+    messages = [
+        tuple(frame.load(inbox.at[peer, index]) for index in range(count)) for peer in range(size)
     ]
     # The columns are all equal; the maximum only turns them back into `[rows]`.
-    return tuple(copies.max(axis=1) for copies in functools.reduce(program.merge, letters))
+    return tuple(copies.max(axis=1) for copies in functools.reduce(program.merge, messages))

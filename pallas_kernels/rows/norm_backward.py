@@ -1,7 +1,7 @@
 """The gradient of LayerNorm and RMSNorm with respect to `x`, from `x` and its row statistics."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -77,28 +77,30 @@ def run(
 
 
 def _normalized(
-    x: jax.Array, rstd: jax.Array, mean: jax.Array | None = None, **_: Any
+    x: jax.Array, rstd: jax.Array, mean: jax.Array | None = None, **_: jax.Array
 ) -> jax.Array:
     x = x.astype(jnp.float32)
     return (x if mean is None else x - mean.astype(jnp.float32)) * rstd.astype(jnp.float32)
 
 
-def _scaled(cotangent: jax.Array, scale: jax.Array | None = None, **_: Any) -> jax.Array:
+def _scaled(cotangent: jax.Array, scale: jax.Array | None = None, **_: jax.Array) -> jax.Array:
     """The cotangent of the normalised row."""
     cotangent = cotangent.astype(jnp.float32)
     return cotangent if scale is None else cotangent * scale.astype(jnp.float32)
 
 
-def _summarise(tile: "Tile", **operands: Any) -> Statistics:
-    """The cotangent's components along the directions that normalising removes."""
+def _summarise(tile: "Tile", **operands: jax.Array) -> Statistics:
+    """The sums of `scaled * normalized` and, for LayerNorm, of `scaled`."""
     scaled = _scaled(**operands)
-    along_row = tile.sum(scaled * _normalized(**operands))
-    return (along_row, tile.sum(scaled)) if "mean" in operands else (along_row,)
+    projection = tile.sum(scaled * _normalized(**operands))
+    return (projection, tile.sum(scaled)) if "mean" in operands else (projection,)
 
 
-def _finish(tile: "Tile", statistics: Statistics, *, features: int, **operands: Any) -> jax.Array:
-    along_row, *along_ones = (tile.per_row(total * (1 / features)) for total in statistics)
-    projected = _scaled(**operands) - _normalized(**operands) * along_row
-    if along_ones:
-        projected -= along_ones[0]
+def _finish(
+    tile: "Tile", statistics: Statistics, *, features: int, **operands: jax.Array
+) -> jax.Array:
+    projection, *mean = (tile.per_row(total * (1 / features)) for total in statistics)
+    projected = _scaled(**operands) - _normalized(**operands) * projection
+    if mean:
+        projected -= mean[0]
     return projected * operands["rstd"].astype(jnp.float32)

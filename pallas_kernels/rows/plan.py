@@ -1,4 +1,4 @@
-"""How rows are cut into tiles and chunks. Plain Python: nothing here imports Mosaic."""
+"""What a row kernel computes, and how rows are cut into tiles and chunks. Imports no Mosaic."""
 
 import itertools
 import math
@@ -24,17 +24,17 @@ Shape = tuple[int, ...]
 VECTOR_BYTES = 16  # The widest load that every card has.
 LINE_BYTES = 128  # The threads of a row should cover a cache line with each load.
 DATA_REGISTERS = 128  # Of a thread's 255. Addresses and temporaries need the rest.
-MAX_CLUSTER = 8  # The largest that CUDA calls portable.
-SHARED_RESERVE = 12 * 1024  # For reductions, the cluster's mailbox and alignment.
+MAX_CLUSTER = 8  # CUDA's largest portable cluster size.
+SHARED_RESERVE = 12 * 1024  # For reductions, a cluster's inboxes and alignment.
 
 
 @dataclass(frozen=True)
 class RowConfig:
-    """One schedule for a row kernel. A block is one warpgroup, and takes whole tiles of rows."""
+    """One configuration of a row kernel. A block is one warpgroup, and takes whole tiles."""
 
     rows_per_tile: int
     threads_per_row: int
-    vector: int  # Elements in a load.
+    vector: int  # Elements in each vectorised load.
     chunk: int = 0  # Columns in each step of a loop over the row; 0 holds the row in registers.
     stash: bool = False  # Keep the chunks in shared memory for the second pass.
     cluster: int = 1  # Blocks that share the chunks of one row.
@@ -49,18 +49,18 @@ class RowConfig:
 class Columns:
     """A row as `chunks` whole chunks and then `rest` columns, which stay in registers.
 
-    Where the row's length is no multiple of the vector, rows start off the vector grid. Chunks
-    and rest then start at the row's first aligned column, and scalar loads take the two ends.
+    If the length is not a multiple of the vector width, rows start at unaligned addresses. The
+    chunks then start at the row's first aligned column, and scalar loads cover the two ends.
     """
 
     chunks: int
-    rest: int  # Never less than one stride, so that a last load can step back within it.
+    rest: int  # At least one stride, so that the last load can overlap the one before it.
     has_ends: bool
 
     @classmethod
     def of(cls, length: int, config: RowConfig) -> "Columns":
         has_ends = length % config.vector != 0
-        if has_ends:  # What is left wherever the first aligned column falls.
+        if has_ends:  # Keep the whole vectors that fit at any alignment.
             length = (length - config.vector + 1) // config.vector * config.vector
         chunks = (length - config.stride) // config.chunk if config.chunk else 0
         return cls(chunks, length - chunks * config.chunk, has_ends)
@@ -91,19 +91,23 @@ def why_no_schedule(x: Shaped, gpu: Gpu) -> str | None:
 
 
 def schedules(operands: Sequence[Shaped], gpu: Gpu, *, live_values: int) -> tuple[RowConfig, ...]:
-    """The schedules worth timing for these operands, of which the first has the result's shape.
+    """The candidate configurations, best guess first. The first operand has the result's shape.
 
     Args:
         live_values: how many registers the kernel needs for each element that it holds.
     """
     shapes = merge_axes([operand.shape for operand in operands])
     *_, rows, length = shapes[0]
-    wide = [operand for operand, shape in zip(operands, shapes, strict=True) if shape[-1] == length]
-    full = [operand for operand, shape in zip(operands, shapes, strict=True) if shape == shapes[0]]
+    with_columns = [
+        operand for operand, shape in zip(operands, shapes, strict=True) if shape[-1] == length
+    ]
+    full_size = [
+        operand for operand, shape in zip(operands, shapes, strict=True) if shape == shapes[0]
+    ]
     widest_vector = VECTOR_BYTES // itemsize(operands[0])
     vector = math.gcd(length, widest_vector)
-    # An operand that repeats from row to row cannot follow the alignment of each.
-    can_realign = len(wide) == len(full) and length >= 2 * 1024
+    # Each row has its own alignment, which an operand that is shared between rows cannot match.
+    can_realign = len(with_columns) == len(full_size) and length >= 2 * 1024
     most_per_thread = power_of_two_below(DATA_REGISTERS // live_values)
 
     configs = []
@@ -116,7 +120,7 @@ def schedules(operands: Sequence[Shaped], gpu: Gpu, *, live_values: int) -> tupl
     else:
         vector = widest_vector if can_realign else vector
         streamed = RowConfig(1, WARPGROUP, vector, chunk=most_per_thread // 2 * WARPGROUP)
-        configs += _for_long_rows(streamed, shapes[0], sum(map(itemsize, full)), gpu)
+        configs += _for_long_rows(streamed, shapes[0], sum(map(itemsize, full_size)), gpu)
     return tuple(dict.fromkeys(configs))
 
 
@@ -134,7 +138,7 @@ def _in_registers(rows: int, length: int, vector: int, line: int, per_thread: in
 def _for_long_rows(
     streamed: RowConfig, shape: Shape, bytes_per_column: int, gpu: Gpu
 ) -> Iterator[RowConfig]:
-    """Read the row once where a block or a cluster can hold it; twice always works."""
+    """Candidates that keep the row in a block's or cluster's shared memory, or read it twice."""
     rows, chunks = math.prod(shape[:-1]), Columns.of(shape[-1], streamed).chunks
     room = gpu.shared_bytes - SHARED_RESERVE
 
@@ -161,12 +165,10 @@ def _for_long_rows(
             yield replace(stashed, cluster=cluster)
 
 
-# The arithmetic of a row kernel, apart from its schedule.
-
 Statistics = tuple[jax.Array, ...]  # Each is float32 `[rows]`.
 
 
-def add(left: Statistics, right: Statistics) -> Statistics:
+def _add(left: Statistics, right: Statistics) -> Statistics:
     return tuple(a + b for a, b in zip(left, right, strict=True))
 
 
@@ -182,4 +184,4 @@ class RowProgram:
     summarise: Callable[..., Statistics]  # (tile, **operands)
     finish: Callable[..., jax.Array]  # (tile, statistics, **operands)
     empty: tuple[float, ...]  # The statistics of no columns.
-    merge: Callable[[Statistics, Statistics], Statistics] = add  # Elementwise and associative.
+    merge: Callable[[Statistics, Statistics], Statistics] = _add  # Elementwise and associative.

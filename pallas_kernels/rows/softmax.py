@@ -42,9 +42,9 @@ def candidates(
 ) -> tuple[RowConfig, ...]:
     mask = None if mask is None else jax.ShapeDtypeStruct(mask.shape, jnp.int8)
     operands = list(_operands(x, mask, bias, scale, is_causal).values())
-    # A mask, a bias or a scale that spans the row is loaded beside `x` before any is used.
-    spanning = sum(operand.shape[-1:] == x.shape[-1:] for operand in operands)
-    return schedules(operands, gpu, live_values=max(spanning, 2))
+    # Every operand that has columns is in registers at the same time as `x`.
+    with_columns = sum(operand.shape[-1:] == x.shape[-1:] for operand in operands)
+    return schedules(operands, gpu, live_values=max(with_columns, 2))
 
 
 def run(
@@ -60,7 +60,7 @@ def run(
 ) -> jax.Array:
     """Softmax over the last axis, computed in float32.
 
-    Whatever is masked or `-inf` gives 0, or `-inf` under `log`, even if it is all of its row.
+    Entries that are masked or `-inf` give 0, or `-inf` with `log`, even in a fully masked row.
 
     Args:
         x: `[..., columns]`.
@@ -107,7 +107,7 @@ def _logits(
         logits = x if scale == 1 else x * scale
     else:
         logits = x * scale.astype(jnp.float32)
-    if not (isinstance(scale, float) and scale > 0):  # Or -inf would turn into NaN or +inf.
+    if not (isinstance(scale, float) and scale > 0):  # Otherwise -inf would turn into NaN or +inf.
         conditions.append(x != -np.inf)
     if bias is not None:
         logits += bias.astype(jnp.float32)
@@ -120,27 +120,27 @@ def _logits(
     return jnp.where(functools.reduce(jnp.bitwise_and, conditions), logits, -np.inf)
 
 
-def _shift(maximum: jax.Array) -> jax.Array:
+def _shift(row_max: jax.Array) -> jax.Array:
     """What to subtract before `exp`: the maximum, unless that would make `-inf - -inf`."""
-    return jnp.where(maximum == -np.inf, 0.0, maximum)
+    return jnp.where(row_max == -np.inf, 0.0, row_max)
 
 
 def _summarise(tile: "Tile", **operands: Any) -> Statistics:
     logits = _logits(tile, **operands)
-    maximum = logits.max(axis=1)
-    return maximum, tile.sum(jnp.exp(logits - tile.per_row(_shift(maximum))))
+    row_max = logits.max(axis=1)
+    return row_max, tile.sum(jnp.exp(logits - tile.per_row(_shift(row_max))))
 
 
 def _merge(left: Statistics, right: Statistics) -> Statistics:
-    maximum = jnp.maximum(left[0], right[0])
-    shift = _shift(maximum)
-    return maximum, left[1] * jnp.exp(left[0] - shift) + right[1] * jnp.exp(right[0] - shift)
+    row_max = jnp.maximum(left[0], right[0])
+    shift = _shift(row_max)
+    return row_max, left[1] * jnp.exp(left[0] - shift) + right[1] * jnp.exp(right[0] - shift)
 
 
 def _finish(tile: "Tile", statistics: Statistics, *, log: bool, **operands: Any) -> jax.Array:
-    maximum, total = statistics
+    row_max, total = statistics
     logits = _logits(tile, **operands)
-    shifted = logits - tile.per_row(_shift(maximum))
+    shifted = logits - tile.per_row(_shift(row_max))
     if log:
         return jnp.where(logits == -np.inf, -np.inf, shifted - tile.per_row(jnp.log(total)))
     return jnp.where(logits == -np.inf, 0.0, jnp.exp(shifted) * tile.per_row(1.0 / total))

@@ -1,7 +1,7 @@
 """The derivatives of softmax and log-softmax, from their output."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -66,13 +66,13 @@ def _unpack(y: jax.Array, cotangent: jax.Array, log: bool) -> tuple[jax.Array, .
     return is_kept, jnp.exp(y) if log else y, kept_cotangent
 
 
-def _summarise(tile: "Tile", *, log: bool, tangent: bool, **operands: Any) -> Statistics:
+def _summarise(tile: "Tile", *, log: bool, tangent: bool, **operands: jax.Array) -> Statistics:
     _, probability, cotangent = _unpack(log=log, **operands)
     return (tile.sum(cotangent if log and not tangent else probability * cotangent),)
 
 
 def _finish(
-    tile: "Tile", statistics: Statistics, *, log: bool, tangent: bool, **operands: Any
+    tile: "Tile", statistics: Statistics, *, log: bool, tangent: bool, **operands: jax.Array
 ) -> jax.Array:
     is_kept, probability, cotangent = _unpack(log=log, **operands)
     total = tile.per_row(statistics[0])

@@ -1,8 +1,8 @@
-"""A piece of some rows, in registers.
+"""Tiles of rows in registers: their loads, stores and sums.
 
-Mosaic has no masked loads, so a ragged edge is covered by stepping back: the last load ends at the
-edge and repeats some elements of the one before. A repeat changes no maximum and stores the same
-value again. Only sums must leave it out.
+Mosaic has no masked loads, so at a ragged edge the last load is moved back to end at the edge, and
+overlaps the one before. The repeated elements change no maximum, and store the same value twice.
+Only sums must leave them out.
 """
 
 import functools
@@ -23,11 +23,11 @@ Index = int | jax.Array
 
 @dataclass(frozen=True)
 class Span:
-    """A run of columns. Where `fresh` is given, other spans count all but that range of them."""
+    """A range of columns. If it overlaps other spans, sums count only the columns in `counted`."""
 
     start: Index
     width: int
-    fresh: tuple[Index, Index] | None = None
+    counted: tuple[Index, Index] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Rows:
     count: int
 
     def first_aligned_column(self, vector: int) -> jax.Array:
-        """Where the first of these rows meets the array's grid of vectors."""
+        """The first column of the first row whose flat index is a multiple of `vector`."""
         offset = jnp.int32(0)
         for index, size in zip((*self.group, self.start), self.shape[:-1], strict=True):
             offset = offset * size + index
@@ -79,7 +79,7 @@ class Tile:
                 return frame.load(window)
             return frame.spread(frame.load_vector(window, axis=1), axis=1)
 
-        return _side_by_side([load_span(span) for span in self.spans])
+        return _concatenate([load_span(span) for span in self.spans])
 
     def store(self, ref: Ref, value: jax.Array) -> None:
         rows = pl.ds(self.rows.start, self.rows.count)
@@ -87,21 +87,23 @@ class Tile:
             store(ref.at[*self.rows.group, rows, pl.ds(span.start, span.width)], part)
 
     def column_indices(self) -> jax.Array:
-        return _side_by_side([self._column_indices(span) for span in self.spans])
+        return _concatenate([self._column_indices(span) for span in self.spans])
 
     def per_row(self, values: jax.Array) -> jax.Array:
         """Broadcast `[rows]` over the columns."""
         return self.frame.spread(values, axis=0)
 
     def sum(self, value: jax.Array) -> jax.Array:
-        """Sum over the columns that this tile answers for, each of them once."""
+        """`[rows, columns]` to `[rows]`, leaving out the columns that another span counts."""
         parts = []
         for span, part in self._split(value):
-            if span.fresh is not None:
+            if span.counted is not None:
                 columns = self._column_indices(span)
-                part = jnp.where((columns >= span.fresh[0]) & (columns < span.fresh[1]), part, 0.0)
+                part = jnp.where(
+                    (columns >= span.counted[0]) & (columns < span.counted[1]), part, 0.0
+                )
             parts.append(part)
-        return _side_by_side(parts).sum(axis=1)
+        return _concatenate(parts).sum(axis=1)
 
     def _frame_of(self, span: Span) -> Frame:
         return Frame((self.rows.count, span.width), self.layout)
@@ -117,7 +119,7 @@ class Tile:
         return parts
 
 
-def _side_by_side(parts: list[jax.Array]) -> jax.Array:
+def _concatenate(parts: list[jax.Array]) -> jax.Array:
     return lax.concatenate(parts, dimension=1)
 
 
@@ -127,7 +129,7 @@ def chunk_tile(rows: Rows, config: RowConfig, index: Index) -> Tile:
 
 
 def resident_tiles(rows: Rows, config: RowConfig) -> list[Tile]:
-    """What the chunks leave over: the rest of the row, and its two ends if it is off the grid."""
+    """The columns outside the chunks: the rest of the row, and its two ends if it is unaligned."""
     length = rows.shape[-1]
     columns = Columns.of(length, config)
     origin = _origin(rows, config)
@@ -137,11 +139,11 @@ def resident_tiles(rows: Rows, config: RowConfig) -> list[Tile]:
 
     spans = [Span(start, columns.rest - ragged)]
     if ragged:
-        spans.append(Span(stop - config.stride, config.stride, fresh=(stop - ragged, stop)))
+        spans.append(Span(stop - config.stride, config.stride, counted=(stop - ragged, stop)))
     tiles = [Tile(rows, tuple(spans), _layout(rows, config))]
     if columns.has_ends:
-        head = Span(0, WARPGROUP, fresh=(0, origin))
-        tail = Span(length - WARPGROUP, WARPGROUP, fresh=(stop, length))
+        head = Span(0, WARPGROUP, counted=(0, origin))
+        tail = Span(length - WARPGROUP, WARPGROUP, counted=(stop, length))
         tiles.append(Tile(rows, (head, tail), row_layout(1, WARPGROUP, 1)))
     return tiles
 

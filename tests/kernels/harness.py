@@ -1,8 +1,8 @@
-"""Compute a kernel in the most faithful way that this machine has.
+"""Run a kernel in the most faithful way available.
 
-That is on its GPU, if it has one that takes the call. With no GPU it is as compiled PTX in the
-emulator. The Mosaic GPU interpreter is the last resort; JAXOPS_INTERPRET_KERNEL_TESTS=1 prefers it
-to the emulator, for its race detection.
+That is on the GPU, if there is one that supports the call. With no GPU, the compiled PTX runs in
+the emulator. The last resort is the Mosaic GPU interpreter. JAXOPS_INTERPRET_KERNEL_TESTS=1 prefers
+it to the emulator, for its race detection.
 """
 
 import functools
@@ -69,14 +69,14 @@ def _needs_cluster(config):
     return getattr(config, "cluster", 1) > 1
 
 
-def _card_takes(kernel, operands, options):
+def _gpu_supports(kernel, operands, options):
     gpu = real_gpu()
     return gpu is not None and kernel.why_unsupported(*operands, **options, gpu=gpu) is None
 
 
 def run(kernel, config, *operands, **options):
     call = functools.partial(kernel.run, **options, config=config)
-    on_card = _card_takes(kernel, operands, options)
+    on_card = _gpu_supports(kernel, operands, options)
     if uses_emulator() or (on_card and (real_gpu().has_clusters or not _needs_cluster(config))):
         return run_compiled(call, *operands)
     if _needs_cluster(config):
@@ -86,8 +86,8 @@ def run(kernel, config, *operands, **options):
 
 
 def candidates(kernel, *operands, **options):
-    """Those of this machine's card, or else of an H100, that `run` can compute."""
-    on_card = _card_takes(kernel, operands, options)
+    """The candidates for the local GPU, or else for an H100, that `run` can execute."""
+    on_card = _gpu_supports(kernel, operands, options)
     gpu = real_gpu() if on_card else H100
     assert kernel.why_unsupported(*operands, **options, gpu=gpu) is None
     configs = kernel.candidates(*operands, **options, gpu=gpu)
@@ -113,7 +113,7 @@ def rounding(dtype):
 
 
 def assert_close_by_row(actual, expected, *, noise, floor=0, context=""):
-    """Right up to its own rounding, `noise` times the size of its row's entries, and `floor`.
+    """Allow each entry its own rounding error, plus `noise` times its row's RMS, plus `floor`.
 
     This suits sums that may cancel, where a tiny entry has no accuracy of its own.
     """

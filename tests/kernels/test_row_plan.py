@@ -1,4 +1,4 @@
-"""What the interpreter cannot see of a row schedule: alignment, and the shared memory it needs."""
+"""The row kernels' alignment and use of shared memory, which the interpreter does not check."""
 
 import numpy as np
 import pytest
@@ -46,7 +46,7 @@ def test_spans_are_aligned_and_count_each_column_once(length, row, dtype):
         for tile, block in zip([*chunks, rest, *ends], owners, strict=False):
             for span in tile.spans:
                 start, stop = int(span.start), int(span.start) + span.width
-                first, last = map(int, span.fresh or (start, stop))
+                first, last = map(int, span.counted or (start, stop))
                 assert 0 <= start <= first <= last <= stop <= length
                 assert (
                     any(tile is end for end in ends) or (row * length + start) % config.vector == 0

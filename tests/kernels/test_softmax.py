@@ -54,7 +54,7 @@ def assert_matches(y, expected, *, log=False, context=""):
     [
         ((1,), F32),  # One element, which Mosaic stores another way.
         ((3, 5), F16),  # Fewer elements than threads.
-        ((19, 77), BF16),  # Ragged both ways.
+        ((19, 77), BF16),  # Neither rows nor columns fill whole tiles.
         ((2, 5, 197), F32),
         ((9, 1024), F16),
         ((3, 2051), F32),  # In registers, each row at another alignment.
@@ -112,7 +112,7 @@ def test_the_interpreter_refuses_a_cluster():
         softmax.run(normal(2, 1001), config=config, interpret=True)
 
 
-def test_any_nonzero_integer_keeps():
+def test_any_nonzero_integer_in_the_mask_means_keep():
     x, mask = normal(2, 4), np.array([256, 0, -1, 1], np.int32)  # 256 is 0 as a byte.
     assert_matches(run_best(softmax, x, mask), reference(x, mask))
 
@@ -149,7 +149,7 @@ def test_zero_or_negative_scale_leaves_minus_infinity_masked(scale, is_traced):
 
 
 def test_vmap_of_misaligned_rows_launches_once_a_batch():
-    """A mapped axis would shift each row's alignment behind the kernel's back."""
+    """A mapped axis would change each row's alignment without the kernel knowing."""
     call = functools.partial(softmax.run, config=RowConfig(1, 128, 4), interpret=True)
     jaxpr = jax.make_jaxpr(jax.vmap(call))(normal(2, 1, 2051))
     assert "scan" in [equation.primitive.name for equation in jaxpr.eqns]
@@ -186,7 +186,7 @@ def test_backward_is_the_derivative(log, tangent):
 @pytest.mark.parametrize(
     ("shape", "dtype", "log"), [((11, 77), F16, True), ((2, 4301), BF16, False)]
 )
-def test_every_backward_candidate_ignores_what_was_masked(shape, dtype, log):
+def test_every_backward_candidate_ignores_masked_cotangents(shape, dtype, log):
     mask = coin_flips(*shape)
     mask[0] = False
     y = reference(normal(*shape), mask, log=log).astype(np.float32).astype(dtype)

@@ -1,4 +1,4 @@
-"""The attention kernels' part of the sweep."""
+"""Every candidate of the attention kernels on random calls. See `sweep.py`."""
 
 import functools
 import random
@@ -23,7 +23,7 @@ def draw(seed):
     size, pick = HEAD_SIZES[seed % len(HEAD_SIZES)], random.Random(seed).choice
     longest, dtype = pick([64, 200, 400]), pick([BF16, F16])
     arrays, keywords = reference.random_call(seed, longest=longest, size=size, dtype=dtype)
-    if seed % 2:  # Only calls with nothing to load beside the keys get the widest steps.
+    if seed % 2:  # Only calls without these get the candidates with 128 columns.
         for name in ("bias", "mask", "segment_ids"):
             arrays.pop(name, None)
             keywords.pop(name, None)

@@ -1,4 +1,4 @@
-"""The row kernels' part of the sweep, for every card that they support."""
+"""Every candidate of the row kernels on random calls, for each supported GPU. See `sweep.py`."""
 
 import functools
 import random

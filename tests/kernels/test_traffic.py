@@ -20,7 +20,7 @@ pytestmark = needs_cross_compiler
 
 
 def passes(function, *operands):
-    """How many times over one launch reads each operand, by shape, and writes its one result."""
+    """For one launch: `(shape, times read)` of each operand, and times the result is written."""
     (launch,) = emulate(function, *operands).launches
     (result,) = launch.results
     assert result.bytes_read == 0
@@ -32,7 +32,7 @@ def passes(function, *operands):
     ("shape", "repeats"),
     [
         ((8, 1024), 0),
-        ((2, 50257), 0.03),  # The last load steps back, and scalar loads take the two ends.
+        ((2, 50257), 0.03),  # The last load overlaps the one before, as do the two ends.
     ],
 )
 def test_softmax_reads_x_once_unless_it_streams(shape, repeats):

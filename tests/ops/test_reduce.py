@@ -14,13 +14,14 @@ NAMES = ["sum", "mean", "max", "min", "var", "std"]
 
 
 @pytest.mark.parametrize(("axis", "keepdims"), [(None, False), ((0, -1), True), ((), False)])
-def test_names_match_numpy(axis, keepdims):
+def test_named_reductions_match_numpy(axis, keepdims):
     x = normal(0, (3, 4, 5))
     actual = jax.jit(lambda x: [reduce(x, name, axis, keepdims=keepdims) for name in NAMES])(x)
     assert_close(actual, [getattr(np, name)(float64(x), axis, keepdims=keepdims) for name in NAMES])
 
 
-def test_what_is_masked_reaches_nothing_and_nothing_kept_is_zero():
+@pytest.mark.optimized
+def test_masked_entries_are_ignored_and_a_fully_masked_row_is_zero():
     x = np.float32([[-1, np.nan, -4, np.inf, -7], [np.nan] * 5, [2, 2, 2, 2, 2]])
     keep = np.int32([[1, 0, 2, 0, 1], [0] * 5, [1] * 5])
 
@@ -40,23 +41,25 @@ def test_what_is_masked_reaches_nothing_and_nothing_kept_is_zero():
     assert np.isfinite(gradients).all()
 
 
-def test_a_nan_that_is_kept_propagates():
+def test_an_unmasked_nan_propagates():
     x, keep = np.float32([1, np.nan, 3]), np.array([True, True, False])
     assert np.isnan(jax.jit(lambda x: [reduce(x, name, where=keep) for name in NAMES])(x)).all()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("shape", [(1 << 20,), (50_000, 8), (3, 8)])
 def test_variance_under_a_large_mean(shape):
     x = normal(0, shape, mean=4096)
     np.testing.assert_allclose(reduce(x, "var", 0), float64(x).var(0), rtol=1e-5)
 
 
-def test_ddof_counts_what_is_kept():
+def test_ddof_counts_only_unmasked_entries():
     x, keep = np.float32([[1, 3, 8], [5, 6, 7]]), np.array([[1, 1, 0], [1, 0, 0]])
     np.testing.assert_array_equal(reduce(x, "var", 1, where=keep, ddof=1), [2, 0])
     assert_close(reduce(x, "std", where=True, ddof=1), float64(x).std(ddof=1))
 
 
+@pytest.mark.optimized
 def test_half_precision_is_accumulated_in_float32():
     @jax.jit
     def each(ones, large):
@@ -102,7 +105,7 @@ def test_initial_and_empty_axes():
     np.testing.assert_array_equal(masked, [[10, 4], [5, 4], [1, 4], [20, 4]])
 
 
-def then(f, g):
+def compose(f, g):
     """Composes maps `x -> a * x + b` modulo 251, coded as `256 * a + b`. It does not commute."""
     return (f // 256 * (g // 256)) % 251 * 256 + (f % 256 * (g // 256) + g % 256) % 251
 
@@ -114,19 +117,23 @@ def test_a_function_sees_the_entries_in_order(shape):
     x = np.int32(256 * generator.integers(1, 251, shape) + generator.integers(251, size=shape))
     keep = generator.random(shape) < 0.6
     plain, masked = jax.jit(
-        lambda x: (reduce(x, then, (2, 0)), reduce(x, then, (0, 2), where=keep, initial=777))
+        lambda x: (reduce(x, compose, (2, 0)), reduce(x, compose, (0, 2), where=keep, initial=777))
     )(x)
     for row in range(2):
-        assert plain[row] == functools.reduce(then, x[:, row].ravel().tolist())
-        assert masked[row] == functools.reduce(then, x[:, row][keep[:, row]].tolist(), 777)
+        assert plain[row] == functools.reduce(compose, x[:, row].ravel().tolist())
+        assert masked[row] == functools.reduce(compose, x[:, row][keep[:, row]].tolist(), 777)
 
 
 def test_export_reduces_over_a_symbolic_axis():
     def function(x):
-        return reduce(x, then, 0, where=x > 300), reduce(x, "var", 0, ddof=1), reduce(x, "max", 0)
+        return (
+            reduce(x, compose, 0, where=x > 300),
+            reduce(x, "var", 0, ddof=1),
+            reduce(x, "max", 0),
+        )
 
     types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "int32")
     x = np.int32([700, 258, 1000, 515])
     composed, variance, largest = jax.export.export(jax.jit(function))(types).call(x)
-    assert (composed, largest) == (then(then(700, 1000), 515), 1000)
+    assert (composed, largest) == (compose(compose(700, 1000), 515), 1000)
     assert_close(variance, x.var(ddof=1))

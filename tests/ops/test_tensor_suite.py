@@ -1,4 +1,4 @@
-"""The rules for all ops, on those that are thin layers over XLA. References are in float64."""
+"""The rules for all ops, tested on the ops that have no kernel. References are in float64."""
 
 import functools
 from collections.abc import Callable
@@ -153,12 +153,12 @@ def test_export_with_a_symbolic_batch(case):
 
 
 def layouts(case):
-    """Each axis of `x` in turn, against parameters that want its mesh axis, or else another."""
+    """Shard each axis of `x` in turn, with parameters on the same mesh axis or on another."""
     others = {k: v for k, v in case.shapes.items() if k != "x"}
-    rivals = {k: P("data") for k in others}
-    apart = {k: P(*[None] * (len(v) - 1), "model") for k, v in others.items() if v[-1] > 1}
+    conflicting = {k: P("data") for k in others}
+    independent = {k: P(*[None] * (len(v) - 1), "model") for k, v in others.items() if v[-1] > 1}
     for axis in range(len(case.shapes["x"]) + 2):
-        yield {"x": P(*[None] * axis, "data")} | (rivals if axis % 2 else apart)
+        yield {"x": P(*[None] * axis, "data")} | (conflicting if axis % 2 else independent)
 
 
 @every_case

@@ -18,7 +18,16 @@ from tests.ops.reference import assert_close, float64, in_x64, normal
 
 SLOW = pytest.mark.one_jax
 CONVOLUTIONS = [
-    {"stride": (2, 1), "dilation": (1, 2), "groups": 2, "layout": "NCHW", "kernel_layout": "OIHW"},
+    pytest.param(
+        {
+            "stride": (2, 1),
+            "dilation": (1, 2),
+            "groups": 2,
+            "layout": "NCHW",
+            "kernel_layout": "OIHW",
+        },
+        marks=pytest.mark.optimized,
+    ),
     pytest.param({"padding": ((0, 2), (1, 0)), "stride": 3, "activation": jnp.tanh}, marks=SLOW),
     pytest.param({"padding": (2, 1), "dilation": 2, "groups": 4, "layout": "NCHW"}, marks=SLOW),
     pytest.param({"padding": "SAME_LOWER", "stride": 2}, marks=SLOW),
@@ -61,6 +70,7 @@ def test_conv2d_matches_flax(options):
     assert_close(actual, in_x64(value_and_gradients(theirs), operands))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_conv2d_accumulates_in_float32(dtype):
     @jax.jit
@@ -99,7 +109,7 @@ def norm_operands(features=(5,)):
 
 
 def with_gradients(op):
-    """The loss is no quadratic, which a norm would make nearly independent of `x`."""
+    """The loss uses `sin`: after a norm, a sum of squares is nearly independent of `x`."""
     return lambda operands: (op(operands), jax.grad(lambda o: jnp.sin(op(o)[0]).sum())(operands))
 
 
@@ -109,7 +119,7 @@ KEEP = np.random.default_rng(0).random((8, 3, 1)) < np.repeat([0, 0.5, 0.7, 1], 
 @pytest.mark.parametrize(
     ("training", "axis", "features", "where"),
     [
-        (True, -1, (5,), KEEP),
+        pytest.param(True, -1, (5,), KEEP, marks=pytest.mark.optimized),
         pytest.param(False, 1, (3,), None, marks=SLOW),
         pytest.param(True, (1, 2), (3, 5), None, marks=SLOW),
     ],
@@ -163,6 +173,7 @@ def on_one_device():
     return float64(jax.jit(function)(norm_operands()))
 
 
+@pytest.mark.optimized
 def test_batch_norm_under_a_large_mean():
     x = normal(0, (50_000, 4), mean=4096)
     y, (mean, variance) = batch_norm(x, training=True, momentum=0, epsilon=0)
@@ -173,7 +184,7 @@ def test_batch_norm_under_a_large_mean():
 
 
 @pytest.mark.one_jax
-def test_batch_norm_ignores_a_masked_nan_and_a_batch_of_nothing():
+def test_batch_norm_ignores_a_masked_nan_and_a_fully_masked_batch():
     function = jax.jit(
         lambda o, where: with_gradients(lambda o: batch_norm(**o, training=True, where=where))(o)
     )

@@ -1,7 +1,7 @@
-"""cuDNN's attention, through `jax.nn`, for the calls where it means what `attention` means.
+"""cuDNN's attention, through `jax.nn`, for the calls where it gives `attention`'s results.
 
-It has no segments, offset or soft cap. It adds a large negative number in place of a mask, so that
-under a mask or a bias a query that sees nothing would not give zeros.
+cuDNN has no segments, offset or soft cap. It applies a mask by adding a large negative number, so
+with a mask or a bias a fully masked query would not give zeros.
 """
 
 import functools
@@ -13,11 +13,11 @@ import jax.numpy as jnp
 
 from jaxops import _jax_compat
 from jaxops.dispatch import Kernel, Operands, Results
-from jaxops.ops.attention.layouts import FlatCall
+from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import AttentionOptions
 from pallas_kernels import Gpu
 
-_ATTENDED = ("query", "key", "value")
+_QKV = ("query", "key", "value")
 _LENGTHS = ("query_lengths", "key_lengths")
 _UNSUPPORTED = {
     "bias": "bias",
@@ -54,21 +54,21 @@ def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands)
     gpu = Gpu.of(device)
     if gpu.compute_capability < (8, 0):
         return f"cuDNN's attention needs compute capability 8.0 or more, and this is {gpu}"
-    is_real = not _jax_compat.is_compile_only(device)  # Or `jax.nn` assumes Ampere.
-    widest = 256 if is_real and gpu.compute_capability >= (9, 0) else 128
-    if size % 8 or size > widest:
-        return f"the head size is {size}, and on this GPU must be a multiple of 8 up to {widest}"
+    is_real = not _jax_compat.is_compile_only(device)  # Otherwise `jax.nn` assumes Ampere.
+    max_size = 256 if is_real and gpu.compute_capability >= (9, 0) else 128
+    if size % 8 or size > max_size:
+        return f"the head size is {size}, and on this GPU must be a multiple of 8 up to {max_size}"
     return None
 
 
-def _attend(options: AttentionOptions, operands: Operands) -> Callable[..., jax.Array]:
-    """A function of query, key and value."""
+def _cudnn_function(options: AttentionOptions, operands: Operands) -> Callable[..., jax.Array]:
+    """`jax.nn`'s cuDNN attention with these options, as a function of query, key and value."""
     batch = len(operands["query"])
 
     def lengths(name: str, of: str) -> jax.Array | None:
         if name not in operands:
             return None
-        # A row of length 0 gets one position, whose result `_sees_keys` then discards.
+        # A row of length 0 gets one position, whose result `_nonempty_rows` then discards.
         return jnp.broadcast_to(jnp.clip(operands[name], 1, operands[of].shape[1]), (batch,))
 
     return functools.partial(
@@ -82,68 +82,69 @@ def _attend(options: AttentionOptions, operands: Operands) -> Callable[..., jax.
     )
 
 
-def _run_forward(options: AttentionOptions, operands: Operands, **config: Any) -> Results:
-    attend, arrays = _attend(options, operands), [operands[name] for name in _ATTENDED]
+def _run_forward(options: AttentionOptions, operands: Operands, **config: object) -> Results:
+    attend, arrays = _cudnn_function(options, operands), [operands[name] for name in _QKV]
     if not options.residual:
         return (attend(*arrays),)
     output, pull_back = jax.vjp(attend, *arrays)
     return output, _jax_compat.cudnn_saved_residual(pull_back, output)
 
 
-def _run_backward(options: AttentionOptions, operands: Operands, **config: Any) -> Results:
-    output, pull_back = jax.vjp(_attend(options, operands), *(operands[name] for name in _ATTENDED))
+def _run_backward(options: AttentionOptions, operands: Operands, **config: object) -> Results:
+    attend, arrays = _cudnn_function(options, operands), [operands[name] for name in _QKV]
+    output, pull_back = jax.vjp(attend, *arrays)
     residual = jnp.where(operands["residual"] == -jnp.inf, 0, operands["residual"])
     saved = _jax_compat.with_cudnn_saved_results(pull_back, output, operands["output"], residual)
     return saved(operands["cotangent"])
 
 
-def _sees_keys(operands: Operands) -> jax.Array:
+def _nonempty_rows(operands: Operands) -> jax.Array:
     """`bool[batch or 1, queries]`. In these calls, only lengths can leave a query with no key."""
     rows = jnp.arange(operands["query"].shape[1], dtype=jnp.int32)[None]
-    sees = jnp.ones_like(rows, bool)
+    nonempty = jnp.ones_like(rows, bool)
     if "query_lengths" in operands:
-        sees &= rows < operands["query_lengths"][:, None]
+        nonempty &= rows < operands["query_lengths"][:, None]
     if "key_lengths" in operands:
-        sees &= operands["key_lengths"][:, None] > 0
-    return sees
+        nonempty &= operands["key_lengths"][:, None] > 0
+    return nonempty
 
 
-def _cleaners(call: FlatCall) -> dict[str, Callable[[jax.Array], jax.Array]]:
-    """For arrays shaped like each of query, key and value, what zeroes the positions left out."""
+def _padding_zeroers(flat: FlatOperands) -> dict[str, Callable[[jax.Array], jax.Array]]:
+    """For each of query, key and value, a function that zeroes its fully masked positions."""
 
     def without_padding(by_query: jax.Array) -> jax.Array:
-        if not any(name in call.operands for name in _LENGTHS):
+        if not any(name in flat.operands for name in _LENGTHS):
             return by_query
-        return jnp.where(_sees_keys(call.operands)[:, :, None, None], by_query, 0)
+        return jnp.where(_nonempty_rows(flat.operands)[:, :, None, None], by_query, 0)
 
-    return {"query": without_padding, "key": call.without_unseen, "value": call.without_unseen}
+    return {"query": without_padding, "key": flat.zero_unused_keys, "value": flat.zero_unused_keys}
 
 
-def _cleaned(call: FlatCall) -> Operands:
-    operands = {name: call.merged(name) for name in call.operands}
-    return operands | {name: clean(operands[name]) for name, clean in _cleaners(call).items()}
+def _with_zeroed_padding(flat: FlatOperands) -> Operands:
+    operands = {name: flat.merge_heads(name) for name in flat.operands}
+    return operands | {name: zero(operands[name]) for name, zero in _padding_zeroers(flat).items()}
 
 
 def _forward(
     launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
 ) -> Results:
-    call = FlatCall.of(options, operands)
-    output, *residual = launch(options, _cleaned(call))
-    residual = [jnp.where(_sees_keys(call.operands)[:, None], x, -jnp.inf) for x in residual]
-    results = (_cleaners(call)["query"](output), *residual)
-    return tuple(map(call.restored, results, ("query", "residual")))
+    flat = FlatOperands.of(options, operands)
+    output, *residual = launch(options, _with_zeroed_padding(flat))
+    residual = [jnp.where(_nonempty_rows(flat.operands)[:, None], x, -jnp.inf) for x in residual]
+    results = (_padding_zeroers(flat)["query"](output), *residual)
+    return tuple(map(flat.unflatten, results, ("query", "residual")))
 
 
 def _backward(
     launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
 ) -> Results:
-    call = FlatCall.of(options, operands)
-    cleaners = _cleaners(call)
-    cotangent = cleaners["query"](call.merged("cotangent"))
-    gradients = launch(options, _cleaned(call) | {"cotangent": cotangent})
+    flat = FlatOperands.of(options, operands)
+    zeroers = _padding_zeroers(flat)
+    cotangent = zeroers["query"](flat.merge_heads("cotangent"))
+    gradients = launch(options, _with_zeroed_padding(flat) | {"cotangent": cotangent})
     return tuple(
-        call.restored(clean(gradient), name)
-        for gradient, (name, clean) in zip(gradients, cleaners.items(), strict=True)
+        flat.unflatten(zero(gradient), name)
+        for gradient, (name, zero) in zip(gradients, zeroers.items(), strict=True)
     )
 
 

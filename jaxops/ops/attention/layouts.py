@@ -1,8 +1,12 @@
-"""What both fused implementations, the Mosaic kernels and cuDNN, need done to their operands."""
+"""Conversions between the three layouts of attention's operands.
+
+- The caller's: queries are `[batch, t, heads, d]`.
+- The ops': queries are `[..., t, k, g, d]`, with one more leading axis for each `vmap`.
+- The kernels' and cuDNN's: like the caller's, with all the leading axes flattened into the batch.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +14,28 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.dispatch import Operands
 from jaxops.dispatch.sharding import mesh_axes_by_axis, mesh_of
-from jaxops.ops.attention.options import INPUTS, AttentionOptions, lengths_of
-from jaxops.ops.attention.tiles import Block, Visibility, seen_keys
-
-# Between the caller's layout and the ops': grouping the heads, on any explicit sharding.
+from jaxops.ops.attention.options import INPUTS, AttentionOptions, sequence_lengths
+from jaxops.ops.attention.tiles import Block, Visibility, used_keys
 
 _QUERY_HEADS_AXIS = {"query": 2, "bias": 1, "mask": 1}
 
+# The operands, by which axes follow the batch.
+_BY_QUERY = ("query", "output", "cotangent")  # t, k, g
+_BY_KEY = ("key", "value")  # s, k
+_HEADS_FIRST = ("bias", "mask", "residual", "residual_cotangent")  # k, g, t
 
-def grouped(operands: Operands) -> Operands:
-    """The operands with their query heads split into a group for each key head.
+
+def group_heads(operands: Operands) -> Operands:
+    """The operands with their axis of query heads split into `k, g`: a group for each key head.
 
     A group must lie on one device. Where there are more shards of query heads than key heads, the
     devices already hold copies of those, so each copy becomes a key head of its own.
     """
     operands = _on_one_mesh(operands)
-    operands = operands | {"query": _split_by_batch_and_heads_only(operands["query"])}
+    operands = operands | {"query": _shard_by_batch_and_heads_only(operands["query"])}
     by_query_head = {name: axis for name, axis in _QUERY_HEADS_AXIS.items() if name in operands}
     key_heads = operands["key"].shape[2]
-    shards = math.lcm(*(_shards(operands[name], axis) for name, axis in by_query_head.items()))
+    shards = math.lcm(*(_shard_count(operands[name], axis) for name, axis in by_query_head.items()))
     if shards > 1 and key_heads % shards:
         copies = math.lcm(key_heads, shards) // key_heads
         query = operands["query"]
@@ -42,14 +49,14 @@ def grouped(operands: Operands) -> Operands:
     return operands
 
 
-def ungrouped(output: jax.Array, query: jax.Array) -> jax.Array:
-    """The op's output in the shape of `query`, and split as that is if it is split at all."""
+def ungroup_heads(output: jax.Array, query: jax.Array) -> jax.Array:
+    """The op's output in the shape of `query`, and with its sharding if `query` is sharded."""
     output, sharding = output.reshape(query.shape), jax.typeof(query).sharding
     return jax.reshard(output, sharding) if any(mesh_axes_by_axis(sharding.spec)) else output
 
 
 def _on_one_mesh(operands: Operands) -> Operands:
-    """A loop cannot accumulate a result that has a mesh into zeros that have none."""
+    """Replicate operands that have no mesh on the others' mesh, as a loop's carry requires."""
     mesh = mesh_of([jax.typeof(x) for x in operands.values()])
     if not mesh.explicit_axes:
         return operands
@@ -60,13 +67,13 @@ def _on_one_mesh(operands: Operands) -> Operands:
     }
 
 
-def _shards(x: jax.Array, axis: int) -> int:
+def _shard_count(x: jax.Array, axis: int) -> int:
     sharding = jax.typeof(x).sharding
     return math.prod(sharding.mesh.shape[name] for name in mesh_axes_by_axis(sharding.spec)[axis])
 
 
-def _split_by_batch_and_heads_only(query: jax.Array) -> jax.Array:
-    sharding: Any = jax.typeof(query).sharding
+def _shard_by_batch_and_heads_only(query: jax.Array) -> jax.Array:
+    sharding = jax.typeof(query).sharding
     batch, length, heads, features = mesh_axes_by_axis(sharding.spec)
     if not (length or features):
         return query
@@ -75,9 +82,10 @@ def _split_by_batch_and_heads_only(query: jax.Array) -> jax.Array:
 
 
 def _repeat_heads(x: jax.Array, copies: int, query: jax.Array) -> jax.Array:
+    """`[batch, s, heads, d]` to `[batch, s, heads * copies, d]`."""
     batch, length, heads, features = x.shape
     if heads == 1:
-        # Made in place, the copies' gradients are summed by an all-reduce, not gathered.
+        # Each device makes its own copies, so their gradients need an all-reduce but no gather.
         sharding = jax.typeof(query).sharding
         x = jax.reshard(x, sharding.update(spec=PartitionSpec(sharding.spec[0])))
         return jnp.broadcast_to(x, (batch, length, copies, features), out_sharding=sharding)
@@ -85,21 +93,20 @@ def _repeat_heads(x: jax.Array, copies: int, query: jax.Array) -> jax.Array:
     return repeated.reshape(batch, length, heads * copies, features)
 
 
-_BY_QUERY = ("query", "output", "cotangent")
-_BY_KEY = ("key", "value")
-_HEADS_FIRST = ("bias", "mask", "residual", "residual_cotangent")
-
-
 @dataclass(frozen=True)
-class FlatCall:
-    """A call whose leading axes, one for the batch and one for each `vmap`, have become one."""
+class FlatOperands:
+    """A call's operands with their leading axes, the batch and each `vmap`, flattened into one.
+
+    Attributes:
+        leading: the sizes of those axes before flattening.
+    """
 
     options: AttentionOptions
     operands: Operands
     leading: tuple[int, ...]
 
     @classmethod
-    def of(cls, options: AttentionOptions, operands: Operands) -> "FlatCall":
+    def of(cls, options: AttentionOptions, operands: Operands) -> "FlatOperands":
         leading = operands["query"].shape[:-4]
 
         def flatten(name: str, x: jax.Array) -> jax.Array:
@@ -111,32 +118,33 @@ class FlatCall:
 
         return cls(options, {name: flatten(name, x) for name, x in operands.items()}, leading)
 
-    def merged(self, name: str) -> jax.Array:
-        """An operand with its heads on one axis."""
+    def merge_heads(self, name: str) -> jax.Array:
+        """An operand with its `k` and `g` axes merged into one axis of heads."""
         x = self.operands[name]
         if name not in _BY_QUERY + _HEADS_FIRST:
             return x
         axis = 2 if name in _BY_QUERY else 1
         return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
 
-    def restored(self, x: jax.Array, like: str) -> jax.Array:
-        """A result in the op's layout: that of an operand, or of the "residual"."""
+    def unflatten(self, x: jax.Array, like: str) -> jax.Array:
+        """A kernel's result in the op's layout. `like` is the name of an operand, or "residual"."""
         queries, key_heads, group, _ = self.operands["query"].shape[1:]
         rest = (key_heads, group, queries) if like == "residual" else self.operands[like].shape[1:]
         return x.reshape(self.leading + rest)
 
-    def without_unseen(self, by_key: jax.Array) -> jax.Array:
-        """`[batch, keys, key heads, size]`, with zeros for the keys that no query sees."""
+    def zero_unused_keys(self, by_key: jax.Array) -> jax.Array:
+        """`[batch, s, k, d]`, with zeros at the keys that are masked for every query."""
         visibility = Visibility(self.options, self.operands)
-        if not visibility.may_hide_keys:
+        if not visibility.may_have_unused_keys:
             return by_key
         # XLA fuses the mask into this reduction, and never stores it.
-        visible: Any = visibility.within(*map(Block, lengths_of(self.operands)))
-        return jnp.where(seen_keys(visible).transpose(0, 2, 1, 3), by_key, 0)
+        visible = visibility.mask(*map(Block, sequence_lengths(self.operands)))
+        assert visible is not None
+        return jnp.where(used_keys(visible).transpose(0, 2, 1, 3), by_key, 0)
 
-    def without_blind(self, by_query: jax.Array) -> jax.Array:
-        """`[batch, queries, heads, ...]`, with zeros where the log-sum-exp says nothing is seen."""
-        if not Visibility(self.options, self.operands).may_blind_queries:
+    def zero_empty_rows(self, by_query: jax.Array) -> jax.Array:
+        """`[batch, t, heads, d]`, with zeros at fully masked queries, whose log-sum-exp is -inf."""
+        if not Visibility(self.options, self.operands).may_have_empty_rows:
             return by_query
-        is_blind = self.merged("residual").swapaxes(1, 2) == -jnp.inf
-        return jnp.where(is_blind[..., None], 0, by_query)
+        is_empty = self.merge_heads("residual").swapaxes(1, 2) == -jnp.inf
+        return jnp.where(is_empty[..., None], 0, by_query)

@@ -1,19 +1,19 @@
-"""The kernels, for a call whose hidden logits are a number such as -1e9. See `FilledOptions`.
+"""Attention for `fuse`, where masked logits are filled with a number such as -1e9.
 
-A kernel hides keys outright. That is the same as long as each query sees something far above the
-fill, which its log-sum-exp tells. For data on which it is not, the XLA form runs.
+The kernels leave masked keys out of the softmax. That gives the same result as a fill whenever each
+query has a logit far above the fill, which its log-sum-exp shows. The wrappers here check that at
+run time, and otherwise fall back to the XLA implementation. See `FilledOptions`.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch import Kernel, Operands, Results
 from jaxops.ops.attention import xla
-from jaxops.ops.attention.layouts import FlatCall
+from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import AttentionOptions, FilledOptions
 from jaxops.ops.softmax.masked_fill import SWAMPING_BIAS
 
@@ -22,47 +22,61 @@ _MARGIN = 150.0
 
 
 def guarded_forward(kernel: Kernel) -> Kernel:
-    def adapt(launch: Callable[..., Any], options: AttentionOptions, **operands: Any) -> Results:
+    """A forward kernel that also takes `FilledOptions`."""
+
+    def adapt(
+        launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
+    ) -> Results:
         if not isinstance(options, FilledOptions):
             return kernel.adapt(launch, options, **operands)
-        results = kernel.adapt(launch, _hiding(options, residual=True), **operands)
+        with_residual = dataclasses.replace(_without_fill(options), residual=True)
+        results = kernel.adapt(launch, with_residual, **operands)
 
-        def exact() -> Results:
-            call = FlatCall.of(options, operands)
-            flat = xla.forward(options, **call.operands)
-            return tuple(map(call.restored, flat, ("query", "residual")))
+        def with_xla() -> Results:
+            flat = FlatOperands.of(options, operands)
+            exact = xla.forward(options, **flat.operands)
+            return tuple(map(flat.unflatten, exact, ("query", "residual")))
 
-        agrees = _agrees(options, results[1], operands)
-        return jax.lax.cond(agrees, lambda: results[: 1 + options.residual], exact)
+        is_exact = _fill_has_no_effect(options, results[1], operands)
+        return jax.lax.cond(is_exact, lambda: results[: 1 + options.residual], with_xla)
 
     return dataclasses.replace(kernel, adapt=adapt)
 
 
 def guarded_backward(kernel: Kernel) -> Kernel:
-    def adapt(launch: Callable[..., Any], options: AttentionOptions, **operands: Any) -> Results:
+    """A backward kernel that also takes `FilledOptions`."""
+
+    def adapt(
+        launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
+    ) -> Results:
         if not isinstance(options, FilledOptions):
             return kernel.adapt(launch, options, **operands)
-        gradients = kernel.adapt(launch, _hiding(options), **operands)
+        gradients = kernel.adapt(launch, _without_fill(options), **operands)
 
-        def exact() -> Results:
-            call = FlatCall.of(options, operands)
-            flat = xla.backward(options, **call.operands)
-            return tuple(map(call.restored, flat, ("query", "key", "value")))
+        def with_xla() -> Results:
+            flat = FlatOperands.of(options, operands)
+            exact = xla.backward(options, **flat.operands)
+            return tuple(map(flat.unflatten, exact, ("query", "key", "value")))
 
-        agrees = _agrees(options, operands["residual"], operands)
-        return jax.lax.cond(agrees, lambda: gradients, exact)
+        is_exact = _fill_has_no_effect(options, operands["residual"], operands)
+        return jax.lax.cond(is_exact, lambda: gradients, with_xla)
 
     return dataclasses.replace(kernel, adapt=adapt)
 
 
-def _hiding(options: AttentionOptions, **changes: Any) -> AttentionOptions:
-    names = (field.name for field in dataclasses.fields(AttentionOptions))
-    return AttentionOptions(**{name: getattr(options, name) for name in names} | changes)
+def _without_fill(options: FilledOptions) -> AttentionOptions:
+    fields = dataclasses.fields(AttentionOptions)
+    return AttentionOptions(*(getattr(options, field.name) for field in fields))
 
 
-def _agrees(options: FilledOptions, residual: jax.Array, operands: Operands) -> jax.Array:
-    """Half the fill leaves room for a kernel's rounding. A kernel also keeps hidden NaNs out."""
-    floor = max(options.fill, options.fill / 2)
+def _fill_has_no_effect(
+    options: FilledOptions, residual: jax.Array, operands: Operands
+) -> jax.Array:
+    """Whether leaving masked keys out gives the same result as filling their logits.
+
+    Keys and values must be finite too: the original spreads a masked NaN, and a kernel does not.
+    """
+    floor = max(options.fill, options.fill / 2)  # Half the fill allows for a kernel's rounding.
     if options.bias_sum_dtype is not None:
         floor = max(floor, SWAMPING_BIAS)
     is_finite = jnp.isfinite(operands["key"]).all() & jnp.isfinite(operands["value"]).all()

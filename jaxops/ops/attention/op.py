@@ -1,9 +1,11 @@
-"""The three attention ops: forward, its tangent, and the transpose of that, which is the backward.
+"""The three attention ops, their derivative rules, and their sample inputs for autotuning.
 
-Both derivatives recompute the weights from the log-sum-exp, so no score is ever saved.
+The forward op's JVP binds the tangent op, whose transpose binds the backward op. Both derivatives
+recompute the attention weights from the log-sum-exp, so the scores are never saved.
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,85 +17,17 @@ from jax.interpreters import ad
 from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind, sample_mask
 from jaxops.dispatch.autotuning.choice import declined
 from jaxops.ops.attention import cudnn, masked_fill, pallas, xla
-from jaxops.ops.attention.layouts import FlatCall
+from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import (
     INPUTS,
     KEY_AXES,
     QUERY_AXES,
     ROW_AXES,
     SCORE_AXES,
-    WHOLE_AXES,
+    UNSHARDED_AXES,
     AttentionOptions,
-    lengths_of,
+    sequence_lengths,
 )
-
-# What a trial runs attention on. It cannot see the caller's lengths or segments.
-
-# Packed sequences, the last of them padding. The ids differ only in bits that a narrow type drops.
-_SEGMENT_IDS = (5, 5 + 2**8, 5 + 2**16, -1)
-_SEGMENT_ENDS = (0.3, 0.55, 0.9)
-
-
-def plausible(options: AttentionOptions, key: jax.Array, operands: Operands) -> Operands:
-    """Noise, with most of each sequence in use and saved results that belong to the inputs.
-
-    Lengths and offsets differ between rows, so that a kernel must read each row's own.
-    """
-    queries, keys = lengths_of(operands)
-    least_offset = max(keys - queries - keys // 8, 1)
-    ranges = {
-        "query_offset": (least_offset, least_offset + keys // 8),
-        "query_lengths": (queries - queries // 4, queries - queries // 16),
-        "key_lengths": (keys - keys // 4, keys - keys // 16),
-    }
-    operands = dict(operands)
-    for at, (name, each) in enumerate(operands.items()):
-        own_key = jax.random.fold_in(key, at)
-        if name in ranges:
-            least, most = ranges[name]
-            operands[name] = jax.random.randint(own_key, each.shape, least, most + 1, each.dtype)
-        elif name == "mask":
-            operands[name] = sample_mask(own_key, each)
-        elif name.endswith("_segments"):
-            length = each.shape[-1]
-            ends = [math.ceil(end * length) for end in _SEGMENT_ENDS]
-            ids = np.repeat(_SEGMENT_IDS, np.diff([0, *ends, length]))
-            operands[name] = jnp.broadcast_to(ids.astype(each.dtype), each.shape)
-    # The default scale keeps the logits of noise near 1. Any other is undone, for the same effect.
-    spread = abs(options.scale) * operands["query"].shape[-1] ** 0.5
-    operands["query"] /= max(spread, 1)
-    return operands | _saved_results(options, operands) if "output" in operands else operands
-
-
-def _saved_results(options: AttentionOptions, operands: Operands) -> Operands:
-    leading = operands["output"].shape[:-4]
-    inputs = {}
-    for name in INPUTS.keys() & operands.keys():
-        # Under `vmap` only the results are sure to have every mapped axis. Where an input has some
-        # but not all, a trial cannot tell which, and these results may not fit the inputs. That
-        # costs cuDNN, which recomputes them, its chance.
-        x, rank = operands[name], len(INPUTS[name].split()) - 1
-        own = x.shape[: x.ndim - rank]
-        if len(own) != len(leading):
-            x = x[(0,) * (len(own) - 1) + (None,) * (len(leading) - 1)]
-        inputs[name] = x
-    inputs["query"] = jnp.broadcast_to(inputs["query"], operands["output"].shape)
-    call = FlatCall.of(options, inputs)
-    output, residual = xla.forward(options, **call.operands)
-    return {
-        "output": call.restored(output, "query"),
-        "residual": call.restored(residual, "residual"),
-    }
-
-
-def compared(results: Results) -> Results:
-    """The output, and the sum that the residual is the logarithm of.
-
-    The gradient's weights are divided by that sum, so it is its relative error that counts.
-    """
-    output, *residual = results
-    return (output, *map(jnp.exp, residual))
-
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias")
 _REVERSE_MODE_ONLY = (
@@ -104,24 +38,24 @@ _SAVED = {"output": QUERY_AXES, "residual": ROW_AXES}
 
 
 def _forward_signature(options: AttentionOptions) -> Signature:
-    return Signature(INPUTS, (QUERY_AXES, ROW_AXES)[: 1 + options.residual], WHOLE_AXES)
+    return Signature(INPUTS, (QUERY_AXES, ROW_AXES)[: 1 + options.residual], UNSHARDED_AXES)
 
 
 def _tangent_signature(options: AttentionOptions) -> Signature:
     tangents = {f"{name}_tangent": INPUTS[name] for name in _DIFFERENTIABLE}
-    return Signature(INPUTS | _SAVED | tangents, (QUERY_AXES, ROW_AXES), WHOLE_AXES)
+    return Signature(INPUTS | _SAVED | tangents, (QUERY_AXES, ROW_AXES), UNSHARDED_AXES)
 
 
 def _backward_signature(options: AttentionOptions) -> Signature:
     cotangents = {"cotangent": QUERY_AXES, "residual_cotangent": ROW_AXES}
     results = (QUERY_AXES, KEY_AXES, KEY_AXES, SCORE_AXES)[: 3 + options.bias_gradient]
-    return Signature(INPUTS | _SAVED | cotangents, results, (*WHOLE_AXES, "g"))
+    return Signature(INPUTS | _SAVED | cotangents, results, (*UNSHARDED_AXES, "g"))
 
 
 def check_interpreter(
     options: AttentionOptions, implementation: str | None, operands: Operands
 ) -> None:
-    """An older interpreter cannot multiply from registers, and would fail only while running."""
+    """Raise early on an old interpreter, whose `wgmma` fails at run time on register operands."""
     if implementation == "interpret" and jax.__version_info__ < (0, 12, 1):
         reason = f"interpreting it needs JAX 0.12.1 or later, and this is {jax.__version__}"
         raise declined(*Call.of(ATTENTION, options, implementation, operands), reason)
@@ -147,8 +81,8 @@ def _jvp_of_backward(call: Call, operands: Operands, tangents: Operands) -> tupl
     return jax.jvp(backward, ({name: operands[name] for name in tangents},), (tangents,))
 
 
-def _refusing(kernel: Kernel) -> Kernel:
-    """A stand-in that declines every call, or whoever named `kernel` would get XLA unawares."""
+def _unsupported_for_tangents(kernel: Kernel) -> Kernel:
+    """A placeholder that supports no call. Without it, asking for `kernel` would run XLA."""
     return replace(
         kernel,
         adapt=lambda launch, options, **operands: launch(),
@@ -156,8 +90,8 @@ def _refusing(kernel: Kernel) -> Kernel:
     )
 
 
-def _pull_back(call: Call, known: Operands, cotangents: Any) -> Operands:
-    """The cotangent of each tangent of an unmapped call. That of the residual is mostly None."""
+def _bind_backward(call: Call, known: Operands, cotangents: Iterable[jax.Array | None]) -> Operands:
+    """The cotangent of each `*_tangent` operand, from those of the output and the log-sum-exp."""
     options = replace(call.options, bias_gradient="bias_tangent" in call.names)
     of_output, of_residual = cotangents
     gradients = bind(
@@ -171,30 +105,103 @@ def _pull_back(call: Call, known: Operands, cotangents: Any) -> Operands:
     return {f"{name}_tangent": g for name, g in zip(_DIFFERENTIABLE, gradients, strict=False)}
 
 
-def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[jax.Array | ad.Zero], *operands: Any, call: Call
+) -> list[jax.Array | None]:
+    """The tangent op's transpose: the backward op, under the same `vmap`s as `call`."""
     named = call.named(operands)
     known = {name: each for name, each in named.items() if not name.endswith("_tangent")}
     present = [None if isinstance(each, ad.Zero) else each for each in cotangents]
     with_results = replace(call, mapped=tuple((*names, "results") for names in call.mapped))
-    pulled = with_results.vmapped(
-        lambda known, results: _pull_back(call, known, results["results"]),
+    gradients = with_results.vmapped(
+        lambda known, results: _bind_backward(call, known, results["results"]),
         known,
         {"results": present},  # type: ignore[dict-item]
     )
 
     def summed(name: str) -> jax.Array:
+        """An operand that a `vmap` does not map is shared along it, so its gradients add up."""
         unmapped = [depth for depth, names in enumerate(call.mapped) if name not in names]
-        return pulled[name].sum(unmapped) if unmapped else pulled[name]
+        return gradients[name].sum(unmapped) if unmapped else gradients[name]
 
     return [summed(name) if ad.is_undefined_primal(each) else None for name, each in named.items()]
 
 
+# Three packed sequences and padding. The ids are equal in their low bits, so a kernel that compares
+# them in a narrower type fails autotuning.
+_SEGMENT_IDS = (5, 5 + 2**8, 5 + 2**16, -1)
+_SEGMENT_ENDS = (0.3, 0.55, 0.9)
+
+
+def _sample(options: AttentionOptions, key: jax.Array, operands: Operands) -> Operands:
+    """Random operands for autotuning, which cannot see the caller's lengths or segments.
+
+    Most of each sequence is unmasked. Lengths and offsets differ between rows, so that a kernel
+    that reads the wrong row's is caught.
+    """
+    queries, keys = sequence_lengths(operands)
+    least_offset = max(keys - queries - keys // 8, 1)
+    ranges = {
+        "query_offset": (least_offset, least_offset + keys // 8),
+        "query_lengths": (queries - queries // 4, queries - queries // 16),
+        "key_lengths": (keys - keys // 4, keys - keys // 16),
+    }
+    operands = dict(operands)
+    for index, (name, each) in enumerate(operands.items()):
+        own_key = jax.random.fold_in(key, index)
+        if name in ranges:
+            least, most = ranges[name]
+            operands[name] = jax.random.randint(own_key, each.shape, least, most + 1, each.dtype)
+        elif name == "mask":
+            operands[name] = sample_mask(own_key, each)
+        elif name.endswith("_segments"):
+            length = each.shape[-1]
+            ends = [math.ceil(end * length) for end in _SEGMENT_ENDS]
+            ids = np.repeat(_SEGMENT_IDS, np.diff([0, *ends, length]))
+            operands[name] = jnp.broadcast_to(ids.astype(each.dtype), each.shape)
+    # Shrink the queries if needed, so that the logits have a spread of about 1 at any scale.
+    spread = abs(options.scale) * operands["query"].shape[-1] ** 0.5
+    operands["query"] /= max(spread, 1)
+    return operands | _saved_results(options, operands) if "output" in operands else operands
+
+
+def _saved_results(options: AttentionOptions, operands: Operands) -> Operands:
+    """The `output` and `residual` operands of the backward op, computed from the other samples."""
+    leading = operands["output"].shape[:-4]
+    inputs = {}
+    for name in INPUTS.keys() & operands.keys():
+        # Under `vmap` only the results are sure to have every mapped axis. Where an input has some
+        # but not all, shapes do not say which, and these results may not match the inputs. cuDNN,
+        # which recomputes them, may then fail autotuning's accuracy check.
+        x, rank = operands[name], len(INPUTS[name].split()) - 1
+        own = x.shape[: x.ndim - rank]
+        if len(own) != len(leading):
+            x = x[(0,) * (len(own) - 1) + (None,) * (len(leading) - 1)]
+        inputs[name] = x
+    inputs["query"] = jnp.broadcast_to(inputs["query"], operands["output"].shape)
+    flat = FlatOperands.of(options, inputs)
+    output, residual = xla.forward(options, **flat.operands)
+    return {
+        "output": flat.unflatten(output, "query"),
+        "residual": flat.unflatten(residual, "residual"),
+    }
+
+
+def _compared(results: Results) -> Results:
+    """What autotuning compares: the output, and `exp(residual)`, the softmax's denominator.
+
+    The backward pass divides by that denominator, so its relative error is what matters.
+    """
+    output, *residual = results
+    return (output, *map(jnp.exp, residual))
+
+
 def _with_kernels(op: Op, *kernels: Kernel) -> Op:
-    return replace(op, kernels=kernels, sample=plausible)
+    return replace(op, kernels=kernels, sample=_sample)
 
 
 ATTENTION = _with_kernels(
-    Op("attention", _forward_signature, xla.forward, _jvp, compared=compared),
+    Op("attention", _forward_signature, xla.forward, _jvp, compared=_compared),
     masked_fill.guarded_forward(pallas.FORWARD),
     masked_fill.guarded_forward(cudnn.FORWARD),
 )
@@ -208,5 +215,5 @@ _TANGENT = Op(
     _tangent_signature,
     xla.tangent,
     transpose_rule=_transpose,
-    kernels=tuple(_refusing(kernel) for kernel in ATTENTION.kernels),
+    kernels=tuple(_unsupported_for_tangents(kernel) for kernel in ATTENTION.kernels),
 )

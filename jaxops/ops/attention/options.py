@@ -1,18 +1,23 @@
 """What the attention ops share: their static arguments, and the axes of their operands.
 
-Inside the ops, query heads are split into `k` groups of `g`, one group for each key head.
+Throughout this package `t` indexes queries, `s` keys and `d` the head size. The query heads are
+split into `k` groups of `g`, one group for each key head. "Residual" is `jax.nn`'s name for the
+log-sum-exp of each query's logits.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
+
+import jax
+from jax.typing import DTypeLike
 
 from jaxops.dispatch import Operands
+from jaxops.ops.softmax.masked_fill import add_bias
 
 QUERY_AXES, KEY_AXES = "... t k g d", "... s k d"
 SCORE_AXES, ROW_AXES = "... k g t s", "... k g t"
 
-# The operands of every attention op. Only the first three are always there.
+# The operands of every attention op. Only the first three are always present.
 INPUTS = {
     "query": QUERY_AXES,
     "key": KEY_AXES,
@@ -25,7 +30,7 @@ INPUTS = {
     "query_segments": "... t",
     "key_segments": "... s",
 }
-WHOLE_AXES = ("t", "s", "d")
+UNSHARDED_AXES = ("t", "s", "d")  # A kernel needs all of these on one device.
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,10 @@ class AttentionOptions:
     """The static arguments.
 
     Attributes:
-        scale: of the products of queries and keys.
+        scale: multiplies the products of queries and keys.
         soft_cap: the bound on the scaled products, if any.
-        before: how many keys before its own position a query sees; None for all.
-        after: the same after it. Causal attention has 0.
+        before: how many keys before its own position a query attends to; None for all.
+        after: how many keys after it. Causal attention has 0.
         precision: of every matrix product.
         residual: whether the forward op returns the log-sum-exp too.
         bias_gradient: whether the backward op returns the gradient of the bias too.
@@ -46,33 +51,42 @@ class AttentionOptions:
     soft_cap: float | None
     before: int | None
     after: int | None
-    precision: Any
+    precision: jax.lax.PrecisionLike
     residual: bool = False
     bias_gradient: bool = False
 
     @property
     def fill(self) -> float | None:
+        """The logit that masked keys get, or None if they are left out of the softmax."""
         return None
+
+    def add_bias(self, logits: jax.Array, bias: jax.Array) -> jax.Array:
+        return logits + bias
 
 
 @dataclass(frozen=True)
 class FilledOptions(AttentionOptions):
-    """Attention as written by hand, `softmax(where(visible, logits, fill)) @ value`, for `fuse`.
+    """Attention as written by hand, `softmax(where(mask, logits, fill)) @ value`, for `fuse`.
 
-    A hidden key keeps whatever weight `fill` earns it, and a bias of `-inf` is only added.
+    A masked key stays in the softmax with the logit `fill`, and a bias of `-inf` is not treated as
+    a mask.
 
     Attributes:
-        bias_sum_dtype: the half-precision dtype in which the bias is added, if it is.
+        hidden_logit: the fill, such as -1e9.
+        bias_sum_dtype: the half-precision dtype in which the original adds the bias, if it does.
     """
 
     hidden_logit: float = -math.inf
-    bias_sum_dtype: Any = None
+    bias_sum_dtype: DTypeLike | None = None
 
     @property
     def fill(self) -> float:
         return self.hidden_logit
 
+    def add_bias(self, logits: jax.Array, bias: jax.Array) -> jax.Array:
+        return add_bias(logits, bias, self.bias_sum_dtype)
 
-def lengths_of(operands: Operands) -> tuple[Any, Any]:
-    """The number of queries and of keys."""
+
+def sequence_lengths(operands: Operands) -> tuple[int, int]:
+    """The number of queries and of keys. In an export they may be symbolic."""
     return operands["query"].shape[-4], operands["key"].shape[-3]

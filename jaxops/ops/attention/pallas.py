@@ -1,4 +1,8 @@
-"""The Mosaic GPU attention kernels, as rivals to the XLA forms."""
+"""Adapters from the attention ops to the Mosaic GPU kernels.
+
+The kernels need finite operands even where masked, so the adapters zero the keys, values and
+queries that are fully masked.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,51 +12,51 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch import Results
-from jaxops.ops.attention.layouts import FlatCall
+from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import INPUTS, AttentionOptions
 from jaxops.ops.mosaic import mosaic_kernel
 from pallas_kernels.attention import backward, forward
 
 
-def _arguments(call: FlatCall) -> dict[str, Any]:
-    arrays = {name: call.merged(name) for name in INPUTS if name in call.operands}
+def _arguments(flat: FlatOperands) -> dict[str, Any]:
+    arrays = {name: flat.merge_heads(name) for name in INPUTS if name in flat.operands}
     options = ("scale", "soft_cap", "before", "after")
-    return arrays | {name: getattr(call.options, name) for name in options}
+    return arrays | {name: getattr(flat.options, name) for name in options}
 
 
 def _forward(
     launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
 ) -> Results:
-    call = FlatCall.of(options, operands)
-    arguments = _arguments(call)
-    arguments["value"] = call.without_unseen(arguments["value"])
+    flat = FlatOperands.of(options, operands)
+    arguments = _arguments(flat)
+    arguments["value"] = flat.zero_unused_keys(arguments["value"])
     results = launch(**arguments, residual=options.residual)
-    return tuple(map(call.restored, results, ("query", "residual")))
+    return tuple(map(flat.unflatten, results, ("query", "residual")))
 
 
 def _backward(
     launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
 ) -> Results:
-    call = FlatCall.of(options, operands)
-    cleaners = {
-        "query": call.without_blind,
-        "key": call.without_unseen,
-        "value": call.without_unseen,
+    flat = FlatOperands.of(options, operands)
+    zero_masked = {
+        "query": flat.zero_empty_rows,
+        "key": flat.zero_unused_keys,
+        "value": flat.zero_unused_keys,
     }
-    arguments = _arguments(call)
-    arguments |= {name: clean(arguments[name]) for name, clean in cleaners.items()}
+    arguments = _arguments(flat)
+    arguments |= {name: zero(arguments[name]) for name, zero in zero_masked.items()}
 
-    cotangent = call.without_blind(call.merged("cotangent"))
-    products = cotangent.astype(jnp.float32) * call.merged("output").astype(jnp.float32)
-    mean = products.sum(-1).swapaxes(1, 2)
+    cotangent = flat.zero_empty_rows(flat.merge_heads("cotangent"))
+    products = cotangent.astype(jnp.float32) * flat.merge_heads("output").astype(jnp.float32)
+    delta = products.sum(-1).swapaxes(1, 2)
     if "residual_cotangent" in operands:
-        mean -= call.merged("residual_cotangent")
-    if options.bias_gradient:  # Only `_why_no_backward` sees this, and it declines.
+        delta -= flat.merge_heads("residual_cotangent")
+    if options.bias_gradient:  # Never reaches the kernel: `_why_no_backward` rejects the call.
         arguments["bias_gradient"] = True
-    gradients = launch(**arguments, saved=(cotangent, call.merged("residual"), mean))
+    gradients = launch(**arguments, saved=(cotangent, flat.merge_heads("residual"), delta))
     return tuple(
-        call.restored(clean(gradient), name)
-        for gradient, (name, clean) in zip(gradients, cleaners.items(), strict=True)
+        flat.unflatten(zero(gradient), name)
+        for gradient, (name, zero) in zip(gradients, zero_masked.items(), strict=True)
     )
 
 

@@ -1,26 +1,32 @@
-"""`reduce`: the public function and its checks."""
+"""`reduce`: masked reductions, by name or with any associative function, in plain JAX."""
 
 import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, dispatch
 from jaxops.dispatch import broadcast_alike
 from jaxops.ops.arrays import accumulator_dtype, axis_labels, cast, widened
-from jaxops.ops.moments import average, count_of, masked, moments
+from jaxops.ops.moments import average, count_kept, masked, moments
 from jaxops.ops.user_functions import call
+
+Reduction = Literal["sum", "mean", "max", "min", "var", "std"]
+BinaryFunction = Callable[[jax.Array, jax.Array], jax.Array]
+
+_NAMES = get_args(Reduction)
+_message = functools.partial(_checks.message, "reduce")
 
 
 def reduce(
     x: ArrayLike,
-    op: str | Callable[[jax.Array, jax.Array], jax.Array],
+    op: Reduction | Callable[[jax.Array, jax.Array], jax.Array],
     axis: int | Sequence[int] | None = None,
     *,
     where: ArrayLike | None = None,
@@ -36,24 +42,23 @@ def reduce(
     Args:
         x: an array of numbers or booleans.
         op: "sum", "mean", "max", "min", "var", "std", or an elementwise function of two arrays.
-            That must be associative; it need not commute, nor have an identity.
+            The function must be associative, but needs neither commutativity nor an identity.
         axis: an axis, a tuple of axes, or None for all.
-        where: a mask that broadcasts to `x`; true means keep. The rest, even NaN, reaches neither
-            the result nor its gradient. Where nothing is kept the result is `initial`, or else
+        where: a mask that broadcasts to `x`; true means keep. Masked entries, even NaN, affect
+            neither the result nor its gradient. If all are masked the result is `initial`, or else
             zero.
         keepdims: keep the reduced axes, with size 1.
         initial: a scalar that counts as one more entry, before the first. Not for "mean", "var" and
             "std".
-        ddof: "var" and "std" divide by the count less this, and are zero if that is not positive.
+        ddof: "var" and "std" divide by `count - ddof`, and are zero if that is not positive.
     """
-    if not callable(op) and not (isinstance(op, str) and op in NAMES):
+    if not callable(op) and not (isinstance(op, str) and op in _NAMES):
         error = ValueError if isinstance(op, str) else TypeError
-        raise error(
-            f"reduce: `op` is {op!r}, but must be one of {NAMES} or a function of two arrays."
-        )
+        raise error(_message("op", f"is {op!r}", f"be one of {_NAMES} or a function of two arrays"))
     x = _checks.array("reduce", "x", x)
     if op in ("max", "min") and jnp.iscomplexobj(x):
-        raise TypeError(f'reduce: `x` has dtype {x.dtype}, but "{op}" needs real numbers.')
+        rule = f'not be complex: "{op}" needs real numbers'
+        raise TypeError(_message("x", f"has dtype {x.dtype}", rule))
     axes = _checks.axes("reduce", axis, x.shape)
     keep = _checks.where("reduce", where, x)
     keepdims = _checks.flag("reduce", "keepdims", keepdims)
@@ -61,7 +66,8 @@ def reduce(
 
     given = {"x": x, "keep": keep, "start": start}
     operands = {name: each for name, each in given.items() if each is not None}
-    gathered = {str(axis) for axis in axes} if callable(op) else set()  # Slices cannot be split.
+    # A custom reduction slices along its axes, so those cannot stay sharded.
+    gathered = {str(axis) for axis in axes} if callable(op) else set()
     labels = [
         tuple(None if label in gathered else label for label in axis_labels(each))
         for each in operands.values()
@@ -69,67 +75,61 @@ def reduce(
     aligned = dispatch.align_labelled(operands, labels)
     x, keep, start = aligned["x"], aligned.get("keep"), aligned.get("start")
     if callable(op):
-        y = fold(op, x, axes, keep, start)
+        y = _custom_reduction(op, x, axes, keep, start)
     else:
-        y = by_name(x, keep, start, name=op, axes=axes, ddof=ddof)
+        y = _named_reduction(x, keep, start, name=op, axes=axes, ddof=ddof)
     return jax.lax.expand_dims(y, axes) if keepdims else y
 
 
-def _initial(op: Any, value: Any, x: jax.Array) -> jax.Array | None:
+def _initial(op: object, value: ArrayLike | None, x: jax.Array) -> jax.Array | None:
     if value is None:
         return None
     if op in ("mean", "var", "std"):
-        raise ValueError(f'reduce: `initial` is given, but "{op}" takes none. Leave it out.')
+        raise ValueError(_message("initial", "is given", f'be left out: "{op}" takes none'))
     initial = _checks.array("reduce", "initial", value)
     if initial.ndim:
-        raise ValueError(f"reduce: `initial` has shape {initial.shape}, but must be a scalar.")
+        raise ValueError(_message("initial", f"has shape {initial.shape}", "be a scalar"))
     for kind in (jnp.inexact, jnp.complexfloating):
         if jnp.issubdtype(initial.dtype, kind) and not jnp.issubdtype(x.dtype, kind):
-            raise TypeError(
-                f"reduce: `initial` has dtype {initial.dtype}, but must be a value that `x`, of "
-                f"dtype {x.dtype}, can hold. Cast one of them."
-            )
+            found = f"has dtype {initial.dtype}"
+            rule = f"be a value that `x`, of dtype {x.dtype}, can hold"
+            raise TypeError(_message("initial", found, rule, "Cast one of them."))
     if not isinstance(value, jax.core.Tracer) and not jnp.issubdtype(x.dtype, jnp.inexact):
-        held = jax.eval_shape(jnp.sum, x).dtype if op == "sum" else x.dtype
-        least, most = range_of(held)
+        dtype = jax.eval_shape(jnp.sum, x).dtype if op == "sum" else x.dtype
+        least, most = _dtype_range(dtype)
         if not least <= np.asarray(value).item() <= most:
-            raise ValueError(
-                f"reduce: `initial` is {value}, but the result, of dtype {held}, holds only "
-                f"{least} to {most}."
-            )
+            rule = f"fit the result, whose dtype, {dtype}, holds only {least} to {most}"
+            raise ValueError(_message("initial", f"is {value}", rule))
     return initial
 
 
-def _ddof(op: Any, value: Any) -> float:
+def _ddof(op: object, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(
-            f"reduce: `ddof` is {value!r}, but must be a Python number. "
-            "Under jax.jit, make it a static argument."
+            _message("ddof", f"is {value!r}", "be a Python number", _checks.MAKE_STATIC)
         )
     if not float(value) >= 0:
-        raise ValueError(f"reduce: `ddof` is {value}, but must not be negative.")
+        raise ValueError(_message("ddof", f"is {value}", "be at least 0"))
     if value and op not in ("var", "std"):
         raise ValueError(f'reduce: `ddof` is {value}, but only "var" and "std" take one.')
     return float(value)
 
 
-# The reductions that have names, on XLA's own.
-
-NAMES = ("sum", "mean", "max", "min", "var", "std")
+# Named reductions
 
 
 @functools.partial(jax.jit, static_argnames=("name", "axes", "ddof"))
-def by_name(
+def _named_reduction(
     x: jax.Array,
     keep: jax.Array | None,
     initial: jax.Array | None,
     *,
-    name: str,
+    name: Reduction,
     axes: tuple[int, ...],
     ddof: float,
 ) -> jax.Array:
     if name in ("max", "min"):
-        return jax.lax.squeeze(_extreme(x, keep, initial, name, axes), axes)
+        return jax.lax.squeeze(_max_or_min(x, keep, initial, name, axes), axes)
     is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
     dtype = x.dtype if is_inexact or name == "sum" else jnp.result_type(float)
     wide = cast(x, accumulator_dtype(dtype))
@@ -138,14 +138,14 @@ def by_name(
         y = y if initial is None else y + cast(initial, y.dtype)
         dtype = dtype if is_inexact else y.dtype
     elif name == "mean":
-        y = average(masked(wide, keep).sum(axes, keepdims=True), count_of(wide, axes, keep))
+        y = average(masked(wide, keep).sum(axes, keepdims=True), count_kept(wide, axes, keep))
     else:
-        y, dtype = _spread(wide, keep, name, axes, ddof), jnp.finfo(dtype).dtype
+        y, dtype = _var_or_std(wide, keep, name, axes, ddof), jnp.finfo(dtype).dtype
     return jax.lax.squeeze(cast(y, dtype), axes)
 
 
-def _spread(
-    x: jax.Array, keep: jax.Array | None, name: str, axes: tuple[int, ...], ddof: float
+def _var_or_std(
+    x: jax.Array, keep: jax.Array | None, name: Reduction, axes: tuple[int, ...], ddof: float
 ) -> jax.Array:
     count, _, _, variance = moments(x, axes, keep)
     if ddof:
@@ -153,43 +153,46 @@ def _spread(
         variance *= jnp.where(enough, count, 0) / jnp.where(enough, count - ddof, 1)
     if name == "var":
         return variance
-    is_flat = variance == 0  # Where the root has an infinite slope.
-    return jnp.where(is_flat, 0, jnp.sqrt(jnp.where(is_flat, 1, variance)))
+    is_zero = variance == 0  # The gradient of sqrt is infinite there.
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, variance)))
 
 
-def _extreme(
-    x: jax.Array, keep: jax.Array | None, initial: Any, name: str, axes: tuple[int, ...]
+def _max_or_min(
+    x: jax.Array,
+    keep: jax.Array | None,
+    initial: jax.Array | None,
+    name: Reduction,
+    axes: tuple[int, ...],
 ) -> jax.Array:
-    dtype, x = x.dtype, widened(x)  # The derivative counts ties, in the dtype of `x`.
-    of_nothing = jnp.zeros((), x.dtype) if initial is None else cast(initial, x.dtype)
+    dtype, x = x.dtype, widened(x)  # The gradient counts ties, which half precision cannot do.
+    if_empty = jnp.zeros((), x.dtype) if initial is None else cast(initial, x.dtype)
     if any(x.shape[axis] == 0 for axis in axes):
-        return cast(jnp.zeros_like(x.sum(axes, keepdims=True), x.dtype) + of_nothing, dtype)
+        return cast(jnp.zeros_like(x.sum(axes, keepdims=True), x.dtype) + if_empty, dtype)
 
     over_axes, of_two = (jnp.max, jnp.maximum) if name == "max" else (jnp.min, jnp.minimum)
-    y = over_axes(masked(x, keep, range_of(x.dtype)[name == "min"]), axes, keepdims=True)
+    y = over_axes(masked(x, keep, _dtype_range(x.dtype)[name == "min"]), axes, keepdims=True)
     if initial is not None:
-        y = of_two(y, of_nothing)
+        y = of_two(y, if_empty)
     if keep is not None:
-        y = jnp.where(keep.any(axes, keepdims=True), y, of_nothing)
+        y = jnp.where(keep.any(axes, keepdims=True), y, if_empty)
     return cast(y, dtype)
 
 
-def range_of(dtype: Any) -> tuple[Any, Any]:
+def _dtype_range(dtype: DTypeLike) -> tuple[float, float]:
+    """The lowest and the highest value of `dtype`."""
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     return (-jnp.inf, jnp.inf) if jnp.issubdtype(dtype, jnp.floating) else (False, True)
 
 
-# Reducing with any associative function.
-#
-# `jax.lax.reduce` would not do: it reorders the entries, and it needs an identity. Here each value
-# carries a flag that says whether it is present, and one that is absent acts as the identity.
+# Custom reductions. `jax.lax.reduce` reorders the entries and needs an identity element, so it is
+# not used. Instead each value carries a mask, and a masked value acts as the identity.
 
-Flagged = tuple[jax.Array, jax.Array | None]  # None means that all are present.
+Masked = tuple[jax.Array, jax.Array | None]  # Values, and which are present. None means all.
 
 
-def fold(
-    function: Callable[..., Any],
+def _custom_reduction(
+    function: BinaryFunction,
     x: jax.Array,
     axes: tuple[int, ...],
     keep: jax.Array | None,
@@ -203,9 +206,9 @@ def fold(
 
     combine = functools.partial(_combine, function)
     if not isinstance(length := x.shape[0], int):
-        y, present = _in_sequence(combine, (x, keep))
+        y, present = _reduce_sequentially(combine, (x, keep))
     elif length:
-        y, present = _in_pairs(combine, (x, keep))
+        y, present = _reduce_pairwise(combine, (x, keep))
     else:
         y = jnp.zeros_like(x.sum(0), x.dtype)
         present = jnp.zeros_like(y, bool)
@@ -223,33 +226,33 @@ def _as_one_leading_axis(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return moved.reshape(math.prod(moved.shape[:count]), *moved.shape[count:])
 
 
-def _combine(function: Callable[..., Any], left: Flagged, right: Flagged) -> Flagged:
+def _combine(function: BinaryFunction, left: Masked, right: Masked) -> Masked:
     (a, has_a), (b, has_b) = left, right
     if has_a is None or has_b is None:
-        return _checked(call(function, a, b), a), None
-    # Where one is absent `function` gets ones, and its result is dropped, so no NaN comes of it.
+        return _check_result(call(function, a, b), a), None
+    # Where either is masked, `function` gets ones and its result is dropped, so it makes no NaN.
     both, one = has_a & has_b, jnp.ones((), a.dtype)
-    y = _checked(call(function, jnp.where(both, a, one), jnp.where(both, b, one)), a)
+    y = _check_result(call(function, jnp.where(both, a, one), jnp.where(both, b, one)), a)
     return jnp.where(both, y, jnp.where(has_a, a, b)), has_a | has_b
 
 
-def _checked(result: Any, like: jax.Array) -> jax.Array:
+def _check_result(result: jax.Array, like: jax.Array) -> jax.Array:
     if getattr(result, "shape", None) != like.shape or result.dtype != like.dtype:
-        came = jax.typeof(result) if isinstance(result, jax.Array) else type(result).__name__
+        found = jax.typeof(result) if isinstance(result, jax.Array) else type(result).__name__
         raise ValueError(
             f"reduce: `op` must be elementwise and keep the dtype, as jnp.maximum does, but from "
-            f"two of {jax.typeof(like)} it made {came}. Cast `x` first if the dtype is to change."
+            f"two of {jax.typeof(like)} it made {found}. Cast `x` first if the dtype is to change."
         )
     return result
 
 
-def _in_pairs(combine: Callable[..., Flagged], entries: Flagged) -> Flagged:
-    """Neighbours combine, round after round, so rounding errors grow only with the logarithm."""
+def _reduce_pairwise(combine: Callable[..., Masked], entries: Masked) -> Masked:
+    """A tree reduction over axis 0. Its rounding error grows with the log of the length."""
 
-    def part(start: int, stop: int, step: int = 1) -> Flagged:
+    def part(start: int, stop: int, step: int = 1) -> Masked:
         return jax.tree.map(lambda each: jax.lax.slice_in_dim(each, start, stop, step), entries)
 
-    leftovers = []  # The odd one out of each round, which is to the right of all that go on.
+    leftovers = []  # Each round's unpaired last entry. These are combined at the end, in order.
     while (count := len(entries[0])) > 1:
         if count % 2:
             leftovers.append(part(count - 1, count))
@@ -258,9 +261,9 @@ def _in_pairs(combine: Callable[..., Flagged], entries: Flagged) -> Flagged:
     return jax.tree.map(lambda each: jax.lax.squeeze(each, [0]), whole)
 
 
-def _in_sequence(combine: Callable[..., Flagged], entries: Flagged) -> Flagged:
-    """For a symbolic length, which gives no number of rounds."""
+def _reduce_sequentially(combine: Callable[..., Masked], entries: Masked) -> Masked:
+    """A scan over axis 0, for a symbolic length, where the depth of a tree is unknown."""
     x, keep = entries
     keep = jnp.ones_like(x, bool) if keep is None else keep
-    nothing: Flagged = jnp.zeros_like(x[0]), jnp.zeros_like(keep[0])
-    return jax.lax.scan(lambda *pair: (combine(*pair), None), nothing, (x, keep))[0]
+    initial: Masked = jnp.zeros_like(x[0]), jnp.zeros_like(keep[0])
+    return jax.lax.scan(lambda *pair: (combine(*pair), None), initial, (x, keep))[0]

@@ -1,4 +1,4 @@
-"""Attention and its gradients as the textbook has them, in NumPy float64, and random calls."""
+"""Textbook attention and its gradients in NumPy float64, and random calls to compare with it."""
 
 import functools
 from unittest import mock
@@ -72,11 +72,11 @@ def _weights(query, key, bias, scale, soft_cap, rules):
     if bias is not None:
         logits = logits + bias
     keep = visible(len(query), query.shape[1], key.shape[1], **rules) & (logits != -np.inf)
-    peak = xp.max(xp.where(keep, logits, -1e300), axis=-1, keepdims=True)
-    weights = xp.where(keep, xp.exp(xp.where(keep, logits - peak, 0)), 0)
+    row_max = xp.max(xp.where(keep, logits, -1e300), axis=-1, keepdims=True)
+    weights = xp.where(keep, xp.exp(xp.where(keep, logits - row_max, 0)), 0)
     total = weights.sum(-1, keepdims=True)
     divisor = xp.where(total > 0, total, 1)
-    residual = xp.where(total > 0, peak + xp.log(divisor), -np.inf)
+    residual = xp.where(total > 0, row_max + xp.log(divisor), -np.inf)
     return weights / divisor, residual[..., 0].transpose(0, 2, 1), slope
 
 
@@ -149,7 +149,7 @@ def random_call(seed, *, longest, size, dtype):
 
 
 def results_and_gradients(arrays, cotangent=None, **keywords):
-    """Of `jaxops.attention`, in one `jit` in which the keywords that are arrays are traced."""
+    """`jaxops.attention`'s output, log-sum-exp and gradients, with array keywords traced."""
     traced = {k: v for k, v in keywords.items() if isinstance(jax.tree.leaves(v)[0], np.ndarray)}
     op = functools.partial(jaxops.attention, return_residual=True, **keywords)
 
@@ -181,16 +181,18 @@ def assert_matches(actual, arrays, **keywords):
 
 
 def poisoned(arrays, keywords):
-    """The arrays and a cotangent, with NaN in each unseen key and each blind query."""
+    """The arrays and a cotangent, with NaN in each key and each query that is fully masked."""
     (batch, queries), keys = arrays["query"].shape[:2], arrays["key"].shape[1]
     rules = {name: value for name, value in keywords.items() if name not in ("soft_cap", "scale")}
     keep = visible(batch, queries, keys, **rules)
-    dirty = jax.tree.map(np.copy, arrays)
-    cotangent, unseen, blind = (
+    with_nans = jax.tree.map(np.copy, arrays)
+    cotangent, unused_keys, empty_rows = (
         cotangent_for(arrays),
         *(~keep.any(axes) for axes in ((1, 2), (1, 3))),
     )
-    assert unseen.any()
-    dirty["key"][unseen] = dirty["value"][unseen] = dirty["query"][blind] = np.nan
-    cotangent[blind] = np.nan
-    return dirty, cotangent
+    assert unused_keys.any()
+    with_nans["key"][unused_keys] = with_nans["value"][unused_keys] = with_nans["query"][
+        empty_rows
+    ] = np.nan
+    cotangent[empty_rows] = np.nan
+    return with_nans, cotangent

@@ -7,9 +7,9 @@ from tests.ops.attention.reference import normal
 ARRAYS = [jnp.asarray(normal(seed, (1, 8, 2, 8))) for seed in range(4)]
 
 
-def test_a_row_compares_equal_results(monkeypatch):
-    def fixed_times(rivals, rounds):
-        return {name: 1e-3 * (1 + index) for index, name in enumerate(rivals)}
+def test_a_benchmark_row_reports_the_speedup(monkeypatch):
+    def fixed_times(functions, rounds):
+        return {name: 1e-3 * (1 + index) for index, name in enumerate(functions)}
 
     monkeypatch.setattr(attention, "time_interleaved", fixed_times)
     row = attention._compare(ARRAYS, is_causal=True, gradients=True)

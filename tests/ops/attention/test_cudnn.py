@@ -1,4 +1,4 @@
-"""cuDNN as a candidate. Without a card, `jax.nn` lowers its real calls but cannot run them."""
+"""The cuDNN implementation. Without a GPU, `jax.nn` lowers its real calls but cannot run them."""
 
 import functools
 import re
@@ -53,7 +53,7 @@ def cudnn_is_installed(monkeypatch):
 
 @pytest.fixture
 def cudnn_compiles(monkeypatch):
-    """Its own compiler needs a driver, so here the calls are only traced."""
+    """cuDNN's compiler needs a driver, so here the calls are only traced."""
 
     def why_not_tracing(request, candidate, x64):
         jax.eval_shape(request.call.kernel(candidate.kernel, candidate.config), *request.types)
@@ -101,7 +101,7 @@ def training_step(attention, **keywords):
     [{}, {"is_causal": True}, {"is_causal": True, "local_window_size": (3, 0)}],
     ids=["full", "causal", "window"],
 )
-def test_with_nothing_timed_the_default_makes_the_calls_of_jax_nn(
+def test_without_autotuning_the_default_makes_the_same_cudnn_calls_as_jax_nn(
     lower_for_an_a100, cudnn_compiles, keywords, monkeypatch
 ):
     monkeypatch.setattr(Markers, "why_skipped", lambda *_: None)
@@ -115,7 +115,7 @@ def test_with_nothing_timed_the_default_makes_the_calls_of_jax_nn(
     assert cudnn_calls(ours) == expected
 
 
-def test_without_cudnn_the_default_is_xla_and_the_name_is_an_error(lower_for_an_a100, monkeypatch):
+def test_without_cudnn_the_default_is_xla_and_asking_for_it_raises(lower_for_an_a100, monkeypatch):
     monkeypatch.setattr(_jax_compat, "cudnn_version", lambda: None)
     assert not cudnn_calls(lower_for_an_a100(lambda arrays: jaxops.attention(**arrays), ARRAYS))
     with pytest.raises(NotImplementedError, match="cuDNN is not installed"):
@@ -164,7 +164,7 @@ def test_where_cudnn_cannot_be_compiled_the_default_is_xla(cudnn_is_installed):
 )
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("keywords", SUPPORTED.values(), ids=SUPPORTED)
-def test_on_a_card_cudnn_gives_the_values_of_float64(keywords, dtype):
+def test_on_a_gpu_cudnn_matches_float64(keywords, dtype):
     """On such a card a missing cuDNN fails this test, since the `cuda` extras install it."""
     assert_cudnn_is_right(keywords, dtype)
 
@@ -191,7 +191,7 @@ def test_the_backward_does_not_run_the_forward_again(lower_for_an_a100):
         ({"local_window_size": (2, 0), "key_value_seq_lengths": [1, 1]}, "a query with no key"),
     ],
 )
-def test_calls_that_would_mean_something_else_are_declined(lower_for_an_a100, keywords, reason):
+def test_calls_that_cudnn_would_get_wrong_are_unsupported(lower_for_an_a100, keywords, reason):
     op = functools.partial(jaxops.attention, **keywords, implementation="cudnn")
     with pytest.raises(NotImplementedError, match=reason):
         lower_for_an_a100(lambda arrays: op(**arrays), ARRAYS)
@@ -199,7 +199,7 @@ def test_calls_that_would_mean_something_else_are_declined(lower_for_an_a100, ke
 
 @pytest.fixture
 def stand_in_for_cudnn(monkeypatch):
-    """`jax.nn`'s XLA form, saving what its cuDNN form saves for the gradient."""
+    """`jax.nn`'s XLA implementation, saving what its cuDNN one saves for the gradient."""
     real = jax.nn.dot_product_attention
 
     def stand_in(*arrays, implementation, **keywords):
@@ -235,7 +235,7 @@ def stand_in_for_cudnn(monkeypatch):
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-def test_a_trial_accepts_the_adapter_around_jax_nn(stand_in_for_cudnn, backward):
+def test_autotuning_accepts_the_adapter_around_jax_nn(stand_in_for_cudnn, backward):
     op, kernel = (ops._BACKWARD, cudnn.BACKWARD) if backward else (ops.ATTENTION, cudnn.FORWARD)
     by_query, by_key, lengths = (
         shaped(2, 16, 2, 2, 64),
@@ -256,8 +256,8 @@ def test_a_trial_accepts_the_adapter_around_jax_nn(stand_in_for_cudnn, backward)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the card runs the real thing")
-def test_the_test_for_a_card_passes_with_the_stand_in(stand_in_for_cudnn, monkeypatch):
-    """Cards are rare, so a mistake in that test should not wait for one to show."""
+def test_the_gpu_test_passes_with_the_stand_in(stand_in_for_cudnn, monkeypatch):
+    """Catches mistakes in `assert_cudnn_is_right` without waiting for a GPU."""
 
     def take_cudnn(call, types, target, measure):
         return choice.Choice("cudnn", "", call.op.kernel_for("cudnn"), "default")

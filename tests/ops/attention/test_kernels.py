@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernels: values, on Hopper, emulated or interpreted, and what they compile to."""
+"""The Mosaic GPU kernels: their values (on Hopper, emulated or interpreted) and compiled code."""
 
 import functools
 
@@ -32,7 +32,7 @@ def through_kernels(function, *args, **keywords):
 
 
 @needs_kernels
-def test_a_band_over_ragged_tiles_with_nan_outside_it():
+def test_a_window_and_lengths_with_nan_in_masked_positions():
     arrays = operands(2, 140, 300, heads=2, key_heads=1, size=72, dtype=jnp.float16)
     keywords = {
         "is_causal": True,
@@ -114,7 +114,7 @@ def test_the_forward_is_one_launch_with_no_spills(size):
 
 
 @absent_gpu.needs_cross_compiler
-def test_the_gradient_compiles_with_every_rule_in_linear_memory():
+def test_the_gradient_compiles_with_every_mask_in_linear_memory():
     rules = {
         "segment_ids": shaped(2, 4001, dtype=jnp.int32),
         "mask": shaped(2, 1, 1, 4001, dtype=bool),
@@ -142,7 +142,7 @@ def test_the_gradient_compiles_with_every_rule_in_linear_memory():
         (shaped(64, 2**16, 8, 64), (9, 0), "too large"),
     ],
 )
-def test_declining(query, capability, reason):
+def test_unsupported_calls_give_a_reason(query, capability, reason):
     assert reason in forward.why_unsupported(query, query, query, gpu=Gpu(capability, 100))
 
 

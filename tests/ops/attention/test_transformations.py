@@ -1,4 +1,4 @@
-"""The blockwise form under JAX's transformations, on sharded inputs and in an export."""
+"""Blockwise attention under JAX's transformations, on sharded inputs and in an export."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The XLA forms against float64, against `jax.nn`, and on what must stay hidden."""
+"""The XLA implementation against float64 and `jax.nn`, and with NaN in masked positions."""
 
 import chex
 import jax
@@ -15,11 +15,12 @@ from tests.ops.reference import assert_close, float64
 
 
 @pytest.fixture(params=["plain", "blockwise"])
-def either_form(request):
+def plain_and_blockwise(request):
     if request.param == "blockwise":
         request.getfixturevalue("small_tiles")
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("seed", range(7))
 def test_random_calls(seed, request):
     if seed % 4:
@@ -28,15 +29,16 @@ def test_random_calls(seed, request):
     assert_matches(results_and_gradients(arrays, **keywords), arrays, **keywords)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 def test_other_dtypes_at_the_real_tile_size(dtype):
     arrays = operands(batch=1, queries=300, keys=290, heads=2, key_heads=1, dtype=dtype)
-    with jax.enable_x64():  # Which must not widen the others.
+    with jax.enable_x64():  # x64 must not widen the narrower dtypes.
         actual = results_and_gradients(arrays, is_causal=True)
     assert_matches(actual, arrays, is_causal=True)
 
 
-def test_calls_of_jax_nn():
+def test_arguments_mean_what_they_mean_in_jax_nn():
     arrays = operands(queries=9, keys=11)
     unbatched = {name: array[0] for name, array in arrays.items()}
     calls = [
@@ -57,7 +59,7 @@ def test_a_traced_scale_has_a_gradient():
     assert_close(actual, np.sum(above - below) / 2e-6)
 
 
-def test_packed_sequences_give_what_each_gives_alone(small_tiles):
+def test_packed_sequences_match_separate_calls(small_tiles):
     arrays, lengths = operands(batch=1, queries=70), [21, 1, 33, 15]
     ids = np.repeat(np.int32([1, 2, 3, 0]), lengths)
     output, _, gradients = results_and_gradients(arrays, segment_ids=ids, is_causal=True)
@@ -72,7 +74,7 @@ def test_packed_sequences_give_what_each_gives_alone(small_tiles):
             np.testing.assert_allclose(packed[1][name], expected, rtol=1e-4, atol=1e-5)
 
 
-def test_decoding_from_a_cache_gives_the_rows_of_the_whole(small_tiles):
+def test_decoding_from_a_kv_cache_matches_the_full_sequence(small_tiles):
     arrays = operands(queries=300)
     whole = reference.attention(**float64(arrays), is_causal=True)[0]
     offsets, rows = np.int32([7, 280]), np.arange(2)
@@ -81,7 +83,7 @@ def test_decoding_from_a_cache_gives_the_rows_of_the_whole(small_tiles):
     assert_close(step(offsets), whole[rows, offsets][:, None])
 
 
-HIDING = {
+MASKS = {
     "causal": {"is_causal": True},
     "lengths": {"query_seq_lengths": np.int32([0, 20]), "key_value_seq_lengths": np.int32([9, 30])},
     "window": {"local_window_size": (3, 0), "query_offset": np.int32([-5, 30]), "soft_cap": 2.0},
@@ -90,23 +92,24 @@ HIDING = {
 }
 
 
-@pytest.mark.parametrize("rule", HIDING)
-def test_nan_in_what_is_hidden_stays_out(rule, request):
+@pytest.mark.optimized
+@pytest.mark.parametrize("rule", MASKS)
+def test_nan_in_masked_positions_does_not_spread(rule, request):
     if rule != "mask":
         request.getfixturevalue("small_tiles")
-    arrays, keywords = operands(keys=45), HIDING[rule]
+    arrays, keywords = operands(keys=45), MASKS[rule]
     actual = results_and_gradients(*poisoned(arrays, keywords), **keywords)
     assert_matches(actual, arrays, **keywords)
 
 
-def test_a_bias_of_minus_infinity_hides_as_a_mask_does():
+def test_a_bias_of_minus_infinity_acts_as_a_mask():
     arrays = operands(keys=45)
-    dirty, cotangent = poisoned(arrays, HIDING["mask"])
-    bias = {"bias": np.where(HIDING["mask"]["mask"], 0, -np.inf).astype(np.float32)}
+    dirty, cotangent = poisoned(arrays, MASKS["mask"])
+    bias = {"bias": np.where(MASKS["mask"]["mask"], 0, -np.inf).astype(np.float32)}
     assert_matches(results_and_gradients(dirty | bias, cotangent), arrays | bias)
 
 
-def test_a_nan_that_is_seen_propagates_but_not_to_a_blind_query(either_form):
+def test_an_unmasked_nan_spreads_except_to_fully_masked_queries(plain_and_blockwise):
     arrays = operands()
     arrays["key"][0, 3] = arrays["value"][1, 3] = np.nan
     output, _, gradients = results_and_gradients(arrays, query_seq_lengths=np.int32([30, 30]))
@@ -115,7 +118,7 @@ def test_a_nan_that_is_seen_propagates_but_not_to_a_blind_query(either_form):
     assert not np.any(gradients["query"][:, 30:])
 
 
-def test_a_huge_finite_bias_on_a_whole_row_keeps_its_gradient_in_scale(either_form):
+def test_a_huge_finite_bias_on_a_whole_row_has_the_uniform_gradient(plain_and_blockwise):
     arrays = operands()
     bias = np.full((37, 1), np.finfo(np.float32).min)
     output, _, gradients = results_and_gradients(arrays | {"bias": bias})
@@ -144,7 +147,7 @@ def test_empty_shapes(axis):
     ],
     ids=lambda keywords: next(iter(keywords)),
 )
-def test_exactly_the_hidden_tiles_are_skipped(keywords):
+def test_exactly_the_fully_masked_tiles_are_skipped(keywords):
     before, after = keywords.get(
         "local_window_size", (None, 0 if "is_causal" in keywords else None)
     )
@@ -158,7 +161,7 @@ def test_exactly_the_hidden_tiles_are_skipped(keywords):
     present = {ours: keywords[theirs] for ours, theirs in names.items() if theirs in keywords}
     visibility = Visibility(AttentionOptions(1.0, None, before, after, None), present)
     blocks = Blocks.of_at_most(16, 100)
-    table = jax.jit(lambda: visibility.between(blocks, blocks))()
+    table = jax.jit(lambda: visibility.needed_tiles(blocks, blocks))()
 
     visible = np.pad(reference.visible(2, 100, 100, **keywords).any((0, 1)), (0, 12))
     np.testing.assert_array_equal(table, visible.reshape(7, 16, 7, 16).any((1, 3)))
