@@ -103,6 +103,7 @@ def run(case, operands, transform=plainly):
 
 @every_case
 @pytest.mark.one_jax
+@pytest.mark.optimized
 def test_half_precision(case):
     dtype = ("bfloat16", "float16")[CASES.index(case) % 2]
     operands = case.operands(dtype)

@@ -59,6 +59,7 @@ def test_a_traced_scale_has_a_gradient():
     assert_close(actual, np.sum(above - below) / 2e-6)
 
 
+@pytest.mark.optimized
 def test_packed_sequences_match_separate_calls(small_tiles):
     arrays, lengths = operands(batch=1, queries=70), [21, 1, 33, 15]
     ids = np.repeat(np.int32([1, 2, 3, 0]), lengths)
@@ -74,6 +75,7 @@ def test_packed_sequences_match_separate_calls(small_tiles):
             np.testing.assert_allclose(packed[1][name], expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.optimized
 def test_decoding_from_a_kv_cache_matches_the_full_sequence(small_tiles):
     arrays = operands(queries=300)
     whole = reference.attention(**float64(arrays), is_causal=True)[0]
@@ -109,6 +111,7 @@ def test_a_bias_of_minus_infinity_acts_as_a_mask():
     assert_matches(results_and_gradients(dirty | bias, cotangent), arrays | bias)
 
 
+@pytest.mark.optimized
 def test_an_unmasked_nan_spreads_except_to_fully_masked_queries(plain_and_blockwise):
     arrays = operands()
     arrays["key"][0, 3] = arrays["value"][1, 3] = np.nan
@@ -118,6 +121,7 @@ def test_an_unmasked_nan_spreads_except_to_fully_masked_queries(plain_and_blockw
     assert not np.any(gradients["query"][:, 30:])
 
 
+@pytest.mark.optimized
 def test_a_huge_finite_bias_on_a_whole_row_has_the_uniform_gradient(plain_and_blockwise):
     arrays = operands()
     bias = np.full((37, 1), np.finfo(np.float32).min)
