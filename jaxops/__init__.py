@@ -10,12 +10,12 @@ from jaxops.explain import explain, tune
 from jaxops.fusion import FusionConfig, fuse
 from jaxops.ops.attention.api import attention
 from jaxops.ops.batch_norm import batch_norm
-from jaxops.ops.conv.api import conv2d
+from jaxops.ops.conv import conv2d
 from jaxops.ops.elementwise import elementwise
 from jaxops.ops.linear.api import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.matmul import matmul
 from jaxops.ops.norm.api import layer_norm, rms_norm
-from jaxops.ops.reduce.api import reduce
+from jaxops.ops.reduce import reduce
 from jaxops.ops.softmax.api import log_softmax, softmax
 
 if TYPE_CHECKING:
