@@ -49,7 +49,7 @@ def on_launch(action):
 
 
 def raising(message):
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError(message)
 
     return fail

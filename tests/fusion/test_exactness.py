@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.ops.attention import masked_fill, pallas, xla
-from jaxops.ops.attention.options import FilledOptions
+from jaxops.ops.attention.masked_fill import FilledOptions
 from tests import absent_gpu
 from tests.fusion.checks import assert_agree, cast, explain, lenient, ops
 from tests.fusion.models import normal

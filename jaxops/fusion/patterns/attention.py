@@ -39,8 +39,9 @@ from jaxops.fusion.patterns.softmax import SOFTMAX_ANCHORS, SOFTMAX_OP_COUNTS, S
 from jaxops.fusion.search import Match, Operand, Pattern, Search, why_needed_outside
 from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.attention import api as attention
+from jaxops.ops.attention.masked_fill import FilledOptions
 from jaxops.ops.attention.op import ATTENTION
-from jaxops.ops.attention.options import AttentionOptions, FilledOptions
+from jaxops.ops.attention.options import AttentionOptions
 
 # A softmax that reaches a matmul through only these is attention, or a near miss of it.
 _PASS_THROUGH_OPS = ELEMENTWISE_OPS | SHAPE_OPS | {"name", "sharding_constraint", "stop_gradient"}

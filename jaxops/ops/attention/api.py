@@ -17,8 +17,6 @@ from jaxops.ops.attention import layouts
 from jaxops.ops.attention.op import ATTENTION, check_interpreter
 from jaxops.ops.attention.options import AttentionOptions
 
-Implementation = Literal["xla", "pallas", "interpret", "cudnn"]
-
 _OP = "attention"
 _MAX_WINDOW = 2**30  # Wider than any sequence, and still safe to add to a position in int32.
 _message = functools.partial(_checks.message, _OP)
@@ -35,7 +33,7 @@ class AttentionKeywords(TypedDict, total=False):
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
     query_offset: ArrayLike | Sequence[int]
     soft_cap: float | None
-    implementation: Implementation | None
+    implementation: dispatch.Implementation | None
 
 
 @overload
@@ -83,7 +81,7 @@ def attention(
     soft_cap: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     return_residual: bool = False,
-    implementation: Implementation | None = None,
+    implementation: dispatch.Implementation | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`softmax(query @ key.T * scale + bias) @ value` for each head, in linear memory.
 

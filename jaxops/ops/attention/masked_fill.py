@@ -2,23 +2,48 @@
 
 The kernels leave masked keys out of the softmax. That gives the same result as a fill whenever each
 query has a logit far above the fill, which its log-sum-exp shows. The wrappers here check that at
-run time, and otherwise fall back to the XLA implementation. See `FilledOptions`.
+run time, and otherwise fall back to the XLA implementation.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxops.dispatch import Kernel, Operands, Results
 from jaxops.ops.attention import xla
 from jaxops.ops.attention.layouts import FlatOperands
-from jaxops.ops.attention.options import AttentionOptions, FilledOptions
-from jaxops.ops.softmax.masked_fill import SWAMPING_BIAS
+from jaxops.ops.attention.options import AttentionOptions
+from jaxops.ops.softmax.masked_fill import LOGIT_ERASING_BIAS, add_bias
 
 # This far below the log-sum-exp of up to 2**31 keys, a logit has no weight in float32.
 _MARGIN = 150.0
+
+
+@dataclasses.dataclass(frozen=True)
+class FilledOptions(AttentionOptions):
+    """Attention as written by hand, `softmax(where(mask, logits, fill)) @ value`, for `fuse`.
+
+    A masked key stays in the softmax with the logit `fill`, and a bias of `-inf` is not treated as
+    a mask.
+
+    Attributes:
+        hidden_logit: the fill, such as -1e9.
+        bias_sum_dtype: the half-precision dtype in which the original adds the bias, if it does.
+    """
+
+    hidden_logit: float = -math.inf
+    bias_sum_dtype: DTypeLike | None = None
+
+    @property
+    def fill(self) -> float:
+        return self.hidden_logit
+
+    def add_bias(self, logits: jax.Array, bias: jax.Array) -> jax.Array:
+        return add_bias(logits, bias, self.bias_sum_dtype)
 
 
 def guarded_forward(kernel: Kernel) -> Kernel:
@@ -78,6 +103,6 @@ def _fill_has_no_effect(
     """
     floor = max(options.fill, options.fill / 2)  # Half the fill allows for a kernel's rounding.
     if options.bias_sum_dtype is not None:
-        floor = max(floor, SWAMPING_BIAS)
+        floor = max(floor, LOGIT_ERASING_BIAS)
     is_finite = jnp.isfinite(operands["key"]).all() & jnp.isfinite(operands["value"]).all()
     return (residual > floor + _MARGIN).all() & is_finite

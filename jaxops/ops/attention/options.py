@@ -5,14 +5,11 @@ split into `k` groups of `g`, one group for each key head. "Residual" is `jax.nn
 log-sum-exp of each query's logits.
 """
 
-import math
 from dataclasses import dataclass
 
 import jax
-from jax.typing import DTypeLike
 
 from jaxops.dispatch import Operands
-from jaxops.ops.softmax.masked_fill import add_bias
 
 QUERY_AXES, KEY_AXES = "... t k g d", "... s k d"
 SCORE_AXES, ROW_AXES = "... k g t s", "... k g t"
@@ -62,29 +59,6 @@ class AttentionOptions:
 
     def add_bias(self, logits: jax.Array, bias: jax.Array) -> jax.Array:
         return logits + bias
-
-
-@dataclass(frozen=True)
-class FilledOptions(AttentionOptions):
-    """Attention as written by hand, `softmax(where(mask, logits, fill)) @ value`, for `fuse`.
-
-    A masked key stays in the softmax with the logit `fill`, and a bias of `-inf` is not treated as
-    a mask.
-
-    Attributes:
-        hidden_logit: the fill, such as -1e9.
-        bias_sum_dtype: the half-precision dtype in which the original adds the bias, if it does.
-    """
-
-    hidden_logit: float = -math.inf
-    bias_sum_dtype: DTypeLike | None = None
-
-    @property
-    def fill(self) -> float:
-        return self.hidden_logit
-
-    def add_bias(self, logits: jax.Array, bias: jax.Array) -> jax.Array:
-        return add_bias(logits, bias, self.bias_sum_dtype)
 
 
 def sequence_lengths(operands: Operands) -> tuple[int, int]:

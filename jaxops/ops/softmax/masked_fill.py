@@ -21,7 +21,9 @@ from jaxops.ops.softmax import op, pallas
 from jaxops.ops.softmax.api import check_and_apply
 from jaxops.ops.softmax.xla import SoftmaxOptions, keep_mask, scaled
 
-SWAMPING_BIAS = -256.0  # Below this, a sum in bfloat16 loses even the units digit of the logit.
+LOGIT_ERASING_BIAS = (
+    -256.0
+)  # Below this, a sum in bfloat16 loses even the units digit of the logit.
 _UNDERFLOW_MARGIN = 128.0  # This far below its row's maximum, a logit has no weight in float32.
 
 
@@ -52,7 +54,7 @@ def add_bias(logits: jax.Array, bias: jax.Array, dtype: DTypeLike | None) -> jax
     narrow = jnp.finfo(dtype)
     # XLA may remove a pair of casts, but never a `reduce_precision`.
     rounded = jax.lax.reduce_precision(total, narrow.nexp, narrow.nmant)
-    return jnp.where(bias < SWAMPING_BIAS, rounded, total)
+    return jnp.where(bias < LOGIT_ERASING_BIAS, rounded, total)
 
 
 def _filled(x: jax.Array, operands: Operands, fill: float) -> jax.Array:
@@ -92,7 +94,7 @@ def _kernel_or_xla(
     row_max = _logits(options, operands, -jnp.inf).max(options.axes)
     floor = options.masked_logit
     if "bias" in operands and operands["x"].dtype.itemsize == 2:
-        floor = max(floor, SWAMPING_BIAS)
+        floor = max(floor, LOGIT_ERASING_BIAS)
     kernel_is_exact = ((row_max > floor + _UNDERFLOW_MARGIN) & (row_max < jnp.inf)).all()
     return jax.lax.cond(kernel_is_exact, lambda: results, lambda: _xla(options, **operands))
 

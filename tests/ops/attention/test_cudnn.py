@@ -20,6 +20,7 @@ from jaxops.ops.attention import cudnn
 from jaxops.ops.attention import op as ops
 from jaxops.ops.attention.options import AttentionOptions
 from tests import absent_gpu
+from tests.dispatch.contest import raising
 from tests.dispatch.test_sharding import collectives, mesh_of
 from tests.kernels.harness import real_gpu, shaped
 from tests.ops.attention import reference
@@ -139,9 +140,12 @@ def test_on_automatic_axes_the_default_is_cudnn_on_each_shard(
 ):
     lowered = jax.jit(training_step(jaxops.attention, is_causal=True)).lower(*on_four_h100s(spec))
     assert "CustomSPMDPartitioning" in lowered.as_text()
-    # With no card XLA stops where it would hand the calls to cuDNN, so read the last stage before.
-    with pytest.raises(jax.errors.JaxRuntimeError, match="cuDNN"):
+    # With no card a newer XLA stops where it hands the calls to cuDNN, so read its last stage.
+    try:
         lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "fusion|cudnn"})
+    except jax.errors.JaxRuntimeError as error:
+        if "cuDNN" not in str(error):
+            raise
     hlo = max(tmp_path.glob("*.*.*.after_*.txt")).read_text()
 
     calls = [line for line in hlo.splitlines() if 'custom_call_target="__cudnn$fmha' in line]
@@ -153,10 +157,11 @@ def test_on_automatic_axes_the_default_is_cudnn_on_each_shard(
 
 
 @absent_gpu.needs_cross_compiler
-def test_where_cudnn_cannot_be_compiled_the_default_is_xla(cudnn_is_installed):
+def test_where_cudnn_cannot_be_compiled_the_default_is_xla(cudnn_is_installed, monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", raising("no engine for this graph"))
     (group,) = jaxops.explain(jaxops.attention, *on_four_h100s(jax.P("data"))).groups
     assert group.implementation == "xla"
-    assert "cudnn 'default' failed with" in group.reason
+    assert "cudnn 'default' failed with RuntimeError: no engine" in group.reason
 
 
 @pytest.mark.skipif(
