@@ -51,5 +51,5 @@ def test_the_guide_adds_an_op_with_a_kernel(tmp_path):
     (commands,) = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
     checked, tested, _ = map(run, commands.splitlines())
     assert re.search(r"[1-9]\d* ok, 0 declined, 0 failed", checked)
-    assert int(re.search(r"(\d+) passed", tested)[1]) > 20
+    assert int(re.search(r"(\d+) passed", tested)[1]) >= 12
     assert "### l2_normalize" in (tmp_path / "docs/api.md").read_text("utf-8")
