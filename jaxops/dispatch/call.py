@@ -1,14 +1,16 @@
 """One use of an op, and the functions that compute it under any nest of `vmap`s."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch.op import ArrayType, Kernel, Op, Operands, Results, Signature
+
+T = TypeVar("T")
 
 Labels = tuple[str | None, ...]
 # The labels that `Call.labels` makes up. The space keeps them apart from those of any signature.
@@ -37,14 +39,14 @@ class Call:
 
     @classmethod
     def of(
-        cls, op: Op, options: Any, implementation: str | None, operands: Mapping[str, Any]
-    ) -> tuple["Call", list[jax.Array]]:
+        cls, op: Op, options: Hashable, implementation: str | None, operands: Mapping[str, T | None]
+    ) -> tuple["Call", list[T]]:
         """An unmapped call, and its operands that are not None, in the signature's order."""
         signature = op.signature(options)
         order = list(signature.operands)
-        present = [name for name, operand in operands.items() if operand is not None]
+        present = {name: operand for name, operand in operands.items() if operand is not None}
         names = tuple(sorted(present, key=lambda name: (order.index(signature.entry(name)), name)))
-        return cls(op, options, implementation, names), [operands[name] for name in names]
+        return cls(op, options, implementation, names), [present[name] for name in names]
 
     def __repr__(self) -> str:
         return f"{self.options}({', '.join(self.names)}){''.join(f' vmap{m}' for m in self.mapped)}"
@@ -63,10 +65,10 @@ class Call:
         """The operand that `op.transpose` replaces, if the op has one."""
         return (self.op.linear_operand or self.names[0]) if self.op.transpose else None
 
-    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+    def named(self, values: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.names, values, strict=True))
 
-    def labels(self, operands: Sequence[Any]) -> tuple[list[Labels], list[Labels]]:
+    def labels(self, operands: Sequence[ArrayType]) -> tuple[list[Labels], list[Labels]]:
         """A label for each axis of each operand and of each result; None where the size is 1."""
         signature, first = self.signature, self.names[0]
 
@@ -106,7 +108,7 @@ class Call:
         return self.vmapped(lambda named: self.op.xla(self.options, **named), self.named(operands))
 
     def kernel(
-        self, kernel: Kernel, config: Any, interpret: bool = False
+        self, kernel: Kernel, config: Hashable, interpret: bool = False
     ) -> Callable[..., Results]:
         """This call as a function of its operands, computed by one configuration of `kernel`."""
         launch = functools.partial(kernel.run, config=config, interpret=interpret)
@@ -120,7 +122,7 @@ class Call:
 
     def candidates(
         self, kernel: Kernel, device: jax.Device | None, types: Sequence[ArrayType]
-    ) -> Sequence[Any]:
+    ) -> Sequence[Hashable]:
         args, kwargs = self._launch_arguments(kernel, types)
         return kernel.candidates(device, *args, **kwargs)
 
@@ -148,10 +150,10 @@ class Call:
     def _launch_arguments(self, kernel: Kernel, types: Sequence[ArrayType]) -> Any:
         """The `(args, kwargs)` that `kernel` would be launched with, as shapes and dtypes."""
 
-        def describe(value: Any) -> Any:
+        def describe(value: object) -> object:
             return shape_of(value) if isinstance(value, jax.Array) else value
 
-        def stop(*args: Any, **kwargs: Any) -> None:
+        def stop(*args: object, **kwargs: object) -> None:
             raise _Launched(jax.tree.map(describe, (args, kwargs)))
 
         try:
@@ -170,7 +172,7 @@ def is_row(label: str | None) -> bool:
     return label is not None and label.startswith((_ROW, _VMAP))
 
 
-def shape_of(value: Any) -> jax.ShapeDtypeStruct:
+def shape_of(value: ArrayType) -> jax.ShapeDtypeStruct:
     """The shape and dtype of `value`, without its sharding."""
     return jax.ShapeDtypeStruct(value.shape, value.dtype)
 

@@ -4,9 +4,8 @@ The interpreter has ordered effects, which a lowering rule cannot add, so it run
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,14 +18,14 @@ from jaxops.dispatch.op import Kernel, Results
 _worker = ThreadPoolExecutor(1, thread_name_prefix="jaxops-interpreter")
 
 
-def interpreted(call: Call, kernel: Kernel, config: Any) -> Callable[..., Results]:
+def interpreted(call: Call, kernel: Kernel, config: Hashable) -> Callable[..., Results]:
     """This call as a function of its operands, computed by the interpreter on the host."""
 
     def run(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             return tuple(map(np.asarray, _compiled(call, kernel, config)(*operands)))
 
-    def on_host(*operands: Any) -> tuple[np.ndarray, ...]:
+    def on_host(*operands: jax.Array) -> tuple[np.ndarray, ...]:
         return _worker.submit(run, *map(np.asarray, operands)).result()
 
     def function(*operands: jax.Array) -> Results:
@@ -37,5 +36,5 @@ def interpreted(call: Call, kernel: Kernel, config: Any) -> Callable[..., Result
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(call: Call, kernel: Kernel, config: Any) -> Callable[..., Results]:
+def _compiled(call: Call, kernel: Kernel, config: Hashable) -> Callable[..., Results]:
     return jax.jit(call.kernel(kernel, config, interpret=True))

@@ -44,7 +44,9 @@ class Log:
     """
 
     tuning: bool
-    decisions: dict[tuple[Call, tuple[Any, ...]], list[Decision]] = field(default_factory=dict)
+    decisions: dict[tuple[Call, tuple[ArrayType, ...]], list[Decision]] = field(
+        default_factory=dict
+    )
 
 
 _log: ContextVar[Log | None] = ContextVar("jaxops_log", default=None)
@@ -141,7 +143,7 @@ def _target_of(ctx: mlir.LoweringRuleContext, call: Call) -> Target:
     )
 
 
-def _device_for(platform: str, backend: Any) -> Any:
+def _device_for(platform: str, backend: Any) -> jax.Device | None:
     """The default device if it is of this platform, or else one of the target backend."""
     family = "gpu" if platform in ("cuda", "rocm") else platform
     default = get_default_device()

@@ -20,12 +20,14 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxops import _jax_compat
 from jaxops.dispatch.call import Call, Labels, is_row
 from jaxops.dispatch.op import ArrayType, Results
 from jaxops.dispatch.sharding import Splits, mesh_of, spec_for, splits_of
+
+Arrays = Sequence[jax.ShapeDtypeStruct]  # As the compiler describes them, with their shardings.
 
 
 class Placement(enum.Enum):
@@ -54,7 +56,7 @@ def why_no_automatic_axes() -> str | None:
     return _jax_compat.why_shardings_are_unreadable()
 
 
-def _mesh_of(ctx: mlir.LoweringRuleContext) -> Any:
+def _mesh_of(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
     in_context = jax.sharding.get_abstract_mesh()
     return mesh_of(ctx.avals_in) if in_context.empty else in_context
 
@@ -71,7 +73,7 @@ def shard_types(call: Call, types: Sequence[ArrayType]) -> list[jax.ShapeDtypeSt
     """What one device's kernel receives, as far as the types tell."""
     mesh, splits = mesh_of(types), _kernel_splits(call, types)
 
-    def shard(each: Any, labels: Labels) -> jax.ShapeDtypeStruct:
+    def shard(each: ArrayType, labels: Labels) -> jax.ShapeDtypeStruct:
         counts = [math.prod(mesh.shape[axis] for axis in splits.get(label, ())) for label in labels]
         shape = [size // count for size, count in zip(each.shape, counts, strict=True)]
         return jax.ShapeDtypeStruct(shape, each.dtype)
@@ -82,7 +84,7 @@ def shard_types(call: Call, types: Sequence[ArrayType]) -> list[jax.ShapeDtypeSt
 def smallest_shard_types(call: Call, types: Sequence[ArrayType]) -> list[jax.ShapeDtypeStruct]:
     """The operands of one row, which a kernel may support where the whole arrays are too large."""
 
-    def one_row(each: Any, labels: Labels) -> jax.ShapeDtypeStruct:
+    def one_row(each: ArrayType, labels: Labels) -> jax.ShapeDtypeStruct:
         shape = [1 if is_row(label) else n for label, n in zip(labels, each.shape, strict=True)]
         return jax.ShapeDtypeStruct(shape, each.dtype)
 
@@ -121,7 +123,7 @@ def over_typed_shards(
 
 
 def over_automatic_shards(
-    kernel_for: Callable[[Sequence[Any], bool], Callable[..., Results] | None],
+    kernel_for: Callable[[Sequence[ArrayType], bool], Callable[..., Results] | None],
     call: Call,
     ctx: mlir.LoweringRuleContext,
     cache_key: str,
@@ -150,7 +152,7 @@ def over_automatic_shards(
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(x64):
             yield
 
-    def per_shard(function: Callable[..., Results], has_kernel: bool) -> Callable[..., Any]:
+    def per_shard(function: Callable[..., Results], has_kernel: bool) -> Callable[..., object]:
         def traced_while_compiling(*shards: jax.Array) -> tuple[Results, jax.Array]:
             with settings_for_a_shard():
                 return function(*shards), jnp.array(has_kernel)
@@ -160,10 +162,10 @@ def over_automatic_shards(
     def zeros(types: Sequence[ArrayType]) -> Callable[..., Results]:
         return lambda *_: tuple(jnp.zeros(each.shape, each.dtype) for each in types)
 
-    def shard_types_of(arrays: Any, shardings: Any) -> list[jax.ShapeDtypeStruct]:
+    def shard_types_of(arrays: Arrays, shardings: Sequence[Sharding]) -> list[jax.ShapeDtypeStruct]:
         return [_shard_type(*pair, count) for pair in zip(arrays, shardings, strict=True)]
 
-    def partition(mesh: Any, operands: Any, offered: Any) -> Any:
+    def partition(mesh: Mesh, operands: Arrays, offered: tuple[Arrays, object]) -> object:
         # The compiler may offer a split reduction whatever the rule says, so every sharding is
         # derived here from the first result's, less any such split.
         results, _ = offered
@@ -199,7 +201,7 @@ def over_automatic_shards(
     return function
 
 
-def _reduces_across_devices(call: Call, operands: Any, results: Any, count: int) -> bool:
+def _reduces_across_devices(call: Call, operands: Arrays, results: Arrays, count: int) -> bool:
     """Whether XLA would compute partial results on each device, where a kernel must gather.
 
     That is so if an operand with rows is split along a reduced axis. It is so for a weight too,
@@ -208,7 +210,9 @@ def _reduces_across_devices(call: Call, operands: Any, results: Any, count: int)
     operand_labels, result_labels = call.labels(operands)
     reduced = call.signature.reduced
 
-    def tiles(array: Any, labels: Labels, wanted: Callable[[str], bool]) -> list[tuple[int, ...]]:
+    def tiles(
+        array: jax.ShapeDtypeStruct, labels: Labels, wanted: Callable[[str], bool]
+    ) -> list[tuple[int, ...]]:
         """For each device, which tile of `array` it holds along the `wanted` axes."""
         grid, grid_labels = _device_grid(array, labels, count)
         axes = [axis for axis, label in enumerate(grid_labels) if label and wanted(label)]
@@ -228,7 +232,9 @@ def _reduces_across_devices(call: Call, operands: Any, results: Any, count: int)
     return False
 
 
-def _shard_type(array: Any, sharding: Sharding, device_count: int) -> jax.ShapeDtypeStruct:
+def _shard_type(
+    array: jax.ShapeDtypeStruct, sharding: Sharding, device_count: int
+) -> jax.ShapeDtypeStruct:
     """Where the devices do not divide an axis, XLA pads it."""
     counts = _jax_compat.device_grid(sharding, array.ndim, device_count).shape
     shape = [-(-size // count) for size, count in zip(array.shape, counts, strict=False)]
@@ -249,14 +255,19 @@ def _sharding_rule(call: Call, types: Sequence[ArrayType]) -> SdyShardingRule:
     return SdyShardingRule(tuple(map(mapping, of_operands)), tuple(map(mapping, of_results)))
 
 
-def _device_grid(array: Any, labels: Labels, count: int) -> tuple[np.ndarray, Labels]:
+def _device_grid(
+    array: jax.ShapeDtypeStruct, labels: Labels, count: int
+) -> tuple[np.ndarray, Labels]:
     """Device numbers laid out as `array`'s shards are, with its copies along a last axis."""
     return _jax_compat.device_grid(array.sharding, array.ndim, count), (*labels, None)
 
 
 def _sharding_over(
-    grid: np.ndarray, grid_labels: Sequence[str | None], labels: Labels, devices: Sequence[Any]
-) -> Any:
+    grid: np.ndarray,
+    grid_labels: Sequence[str | None],
+    labels: Labels,
+    devices: Sequence[jax.Device],
+) -> Sharding:
     """The sharding that splits an array as `grid` does where labels match, and copies elsewhere."""
     axes = [
         grid_labels.index(label) if label and label in grid_labels else None for label in labels

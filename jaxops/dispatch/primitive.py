@@ -6,7 +6,7 @@ platform and whether this is an export all known.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,16 +17,18 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.lowering import lower
-from jaxops.dispatch.op import Op, Operands, Results
+from jaxops.dispatch.op import ArrayType, Op, Operands, Results
 
 
-def bind(op: Op, options: Any, implementation: str | None, **operands: jax.Array | None) -> Results:
+def bind(
+    op: Op, options: Hashable, implementation: str | None, **operands: jax.Array | None
+) -> Results:
     """Apply `op`. The operands' shardings must agree, which `align` sees to; None means absent."""
     call, present = Call.of(op, options, implementation, operands)
     return _bind(call, *present)
 
 
-def result_types(op: Op, options: Any, **operands: jax.Array | None) -> Sequence[Any]:
+def result_types(op: Op, options: Hashable, **operands: jax.Array | None) -> Sequence[ArrayType]:
     """The types that `bind` would return."""
     call, present = Call.of(op, options, None, operands)
     return _result_types(*map(jax.typeof, present), call=call)
@@ -64,13 +66,15 @@ def _run_eagerly(*operands: jax.Array, call: Call) -> Results:
     return results
 
 
-def _result_types(*types: Any, call: Call) -> Sequence[Any]:
+def _result_types(*types: ArrayType, call: Call) -> Sequence[ArrayType]:
     """Tracing the XLA implementation gives shardings and varying axes too, by JAX's own rules."""
     traced = jax.make_jaxpr(call.xla)(*types)
     return [result.update(weak_type=False) for result in traced.out_avals]
 
 
-def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> Any:
+def _batch(
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
+) -> Any:
     """Mapped axes stay axes of their own: folding one into sharded rows would communicate."""
     if all(dim is None for dim in dims):
         results = _bind(call, *operands)
@@ -87,7 +91,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, ca
     return results, [0] * len(results)
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
     nonzero = {
         name: tangent
         for name, tangent in call.named(tangents).items()

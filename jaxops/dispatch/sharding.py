@@ -1,12 +1,11 @@
 """Shardings that are part of an array's type: explicit mesh axes, and those of `shard_map`."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops.dispatch.call import Call, Labels
 from jaxops.dispatch.op import ArrayType, Op, Operands
@@ -14,7 +13,7 @@ from jaxops.dispatch.op import ArrayType, Op, Operands
 Splits = dict[str | None, tuple[str, ...]]  # The mesh axes that split the axes of each label.
 
 
-def align(op: Op, options: Any, **operands: jax.Array | None) -> dict[str, Any]:
+def align(op: Op, options: Hashable, **operands: jax.Array | None) -> Operands:
     """The operands that are present, sharded so that they agree with one another.
 
     Where two want one mesh axis for different purposes the earlier wins, so a weight that is split
@@ -103,7 +102,7 @@ def mesh_axes_by_axis(spec: PartitionSpec) -> list[tuple[str, ...]]:
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
 
-def mesh_of(types: Sequence[ArrayType]) -> Any:
+def mesh_of(types: Sequence[ArrayType]) -> AbstractMesh:
     """The mesh of the first operand that has one, or else the mesh in context, maybe empty."""
     meshes = (each.sharding.mesh for each in types if not each.sharding.mesh.empty)
     return next(meshes, jax.sharding.get_abstract_mesh())

@@ -3,13 +3,12 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.backend import get_default_device
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 import jaxops
 from jaxops import _jax_compat
@@ -47,7 +46,9 @@ class KernelTask:
     dtype: str
     interpret: bool = False
     is_timed: bool = False
-    _compiled: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+    _compiled: dict[str, jax.stages.Compiled] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @property
     def key(self) -> tuple[str, str]:
@@ -66,7 +67,8 @@ class KernelTask:
     def bytes(self) -> int:
         """The least that the op moves through memory."""
         variables = (*self._path[-1][1].invars, *self._path[-1][1].outvars)
-        return sum(each.aval.size * each.aval.dtype.itemsize for each in variables)
+        types = (shape_of(each.aval) for each in variables)
+        return sum(each.size * each.dtype.itemsize for each in types)
 
     @property
     def chain_length(self) -> int:
@@ -140,13 +142,13 @@ class KernelTask:
         sampled = tuple(self.case.sample(np.asarray(result), axes) for result, axes in pairs)
         return float(relative_error(sampled, self._expected))
 
-    def _error(self, name: str, measure: Callable[[Results], Any]) -> float:
+    def _error(self, name: str, measure: Callable[[Results], float | jax.Array]) -> float:
         chain = self._compiled[name](*[self.operands] * self.chain_length)
         error = float(measure(chain[-1]))
         jax.block_until_ready(_overwritten(chain))
         return error
 
-    def _why_declined(self, kernel: Kernel, device: Any) -> str | None:
+    def _why_declined(self, kernel: Kernel, device: jax.Device | None) -> str | None:
         if self.interpret and kernel is self.call.op.kernel_for("interpret"):
             try:  # An op may know that this JAX's interpreter cannot run its kernel.
                 self._trace("interpret")
@@ -154,13 +156,13 @@ class KernelTask:
                 return refusal.reason
         return self.call.why_unsupported(kernel, device, self.types)
 
-    def _trace(self, implementation: Implementation) -> Any:
+    def _trace(self, implementation: Implementation) -> ClosedJaxpr:
         with jaxops.use_implementation(implementation):
             trace = jax.make_jaxpr(lambda operands: self.case.function(**operands))
             return trace(self.case.types(self.dtype))
 
     @functools.cached_property
-    def _path(self) -> list[tuple[Any, Any]]:
+    def _path(self) -> list[tuple[Jaxpr, JaxprEqn]]:
         traced = self._trace("xla")
         assert not traced.consts
         (path,) = _paths_to(self.case.op, traced.jaxpr)
@@ -190,12 +192,12 @@ class KernelTask:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _overwritten(results: Any) -> Any:
+def _overwritten(results: list[Results]) -> list[Results]:
     """NaN in their place, or a kernel that skips a tile could find the right answer left there."""
     return jax.tree.map(lambda each: each * jnp.nan, results)
 
 
-def _paths_to(op: str, jaxpr: Any) -> Iterator[list[tuple[Any, Any]]]:
+def _paths_to(op: str, jaxpr: Jaxpr) -> Iterator[list[tuple[Jaxpr, JaxprEqn]]]:
     """For each call of `op`, the jaxprs and the equations in them that lead to it."""
     for equation in jaxpr.eqns:
         call = equation.params.get("call")
@@ -205,7 +207,7 @@ def _paths_to(op: str, jaxpr: Any) -> Iterator[list[tuple[Any, Any]]]:
             yield from ([(jaxpr, equation), *rest] for rest in _paths_to(op, inner))
 
 
-def _operands_at(path: list[tuple[Any, Any]], values: list[jax.Array]) -> list[jax.Array]:
+def _operands_at(path: list[tuple[Jaxpr, JaxprEqn]], values: list[jax.Array]) -> list[jax.Array]:
     """Evaluate each jaxpr as far as its equation. Those of `jit` and `checkpoint` pass all on."""
     for jaxpr, equation in path:
         values = jax.core.eval_jaxpr(_jax_compat.jaxpr_up_to(jaxpr, equation), [], *values)

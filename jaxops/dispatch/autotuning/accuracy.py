@@ -1,19 +1,18 @@
 """How autotuning detects a wrong kernel: sample operands, a measure of error and a tolerance."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.dispatch.call import Call
-from jaxops.dispatch.op import Results
+from jaxops.dispatch.op import ArrayType, Results
 
 
 def sample_operands(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
     """Random operands that the op can make sense of. A mask keeps most entries."""
 
-    def noise(key: jax.Array, each: jax.ShapeDtypeStruct) -> Any:
+    def noise(key: jax.Array, each: jax.ShapeDtypeStruct) -> ArrayType:
         if jnp.issubdtype(each.dtype, jnp.floating):
             return jax.random.normal(key, each.shape, jnp.float32).astype(each.dtype)
         return jax.random.bernoulli(key, 0.8, each.shape) if each.dtype == bool else each
@@ -29,7 +28,7 @@ def sample_operands(call: Call, types: Sequence[jax.ShapeDtypeStruct]) -> list[j
     return [operands[name] for name in call.names]
 
 
-def sample_mask(key: jax.Array, mask: Any) -> jax.Array:
+def sample_mask(key: jax.Array, mask: ArrayType) -> jax.Array:
     """A sample of a mask. In one of integers, any single bit means keep, the highest included."""
     if mask.dtype == bool:
         return mask
@@ -74,7 +73,7 @@ def _root_mean_square(x: jax.Array) -> jax.Array:
     return row_max * jnp.sqrt(jnp.mean(scaled * scaled, axis=-1, keepdims=True))
 
 
-def tolerance(call: Call, arrays: Sequence[Any]) -> float:
+def tolerance(call: Call, arrays: Sequence[ArrayType]) -> float:
     """A few roundings in the narrowest dtype, and room for float32 sums in another order.
 
     In bfloat16 that is 2%. Two correct versions of attention's gradient differ by up to 1.5%.

@@ -14,7 +14,6 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import jaxlib
@@ -45,7 +44,7 @@ class Request:
         return f"{self.call.op.name} {self.call!r} {describe_types(self.call.names, self.types)}"
 
     @property
-    def key(self) -> dict[str, Any]:
+    def key(self) -> dict[str, object]:
         return {
             "format": _FORMAT,
             "device": self.device.device_kind,
@@ -123,7 +122,7 @@ def _folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("JAXOPS_CACHE_DIR") or f"{caches}/jaxops"))
 
 
-def _read(path: Path, key: dict[str, Any]) -> Trial | None:
+def _read(path: Path, key: dict[str, object]) -> Trial | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         with path.open("rb") as file:
             stored = json.loads(file.read(_LARGEST_FILE))
@@ -143,7 +142,7 @@ def _is_valid(trial: Trial) -> bool:
     )
 
 
-def _write(path: Path, key: dict[str, Any], trial: Trial) -> None:
+def _write(path: Path, key: dict[str, object], trial: Trial) -> None:
     stored = {"key": key, "seconds": trial.seconds, "rejections": trial.rejections}
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,9 @@
 """Choosing the implementation of a call, from its name or from autotuning."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -60,7 +59,7 @@ class Choice:
     implementation: str
     reason: str
     kernel: Kernel | None = None
-    config: Any = None
+    config: Hashable = None
 
 
 class Declined(NotImplementedError):

@@ -39,13 +39,13 @@ class Workload:
 
     chain_length: int
     types: Sequence[ArrayType]
-    operands: Iterator[Sequence[Any]]
+    operands: Iterator[Sequence[jax.Array]]
 
     @classmethod
     def of(
         cls,
-        compiled: Callable[..., Any],
-        operands: Sequence[Any],
+        compiled: Callable[..., object],
+        operands: Sequence[jax.Array],
         device: jax.Device,
         *,
         weights: Collection[int] = (),
@@ -78,7 +78,7 @@ class Workload:
             itertools.cycle(copies),
         )
 
-    def lower(self, function: Callable[..., Any]) -> jax.stages.Lowered:
+    def lower(self, function: Callable[..., object]) -> jax.stages.Lowered:
         """A program of `chain_length` calls of `function`, for `program` once it is compiled."""
         return jax.jit(chained(function)).lower(*[self.types] * self.chain_length)
 
@@ -86,27 +86,29 @@ class Workload:
         """A function of no arguments that runs the chain, and returns its last call's results."""
         return lambda: compiled(*itertools.islice(self.operands, self.chain_length))[-1]
 
-    def compile(self, function: Callable[..., Any]) -> Callable[[], Any]:
+    def compile(self, function: Callable[..., object]) -> Callable[[], Any]:
         return self.program(self.lower(function).compile())
 
     def seconds(
-        self, programs: Mapping[str, Callable[[], Any]], rounds: int = _ROUNDS
+        self, programs: Mapping[str, Callable[[], object]], rounds: int = _ROUNDS
     ) -> dict[str, float]:
         """The median time of one call in each of these programs."""
         totals = time_in_turns(programs, (), rounds)
         return {name: total / self.chain_length for name, total in totals.items()}
 
 
-def _bytes_of(arrays: Any) -> int:
+def _bytes_of(arrays: object) -> int:
     return sum(each.nbytes for each in jax.tree.leaves(arrays))
 
 
 def time_in_turns(
-    functions: Mapping[str, Callable[..., Any]], operands: Sequence[Any], rounds: int = _ROUNDS
+    functions: Mapping[str, Callable[..., object]],
+    operands: Sequence[jax.Array],
+    rounds: int = _ROUNDS,
 ) -> dict[str, float]:
     """The median seconds that a call of each compiled function takes."""
 
-    def burst(function: Callable[..., Any], calls: int) -> float:
+    def burst(function: Callable[..., object], calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls - 1):
             function(*operands)
@@ -124,7 +126,7 @@ def time_in_turns(
 
 
 def chain_length_for(
-    compiled: Callable[..., Any], operands: Sequence[Any], device: jax.Device
+    compiled: Callable[..., object], operands: Sequence[jax.Array], device: jax.Device
 ) -> int:
     """How long a chain of such calls must be for its time to be the device's, and not Python's."""
     if device.platform == "cpu":
@@ -132,12 +134,12 @@ def chain_length_for(
     return CHAIN_LENGTH if time_in_turns({"": compiled}, operands, 3)[""] < _SHORT_SECONDS else 1
 
 
-def chained(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+def chained(function: Callable[..., object]) -> Callable[..., list[object]]:
     """A function that takes the operands of several calls, and makes those one after another."""
     traced_once = jax.jit(function)
 
-    def chain(*operands_by_call: Sequence[Any]) -> list[Any]:
-        results: list[Any] = []
+    def chain(*operands_by_call: Sequence[jax.Array]) -> list[object]:
+        results: list[object] = []
         for operands in operands_by_call:
             if results:  # The barrier stops XLA from merging or overlapping the calls.
                 operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))

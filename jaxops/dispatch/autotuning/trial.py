@@ -11,9 +11,8 @@ import re
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ from jaxops.dispatch.autotuning.accuracy import relative_error
 from jaxops.dispatch.autotuning.markers import Markers
 from jaxops.dispatch.autotuning.timing import Workload
 from jaxops.dispatch.call import Call, describe_types
-from jaxops.dispatch.op import Kernel
+from jaxops.dispatch.op import Kernel, Results
 
 _BYTES_IF_UNKNOWN = 2 << 30  # What a trial may take of a device that does not report its memory.
 # A launch has hung once it takes this long on top of a hundred times XLA's time.
@@ -45,7 +44,7 @@ class DeviceFault(RuntimeError):
 @dataclass(frozen=True)
 class Candidate:
     kernel: Kernel
-    config: Any
+    config: Hashable
 
     def __str__(self) -> str:
         return f"{self.kernel.name} {self.config!r}"
@@ -239,10 +238,12 @@ class _Runner(threading.Thread):
             xla = self.trial.seconds.get("xla", seconds["xla"])
             return self.add(seconds={"xla": xla, name: xla * seconds[name] / seconds["xla"]})
 
-    def watched(self, program: Callable[[], Any], name: str, seconds: float) -> Callable[[], Any]:
+    def watched(
+        self, program: Callable[[], Results], name: str, seconds: float
+    ) -> Callable[[], Results]:
         """`program`, which counts as hung when it has not been called again in `seconds`."""
 
-        def call() -> Any:
+        def call() -> Results:
             self.launch = (name, time.monotonic() + seconds)
             return program()
 
@@ -269,7 +270,7 @@ class _Runner(threading.Thread):
                 marker.remove()
             self.launch = None
 
-    def add(self, **found: dict[str, Any]) -> None:
+    def add(self, **found: Mapping[str, object]) -> None:
         merged = {name: getattr(self.trial, name) | new for name, new in found.items()}
         self.trial = replace(self.trial, **merged)
 
@@ -290,8 +291,8 @@ class _Reference:
     """What the candidates must match: XLA's results on sample operands, and its program."""
 
     workload: Workload
-    program: Callable[[], Any]
-    results: Any
+    program: Callable[[], Results]
+    results: Results
     tolerance: float
     seconds: float  # Of one run of the program, roughly.
 

@@ -173,13 +173,13 @@ class _ComputeLinear:
 
     def __call__(self, x: jax.Array, weight: jax.Array, **others: jax.Array) -> jax.Array:
         options, op = self.options, _op_for(self.options.norm)
-        operands = {name: others.get(name) for name in ("offset", "bias", "residual")}
-        operands |= {"x": x if options.norm else cast(x, self.dtype)}
-        operands |= {"weight": cast(weight, self.dtype)}
+        given = {name: others.get(name) for name in ("offset", "bias", "residual")}
+        given |= {"x": x if options.norm else cast(x, self.dtype)}
+        given |= {"weight": cast(weight, self.dtype)}
         if scales := numbered("scale", others):
             wide = (scale.astype(accumulator_dtype(x.dtype)) for scale in scales)
-            operands["scale"] = functools.reduce(operator.mul, wide) if scales[1:] else scales[0]
-        operands = dispatch.align(op, options, **operands)
+            given["scale"] = functools.reduce(operator.mul, wide) if scales[1:] else scales[0]
+        operands = dispatch.align(op, options, **given)
 
         if (function := self.function) is not None:
             unrounded = replace(options, out_dtype=accumulator_dtype(self.dtype))
