@@ -81,7 +81,7 @@ def number(
 ) -> float:
     """A finite real number within these bounds. A scalar array will do, unless it is traced."""
     value = known_scalar(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if not isinstance(value, numbers.Real):
         raise _wrong_type(function, name, value, "be a number", fix)
     if not math.isfinite(value):
         raise ValueError(message(function, name, f"is {value}", "be finite", fix))
@@ -215,15 +215,19 @@ def rows(function: str, x: object) -> jax.Array:
     return checked
 
 
-def vector(function: str, name: str, value: object, size: int, per: str) -> jax.Array | None:
-    """An optional parameter of shape `[size]`. `per` says what it has one value for."""
-    if value is None:
-        return None
+def vector(function: str, name: str, value: object, size: int, per: str) -> jax.Array:
+    """A parameter of shape `[size]`. `per` says what it has one value for."""
     checked = float_array(function, name, value)
     if checked.shape != (size,):
         rule = f"have shape ({size},): one value for each {per}"
         raise ValueError(message(function, name, f"has shape {checked.shape}", rule))
     return checked
+
+
+def optional_vector(
+    function: str, name: str, value: object, size: int, per: str
+) -> jax.Array | None:
+    return None if value is None else vector(function, name, value, size, per)
 
 
 def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:

@@ -11,6 +11,7 @@ _MOVED = {
     "jaxops.batching.planning": "jaxops.batching.packing.placement",
     "jaxops.batching.stats": "jaxops.batching.serving.stats",
     "jaxops.dispatch.inspection": "jaxops.explain",
+    "jaxops.fusion.drawing": "jaxops.fusion.report",
     "jaxops.text.batch": "jaxops.text.types",
     "jaxops.text.encoding": "jaxops.text.types",
 }

@@ -65,7 +65,7 @@ def list_devices(platform: str | None = None) -> list[DeviceInfo]:
 
 
 def select_device(
-    platform: str | None = None, device_id: int | None = None, *, min_free_bytes: int = 0
+    platform: str | None = None, device_id: int | None = None, *, min_free_bytes: float = 0
 ) -> jax.Device:
     """Pick this process's accelerator with the most free memory, or else its CPU.
 

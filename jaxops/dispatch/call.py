@@ -56,7 +56,7 @@ class Call:
         return self.op.signature(self.options)
 
     @property
-    def weights(self) -> list[int]:
+    def weight_positions(self) -> list[int]:
         """The positions of the operands that all rows share, such as a weight or a norm's scale."""
         return [at for at, name in enumerate(self.names) if self.signature.of(name)[0] != "..."]
 

@@ -166,8 +166,8 @@ def over_automatic_shards(
         return [_shard_type(*pair, count) for pair in zip(arrays, shardings, strict=True)]
 
     def partition(mesh: Mesh, operands: Arrays, offered: tuple[Arrays, object]) -> object:
-        # The compiler may offer a split reduction whatever the rule says, so every sharding is
-        # derived here from the first result's, less any such split.
+        # The compiler may propose to shard a reduced axis, whatever the sharding rule says. So take
+        # the first result's sharding, replicate its reduced axes, and derive all others from it.
         results, _ = offered
         grid, grid_labels = _device_grid(results[0], result_labels[0], count)
         kept = [None if label in call.signature.reduced else label for label in grid_labels]
@@ -222,7 +222,7 @@ def _reduces_across_devices(call: Call, operands: Arrays, results: Arrays, count
     of_rows = tiles(results[0], result_labels[0], is_row)
     for at, (operand, labels) in enumerate(zip(operands, operand_labels, strict=True)):
         parts = tiles(operand, labels, lambda label: label in reduced)
-        if at in call.weights:
+        if at in call.weight_positions:
             # A scale or an offset is small enough to gather, however it is split.
             is_matrix = len(call.signature.of(call.names[at])) > 1
             if is_matrix and len(set(zip(of_rows, parts, strict=True))) > len(set(of_rows)):

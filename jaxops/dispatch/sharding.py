@@ -16,8 +16,9 @@ Splits = dict[str | None, tuple[str, ...]]  # The mesh axes that split the axes 
 def align(op: Op, options: Hashable, **operands: jax.Array | None) -> Operands:
     """The operands that are present, sharded so that they agree with one another.
 
-    Where two want one mesh axis for different purposes the earlier wins, so a weight that is split
-    like the batch (FSDP) is gathered. Inside `shard_map` all come to vary over the same axes.
+    If two operands use one mesh axis for different labels, the earlier keeps it. So a weight that
+    is split over the batch's mesh axis (FSDP) is gathered. Inside `shard_map`, each is marked as
+    varying over every manual axis that any of them varies over.
     """
     call, values = Call.of(op, options, None, operands)
     if all(
@@ -47,7 +48,10 @@ def align_labelled(
 
 
 def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """Of one shape and one sharding. JAX sees to the second only under a mesh in context."""
+    """The arrays, broadcast to one shape and resharded to match.
+
+    JAX's own broadcasting matches their shardings only under `jax.set_mesh`.
+    """
     shape = jnp.broadcast_shapes(*(each.shape for each in arrays))
     whole = {str(index): jnp.broadcast_to(each, shape) for index, each in enumerate(arrays)}
     labels = [tuple(map(str, range(len(shape))))] * len(whole)

@@ -28,17 +28,17 @@ _INTERNAL_FOLDERS = (_jax_compat.jax_folder(), os.path.dirname(_FUSION_FOLDER) +
 
 @dataclass(eq=False)
 class Report:
-    """The near misses of a fused function, and a diagram of each graph in it."""
+    """The near misses of a fused function, and a picture of each graph in it."""
 
     _misses: list[tuple[str, Traceback, str]] = field(default_factory=list)
-    diagrams: list["_Diagram"] = field(default_factory=list)
+    pictures: list["Picture"] = field(default_factory=list)
 
     def add(
         self, title: str, graph: Graph, matches: Sequence[Match], misses: Sequence[Miss]
     ) -> dict[Match, Note]:
         """Record the search of one graph, and return a note for each match."""
         self._misses += [(miss.pattern, miss.anchor.traceback, miss.reason) for miss in misses]
-        self.diagrams.append(_diagram(title, graph, matches, misses))
+        self.pictures.append(_picture(title, graph, matches, misses))
         notes, counted = {}, set[Node]()  # A norm that feeds three matmuls is counted once.
         for match in matches:
             removed = [] if match.replacement is None else set(match.nodes[:-1]) - counted
@@ -79,8 +79,8 @@ def _operand_types(match: Match) -> dict[str, jax.ShapeDtypeStruct]:
 # Drawing
 
 
-class _Box(NamedTuple):
-    """A node. `sources` are indices into its diagram's `boxes`, and `group` into its `groups`."""
+class Box(NamedTuple):
+    """A node. `sources` are indices into its picture's `boxes`, and `group` into its `groups`."""
 
     name: str
     aval: Aval
@@ -89,21 +89,19 @@ class _Box(NamedTuple):
     near_miss: str | None = None
 
 
-class _Diagram(NamedTuple):
+class Picture(NamedTuple):
     """One graph. `title` is empty for the function itself, and names a nested body, like "scan"."""
 
     title: str
-    boxes: list[_Box]
+    boxes: list[Box]
     groups: list[str]
 
 
-def _diagram(
-    title: str, graph: Graph, matches: Sequence[Match], misses: Sequence[Miss]
-) -> _Diagram:
+def _picture(title: str, graph: Graph, matches: Sequence[Match], misses: Sequence[Miss]) -> Picture:
     """Constants and shape ops are left out, since they would be most of the boxes."""
     group_of = {node: index for index, match in enumerate(matches) for node in match.nodes}
     missed = {miss.anchor: miss.pattern for miss in misses}
-    boxes = [_Box(f"input {index}", value.aval) for index, value in enumerate(graph.inputs)]
+    boxes = [Box(f"input {index}", value.aval) for index, value in enumerate(graph.inputs)]
     box_of = {value: index for index, value in enumerate(graph.inputs)}
     for node in graph.nodes:
         sources = tuple(dict.fromkeys(box_of[each] for each in node.inputs if each in box_of))
@@ -113,11 +111,11 @@ def _diagram(
             box_of.update(dict.fromkeys(node.outputs, len(boxes)))
             aval = node.output.aval if len(node.outputs) == 1 else None
             name = node.name.removeprefix("jax.").lstrip("_")
-            boxes.append(_Box(name, aval, sources, group_of.get(node), missed.get(node)))
+            boxes.append(Box(name, aval, sources, group_of.get(node), missed.get(node)))
     for index, value in enumerate(graph.results):
         sources = (box_of[value],) if value in box_of else ()
-        boxes.append(_Box(f"result {index}", value.aval, sources))
-    return _Diagram(title, boxes, [match.op for match in matches])
+        boxes.append(Box(f"result {index}", value.aval, sources))
+    return Picture(title, boxes, [match.op for match in matches])
 
 
 class _Syntax(NamedTuple):
@@ -158,15 +156,15 @@ _SYNTAXES: dict[Language, _Syntax] = {
 
 def draw_reports(reports: Sequence[Report], language: Language) -> str:
     syntax, lines = _SYNTAXES[_checks.choice("draw", "language", language, _SYNTAXES)], []
-    for index, diagram in enumerate(each for report in reports for each in report.diagrams):
-        body = list(_lines(diagram, f"g{index}", syntax))
-        lines += _framed(body, f"g{index}", diagram.title, syntax) if diagram.title else body
+    for index, picture in enumerate(each for report in reports for each in report.pictures):
+        body = list(_lines(picture, f"g{index}", syntax))
+        lines += _framed(body, f"g{index}", picture.title, syntax) if picture.title else body
     return "\n".join([syntax.start, *(f"  {line}" for line in lines), syntax.end])
 
 
-def _lines(diagram: _Diagram, prefix: str, syntax: _Syntax) -> Iterator[str]:
+def _lines(picture: Picture, prefix: str, syntax: _Syntax) -> Iterator[str]:
     by_group = collections.defaultdict(list)
-    for index, box in enumerate(diagram.boxes):
+    for index, box in enumerate(picture.boxes):
         label = [box.name, *([] if box.aval is None else [box.aval.str_short()])]
         if box.near_miss:
             label.append(f"near miss: {box.near_miss}")
@@ -176,8 +174,8 @@ def _lines(diagram: _Diagram, prefix: str, syntax: _Syntax) -> Iterator[str]:
     yield from by_group.pop(None, [])
     for group, boxes in by_group.items():
         assert group is not None
-        yield from _framed(boxes, f"{prefix}group{group}", diagram.groups[group], syntax)
-    for index, box in enumerate(diagram.boxes):
+        yield from _framed(boxes, f"{prefix}group{group}", picture.groups[group], syntax)
+    for index, box in enumerate(picture.boxes):
         for source in box.sources:
             yield syntax.edge.format(source=f"{prefix}n{source}", id=f"{prefix}n{index}")
 

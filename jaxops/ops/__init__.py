@@ -1,4 +1,4 @@
-"""The ops. One that has a kernel is a folder with these files:
+"""The ops. One that has a kernel of its own is a folder with these files:
 
 - `api.py`: the public functions and their argument checks.
 - `op.py`: the `dispatch.Op`s, with their signatures, derivatives and autotuning samples.

@@ -153,8 +153,6 @@ def _momentum(value: Any) -> ArrayLike:
         if isinstance(value, jax.core.Tracer):
             return value
         value = value.item()
-    if isinstance(value, bool):
-        value = int(value)
     fix = "It may be traced, if it is a scalar." if isinstance(value, jax.core.Tracer) else ""
     return _checks.number("batch_norm", "momentum", value, least=0, most=1, fix=fix)
 

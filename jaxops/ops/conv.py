@@ -98,7 +98,9 @@ def conv2d(
     kernel = _checks.float_array("conv2d", "kernel", kernel)
     _check_shapes(options, x, kernel)
     per = f"output of `kernel`, which is {kernel_layout} with shape {kernel.shape}"
-    bias = _checks.vector("conv2d", "bias", bias, kernel.shape[kernel_layout.index("O")], per)
+    bias = _checks.optional_vector(
+        "conv2d", "bias", bias, kernel.shape[kernel_layout.index("O")], per
+    )
     if activation is not None:
         user_functions.check_activation("conv2d", activation)
     compute_dtype = _checks.float_dtype("conv2d", "compute_dtype", compute_dtype, x.dtype)

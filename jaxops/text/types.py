@@ -1,17 +1,17 @@
 """The arrays that go into the tokenizer and come out of it."""
 
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
 from jaxops import _checks
-from jaxops.text.core.struct import Array, struct
+from jaxops.text.core.struct import struct
 
-if TYPE_CHECKING:  # The defaults are for annotations with no brackets. `typing` has them from 3.13.
+if TYPE_CHECKING:  # With these defaults a bare `Encoding` takes any kind. Needs 3.13 to run.
     from typing_extensions import TypeVar
 
-    PerToken = TypeVar("PerToken", covariant=True, default=Array)
-    PerRow = TypeVar("PerRow", covariant=True, default=Array)
+    PerToken = TypeVar("PerToken", covariant=True, default=Any)
+    PerRow = TypeVar("PerRow", covariant=True, default=Any)
 else:
     from typing import TypeVar
 

@@ -122,7 +122,7 @@ class _Block:
 
         def with_resident_tiles() -> Statistics:
             resident = [(tile, self._load(tile)) for tile in resident_tiles(rows, self.config)]
-            own = [*parts, *(program.summarise(tile, **values) for tile, values in resident)]
+            own = [*parts, *(program.summarize(tile, **values) for tile, values in resident)]
             statistics = self._merge_across_cluster(functools.reduce(program.merge, own))
             for tile, values in resident:
                 tile.store(self.output, program.finish(tile, statistics, **values))
@@ -151,7 +151,7 @@ class _Block:
             values = self._load(tile)
             for name, ref in self.stash.items():
                 store(ref.at[slot], values[name])
-            return program.merge(statistics, program.summarise(tile, **values))
+            return program.merge(statistics, program.summarize(tile, **values))
 
         empty = tuple(map(chunk_tile(rows, self.config, 0).frame.full_per_row, program.empty))
         return self._for_own_chunks(rows, add_chunk, empty)

@@ -69,7 +69,7 @@ def run(
         operands["scale"] = scale
     program = RowProgram(
         name="rms_norm_backward" if mean is None else "layer_norm_backward",
-        summarise=_summarise,
+        summarize=_summarize,
         finish=functools.partial(_finish, features=x.shape[-1]),
         empty=(0.0,) if mean is None else (0.0, 0.0),
     )
@@ -89,7 +89,7 @@ def _scaled(cotangent: jax.Array, scale: jax.Array | None = None, **_: jax.Array
     return cotangent if scale is None else cotangent * scale.astype(jnp.float32)
 
 
-def _summarise(tile: "Tile", **operands: jax.Array) -> Statistics:
+def _summarize(tile: "Tile", **operands: jax.Array) -> Statistics:
     """The sums of `scaled * normalized` and, for LayerNorm, of `scaled`."""
     scaled = _scaled(**operands)
     projection = tile.sum(scaled * _normalized(**operands))

@@ -181,7 +181,7 @@ class RowProgram:
     """
 
     name: str
-    summarise: Callable[..., Statistics]  # (tile, **operands)
+    summarize: Callable[..., Statistics]  # (tile, **operands)
     finish: Callable[..., jax.Array]  # (tile, statistics, **operands)
     empty: tuple[float, ...]  # The statistics of no columns.
     merge: Callable[[Statistics, Statistics], Statistics] = _add  # Elementwise and associative.

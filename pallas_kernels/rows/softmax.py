@@ -74,7 +74,7 @@ def run(
     constants: dict[str, Any] = {"scale": float(scale)} if isinstance(scale, int | float) else {}
     program = RowProgram(
         name="log_softmax" if log else "softmax",
-        summarise=functools.partial(_summarise, **constants),
+        summarize=functools.partial(_summarize, **constants),
         finish=functools.partial(_finish, log=log, **constants),
         empty=(-np.inf, 0.0),
         merge=_merge,
@@ -125,7 +125,7 @@ def _shift(row_max: jax.Array) -> jax.Array:
     return jnp.where(row_max == -np.inf, 0.0, row_max)
 
 
-def _summarise(tile: "Tile", **operands: Any) -> Statistics:
+def _summarize(tile: "Tile", **operands: Any) -> Statistics:
     logits = _logits(tile, **operands)
     row_max = logits.max(axis=1)
     return row_max, tile.sum(jnp.exp(logits - tile.per_row(_shift(row_max))))

@@ -51,7 +51,7 @@ def run(
 
     program = RowProgram(
         name="log_softmax_backward" if log else "softmax_backward",
-        summarise=functools.partial(_summarise, log=log, tangent=tangent),
+        summarize=functools.partial(_summarize, log=log, tangent=tangent),
         finish=functools.partial(_finish, log=log, tangent=tangent),
         empty=(0.0,),
     )
@@ -66,7 +66,7 @@ def _unpack(y: jax.Array, cotangent: jax.Array, log: bool) -> tuple[jax.Array, .
     return is_kept, jnp.exp(y) if log else y, kept_cotangent
 
 
-def _summarise(tile: "Tile", *, log: bool, tangent: bool, **operands: jax.Array) -> Statistics:
+def _summarize(tile: "Tile", *, log: bool, tangent: bool, **operands: jax.Array) -> Statistics:
     _, probability, cotangent = _unpack(log=log, **operands)
     return (tile.sum(cotangent if log and not tangent else probability * cotangent),)
 

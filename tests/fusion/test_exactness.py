@@ -125,7 +125,7 @@ def test_an_attention_kernel_falls_back_to_xla_where_masked_keys_have_weight(dir
         return 2 * first, *others
 
     kernel = guarded(dataclasses.replace(pallas.FORWARD, adapt=doubled))
-    options = FilledOptions(0.5, None, None, None, None, residual=True, hidden_logit=-1e9)
+    options = FilledOptions(0.5, None, None, None, None, residual=True, masked_logit=-1e9)
     query, (key, value) = normal(1, 4, 1, 1, 8), normal(2, 1, 4, 1, 8, seed=1)
 
     @jax.jit

@@ -12,6 +12,8 @@ from jax import lax
 
 import jaxops
 from jaxops import FusionConfig
+from jaxops.fusion.patterns import elementwise
+from jaxops.ops import epilogue
 from tests.fusion.checks import explain, lenient, ops
 from tests.fusion.models import normal
 
@@ -263,3 +265,8 @@ def test_each_ops_internals_are_imported_by_one_pattern():
         if op != "arrays"  # Helpers that all ops share.
     }
     assert len(importers) == len({op for op, _ in importers}) > 0, sorted(importers)
+
+
+def test_every_primitive_of_a_chain_can_be_in_an_epilogue():
+    primitives = elementwise.ELEMENTWISE_OPS - elementwise.CUSTOM_JVP_FUNCTIONS.keys()
+    assert primitives <= epilogue.ELEMENTWISE

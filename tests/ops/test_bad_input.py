@@ -153,3 +153,8 @@ BAD_CALLS = [
 def test_error_names_the_cause(call, error, message):
     with pytest.raises(error, match=".*".join(map(re.escape, message.split(" ... ")))):
         jax.eval_shape(call)
+
+
+def test_a_bool_counts_as_a_number():
+    x = np.float32([-4, 4])
+    assert jaxops.rms_norm(x, epsilon=False).tolist() == [-1, 1]

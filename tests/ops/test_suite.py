@@ -198,20 +198,23 @@ INTERPRETED = ("vmap over x", "vmap over all but x", "grad of nested vmaps", "pm
 
 
 # All ops share their batching and sharding rules, so only one row op and one matmul op get each
-# transformation by itself. Every op gets them all at once.
+# transformation by itself. Every op gets them all at once, and its kernel gets a `vmap`.
 @pytest.mark.parametrize(
     ("case", "name", "implementation"),
     across_implementations(
         [
             *itertools.product([BY_NAME["softmax"], BY_NAME["rms_norm_linear"]], TRANSFORMS),
             *(
-                (case, "all at once")
+                (case, name)
                 for case in CASES
+                for name in ("all at once", "vmap over x")
                 if case.name not in ("softmax", "rms_norm_linear")
             ),
         ],
         interpreted=lambda case, name: (
-            name in INTERPRETED if case.name == "softmax" else name == "grad of nested vmaps"
+            name in INTERPRETED
+            if case.name == "softmax"
+            else name in ("vmap over x", "grad of nested vmaps")
         ),
     ),
 )

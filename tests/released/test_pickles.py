@@ -63,3 +63,9 @@ def test_encoding():
 def test_settings_and_statistics():
     assert load("FusionConfig") == jaxops.FusionConfig(attention=False)
     assert (load("Stats").items, load("Stats").fill) == (0, None)
+
+
+def test_explanation():
+    explanation = load("Explanation")
+    assert [(group.op, group.source) for group in explanation.groups] == [("linear", "model.py:1")]
+    assert 'label="linear"' in explanation.draw()

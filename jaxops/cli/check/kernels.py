@@ -15,7 +15,7 @@ from jaxops import _jax_compat
 from jaxops.cli.check.runner import Outcome
 from jaxops.dispatch import Call, Implementation, Kernel, Results
 from jaxops.dispatch.autotuning.accuracy import relative_error
-from jaxops.dispatch.autotuning.choice import Declined
+from jaxops.dispatch.autotuning.choice import UnsupportedCall
 from jaxops.dispatch.autotuning.timing import CHAIN_LENGTH, Workload
 from jaxops.dispatch.call import shape_of
 from jaxops.dispatch.interpreter import interpreted
@@ -72,7 +72,7 @@ class KernelTask:
 
     @property
     def chain_length(self) -> int:
-        """The calls in a program. A timing could tell, but programs are compiled before any."""
+        """How many calls go in one program. It is estimated, since compiling precedes timing."""
         is_short = self.bytes < _SHORT_BYTES and self.case.flops < _SHORT_FLOPS
         return CHAIN_LENGTH if self.is_timed and is_short and not self.interpret else 1
 
@@ -122,7 +122,9 @@ class KernelTask:
             self.compile(name)
         expected = self._workload.program(self._compiled[XLA])()
         errors = {XLA: self._error_from_float64(expected)}
-        if self.case.sampled:  # The reference has not seen every element. Here both sides round.
+        # Float64 covered only a sample, so compare the rest with XLA. XLA has rounding errors of
+        # its own, so half of the difference counts.
+        if self.case.sampled:
             from_xla = functools.partial(relative_error, expected=expected)
             errors |= {name: self._error(name, from_xla) / 2 for name in names}
         wrong = [name for name, error in errors.items() if not error <= self.tolerance]
@@ -152,7 +154,7 @@ class KernelTask:
         if self.interpret and kernel is self.call.op.kernel_for("interpret"):
             try:  # An op may know that this JAX's interpreter cannot run its kernel.
                 self._trace("interpret")
-            except Declined as refusal:
+            except UnsupportedCall as refusal:
                 return refusal.reason
         return self.call.why_unsupported(kernel, device, self.types)
 
@@ -185,15 +187,19 @@ class KernelTask:
 
     @functools.cached_property
     def _workload(self) -> Workload:
-        """With cold weights. It gets a function that does nothing, so that it times nothing yet."""
-        weights = self.call.weights if self.is_timed else ()
+        """The operands for timing, with weights that are not in L2.
+
+        `Workload.of` would time a function to choose the chain's length. Other workers are using
+        the card at this point, so it gets an empty function, and the length is set here.
+        """
+        weights = self.call.weight_positions if self.is_timed else ()
         cold = Workload.of(lambda *_: (), self.operands, get_default_device(), weights=weights)
         return replace(cold, chain_length=self.chain_length)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _overwritten(results: list[Results]) -> list[Results]:
-    """NaN in their place, or a kernel that skips a tile could find the right answer left there."""
+    """Fill their memory with NaN. A kernel that skips a tile could otherwise reuse it and pass."""
     return jax.tree.map(lambda each: each * jnp.nan, results)
 
 
@@ -208,7 +214,10 @@ def _paths_to(op: str, jaxpr: Jaxpr) -> Iterator[list[tuple[Jaxpr, JaxprEqn]]]:
 
 
 def _operands_at(path: list[tuple[Jaxpr, JaxprEqn]], values: list[jax.Array]) -> list[jax.Array]:
-    """Evaluate each jaxpr as far as its equation. Those of `jit` and `checkpoint` pass all on."""
+    """The operands of the last equation in `path`, computed from the outermost jaxpr's inputs.
+
+    Each earlier equation is a `jit` or `checkpoint`, whose operands are its jaxpr's inputs.
+    """
     for jaxpr, equation in path:
         values = jax.core.eval_jaxpr(_jax_compat.jaxpr_up_to(jaxpr, equation), [], *values)
     return values

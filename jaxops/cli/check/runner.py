@@ -134,8 +134,8 @@ class Runner:
             for task in filter(self._needs_timing, job):
                 for name in self._passed(task):
                     self._call(worker, task, "compile", name, latest_start=latest_start)
-        except (_OutOfTime, WorkerError):  # What failed to compile again will fail in its timing.
-            pass
+        except (_OutOfTime, WorkerError):
+            pass  # The timing step compiles what is missing, and reports any failure.
 
     def _check_task(self, worker: Worker, task: Task, latest_start: float) -> None:
         def list_candidates() -> Outcome:

@@ -26,7 +26,7 @@ def run_batched(
     *arrays: PyTree,
     strategy: Strategy = "auto",
     batch_size: int | None = None,
-    memory_budget: int | None = None,
+    memory_budget: float | None = None,
     devices: Sequence[jax.Device | DeviceInfo] | None = None,
     out: PyTree = None,
     progress: bool = False,

@@ -62,14 +62,14 @@ class Choice:
     config: Hashable = None
 
 
-class Declined(NotImplementedError):
+class UnsupportedCall(NotImplementedError):
     """The implementation that was named cannot take the call. Any other failure is a bug."""
 
     reason: str
 
 
-def declined(call: Call, types: Sequence[ArrayType], reason: str) -> Declined:
-    error = Declined(
+def declined(call: Call, types: Sequence[ArrayType], reason: str) -> UnsupportedCall:
+    error = UnsupportedCall(
         f'{call.op.name}: implementation "{call.implementation}" cannot take this call '
         f'({describe_types(call.names, types)}): {reason}. "xla" takes every call.'
     )
@@ -125,7 +125,8 @@ def _named(call: Call, kernel: Kernel, types: Sequence[ArrayType], target: Targe
 
     candidates = [Candidate(kernel, config) for config in call.candidates(kernel, device, shards)]
     request = request_for(call, types, target)
-    trial = request and _trial(request, target, measure=False)  # A name never autotunes.
+    # A named kernel uses cached timings, but starts no autotuning.
+    trial = request and _trial(request, target, measure=False)
     if trial and (best := trial.fastest(candidates)):
         reason = "asked for by name, in the configuration that autotuning found fastest"
         return Choice(call.implementation, reason, kernel, best.config)
@@ -204,7 +205,7 @@ def _untimed(
     for candidate in candidates:
         if not candidate.kernel.trusted or target.device is None:
             continue
-        # One host's markers must not set it apart from the others.
+        # Markers differ between hosts, so a program that hosts share must ignore them.
         is_own = target.has_real_device and not target.spans_hosts
         why_not = Markers(request.path).why_skipped(str(candidate)) if is_own else None
         if why_not := why_not or _why_not_compiling(request, candidate, jax.enable_x64.value):

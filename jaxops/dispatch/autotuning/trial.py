@@ -302,7 +302,9 @@ class _Reference:
     ) -> "_Reference":
         operands = jax.jit(functools.partial(accuracy.sample_operands, call, types))()
         xla = jax.jit(call.xla).lower(*types).compile()
-        workload = Workload.of(xla, operands, device, weights=call.weights, spare_bytes=spare_bytes)
+        workload = Workload.of(
+            xla, operands, device, weights=call.weight_positions, spare_bytes=spare_bytes
+        )
         if workload.chain_length == 1:
             program = workload.program(lambda operands: [xla(*operands)])
         else:

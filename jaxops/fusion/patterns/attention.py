@@ -50,7 +50,8 @@ _MAX_PADDING = 2  # The op needs one head size, so keys or values are padded by 
 
 def _masking_threshold(dtype: np.dtype) -> float:
     """A logit at or below this gets a weight of zero beside any realistic score."""
-    return -(2.0**15) if dtype == jnp.float16 else -(2.0**29)  # The latter is near -1e9 / 2.
+    # -2**29 takes in the usual fill of -1e9, which float16 cannot hold.
+    return -(2.0**15) if dtype == jnp.float16 else -(2.0**29)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class _ComputeAttention:
         shared = (self.scale, self.soft_cap, before, after, self.precision, returns_log_sum_exp)
         if self._masked_keys_may_have_weight or self.bias_sum_dtype is not None:
             fill = -math.inf if self.fill is None else self.fill
-            return FilledOptions(*shared, hidden_logit=fill, bias_sum_dtype=self.bias_sum_dtype)
+            return FilledOptions(*shared, masked_logit=fill, bias_sum_dtype=self.bias_sum_dtype)
         return AttentionOptions(*shared)
 
     def _restore_empty_rows_and_nans(

@@ -26,6 +26,7 @@ CUSTOM_JVP_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "jax.relu6": jax.nn.relu6,
     "jax.logaddexp": jnp.logaddexp,
 }
+# The usual ones among those that `ops.epilogue` accepts. A chain ends at any other primitive.
 ELEMENTWISE_OPS = frozenset(
     {
         *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),

@@ -64,6 +64,20 @@ def attention(
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    return_residual: bool,
+    **keywords: Unpack[AttentionKeywords],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
 def attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -309,8 +323,5 @@ def _scale(value: object, head_size: int) -> float | jax.Array:
 def _soft_cap(value: object) -> float | None:
     if value is None:
         return None
-    value = _checks.known_scalar(value)
-    if isinstance(value, bool):  # Accepted as 0 or 1, as it is for `scale`.
-        value = int(value)
     fix = _checks.MAKE_STATIC if isinstance(value, jax.core.Tracer) else "For no cap, pass None."
     return _checks.number(_OP, "soft_cap", value, above=0, fix=fix)

@@ -31,16 +31,16 @@ class FilledOptions(AttentionOptions):
     a mask.
 
     Attributes:
-        hidden_logit: the fill, such as -1e9.
+        masked_logit: the fill, such as -1e9.
         bias_sum_dtype: the half-precision dtype in which the original adds the bias, if it does.
     """
 
-    hidden_logit: float = -math.inf
+    masked_logit: float = -math.inf
     bias_sum_dtype: DTypeLike | None = None
 
     @property
     def fill(self) -> float:
-        return self.hidden_logit
+        return self.masked_logit
 
     def add_bias(self, logits: jax.Array, bias: jax.Array) -> jax.Array:
         return add_bias(logits, bias, self.bias_sum_dtype)

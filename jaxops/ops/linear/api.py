@@ -258,9 +258,11 @@ def _checked(
     operands = {
         "x": x,
         "weight": weight,
-        "scale": _checks.vector(function, "scale", given.get("scale"), inputs, per_input),
-        "offset": _checks.vector(function, "offset", given.get("offset"), inputs, per_input),
-        "bias": _checks.vector(function, "bias", given["bias"], outputs, per_output),
+        "scale": _checks.optional_vector(function, "scale", given.get("scale"), inputs, per_input),
+        "offset": _checks.optional_vector(
+            function, "offset", given.get("offset"), inputs, per_input
+        ),
+        "bias": _checks.optional_vector(function, "bias", given["bias"], outputs, per_output),
     }
     if given["residual"] is not None:
         residual = _checks.float_array(function, "residual", given["residual"])

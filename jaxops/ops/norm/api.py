@@ -63,8 +63,8 @@ def _apply(
     per = f"feature of `x`, whose shape is {x.shape}"
     operands = {
         "x": x,
-        "scale": _checks.vector(op.name, "scale", scale, x.shape[-1], per),
-        "offset": _checks.vector(op.name, "offset", offset, x.shape[-1], per),
+        "scale": _checks.optional_vector(op.name, "scale", scale, x.shape[-1], per),
+        "offset": _checks.optional_vector(op.name, "offset", offset, x.shape[-1], per),
     }
     norm = Norm(op is LAYER_NORM, _checks.number(op.name, "epsilon", epsilon, least=0))
     # The forward op has no kernel, but it hands `use_implementation`'s choice to the backward op.
