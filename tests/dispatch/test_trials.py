@@ -47,7 +47,7 @@ def test_xla_stays_unless_a_kernel_is_right_and_faster(contest, reason):
 
 
 def test_a_slower_kernel_is_timed_and_not_chosen():
-    double = Contest("slower", forms={"slower": lambda x: slow(x, steps=20_000)})
+    double = Contest("slower", xla=lambda x: slow(x, steps=500), forms={"slower": slow})
     assert choice(double)[0] == "xla"
     assert only_trial().seconds["rival 'slower'"] > only_trial().seconds["xla"]
 
