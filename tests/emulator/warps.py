@@ -17,7 +17,7 @@ def require_whole_warps(group: Warpgroup) -> None:
 
 def _require_full_mask(members: Operand) -> None:
     if members not in (-1, 0xFFFFFFFF):
-        raise Unsupported("a member mask other than the whole warp")
+        raise Unsupported(f"a member mask other than the whole warp, {members}")
 
 
 @decodes(r"shfl.sync.(?P<mode>up|down|bfly|idx).b32")
@@ -59,12 +59,14 @@ _REDUCTIONS_OF_NAN = {"min": np.minimum, "max": np.maximum}
 def _reduce(
     destination: Operand, a: Operand, members: Operand, *, name: str, nan: str | None, type: str
 ) -> Step:
-    _require_full_mask(members)
+    read_members = reader(members, "s32")  # JAX 0.11.2 computes this mask at run time.
     reduction = (_REDUCTIONS_OF_NAN if nan else _REDUCTIONS)[name]
     read, write = reader(a, type), writer(destination, type)
 
     def step(group: Warpgroup) -> None:
         require_whole_warps(group)
+        for mask in np.unique(read_members(group)):
+            _require_full_mask(int(mask))
         by_warp = reduction.reduce(read(group).reshape(-1, 32), axis=1, dtype=DTYPES[type])
         write(group, by_warp[WARP])
 
