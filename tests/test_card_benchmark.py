@@ -239,3 +239,10 @@ def test_the_tokenizer_on_given_files(tmp_path, monkeypatch):
     (task,) = given.tasks(["tokenizer"])
     task.compile(text.FROM_STRINGS)
     assert task.check(text.FROM_STRINGS).status == "WRONG"
+
+
+@pytest.mark.parametrize("version", [None, "1.0.1"])
+def test_without_its_reference_the_tokenizer_is_left_out_with_the_reason(version, monkeypatch):
+    monkeypatch.setattr(text.peers, "version", lambda package: version)
+    reasons = REHEARSAL.tasks(["tokenizer"])[0].candidates().values()
+    assert set(reasons) == {"the reference, `tokenizers` 0.23, is not installed"}

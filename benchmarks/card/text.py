@@ -1,7 +1,6 @@
 """The tokenizer on the device, with text that starts there, in host bytes or in strings."""
 
 import functools
-import importlib.util
 import itertools
 import tempfile
 from collections.abc import Callable, Sequence
@@ -120,8 +119,8 @@ class TokenizerTask:
         return SMALL if self.is_small else FULL
 
     def candidates(self) -> dict[str, str | None]:
-        if importlib.util.find_spec("tokenizers") is None:
-            return dict.fromkeys(STARTS, "the reference, `tokenizers`, is not installed")
+        if not (peers.version("tokenizers") or "").startswith("0."):  # 1.0 has another API.
+            return dict.fromkeys(STARTS, "the reference, `tokenizers` 0.23, is not installed")
         jax.block_until_ready(self.tokenizer)  # Training has a step's time limit to itself.
         return dict.fromkeys(STARTS)
 
