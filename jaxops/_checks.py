@@ -80,9 +80,10 @@ def number(
     fix: str = "",
 ) -> float:
     """A finite real number within these bounds. A scalar array will do, unless it is traced."""
-    value = known_scalar(value)
-    if not isinstance(value, numbers.Real):
-        raise _wrong_type(function, name, value, "be a number", fix)
+    if not isinstance(value, float):  # The usual case skips two slow checks in every eager call.
+        value = known_scalar(value)
+        if not isinstance(value, numbers.Real):
+            raise _wrong_type(function, name, value, "be a number", fix)
     if not math.isfinite(value):
         raise ValueError(message(function, name, f"is {value}", "be finite", fix))
     if above is not None and float(value) <= above:
