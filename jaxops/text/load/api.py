@@ -4,17 +4,18 @@ import hashlib
 import json
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from jaxops import _checks
 from jaxops.text.load import formats
 from jaxops.text.load.building import build_tokenizer
+from jaxops.text.load.detection import as_tokenizer_json
 from jaxops.text.load.formats import Config
-from jaxops.text.load.reading import TextFile, tokenizers_float
+from jaxops.text.load.reading import TextFile
 from jaxops.text.load.source import locate
-from jaxops.text.load.spec import Spec, SpecError
+from jaxops.text.load.spec import SpecError
 from jaxops.text.tokenizer import Tokenizer
 
 
@@ -56,7 +57,7 @@ def load_tokenizer(
 
     try:
         config = Config.parse(read_sibling("tokenizer_config.json"))
-        spec, is_tokenizer_json = _as_tokenizer_json(
+        spec, is_tokenizer_json = as_tokenizer_json(
             files[0], read_sibling, config, pattern, special_tokens
         )
         if add_prefix_space is not None:
@@ -88,31 +89,3 @@ def _fingerprint(files: list[TextFile], options: list[object]) -> str:
     texts = [json.dumps(options, sort_keys=True), *(file.text.rstrip() for file in files)]
     digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts)
     return hashlib.sha256(digests).hexdigest()
-
-
-def _as_tokenizer_json(
-    file: TextFile,
-    read_sibling: Callable[[str], TextFile | None],
-    config: Config,
-    pattern: str | None,
-    special_tokens: Mapping[str, int] | None,
-) -> tuple[Spec, bool]:
-    """The `tokenizer.json` that is equivalent to the files, and whether `file` already was one."""
-    path = file.path
-    if pattern is not None and path.suffix.lower() not in (".json", ".txt"):
-        return Spec(formats.from_tiktoken(file, pattern, special_tokens or {})), False
-    if path.suffix.lower() == ".tiktoken":
-        raise ValueError(f"{path} does not hold its split pattern: pass it as pattern=")
-    if pattern is not None or special_tokens is not None:
-        raise ValueError(f"pattern and special_tokens are for .tiktoken files, but this is {path}")
-    if path.name.lower() == "merges.txt":
-        raise ValueError(f"{path} is half of a tokenizer: name its vocab.json or its folder")
-    if path.suffix.lower() == ".txt":
-        return Spec(formats.from_vocab_txt(file, config)), False
-    spec = Spec(file.json(parse_float=tokenizers_float))
-    fields = spec.expect(dict)
-    if fields and all(type(value) is int for value in fields.values()):
-        merges = read_sibling("merges.txt")
-        return Spec(formats.from_vocab_and_merges(path, fields, merges, config)), False
-    spec.choice("version", {"1.0": None}, default="1.0")
-    return spec, True

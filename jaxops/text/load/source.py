@@ -6,9 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jaxops import _checks
-
-# The files that a tokenizer can be loaded from, in order of preference.
-MAIN_FILES = "tokenizer.json", "vocab.json", "vocab.txt"
+from jaxops.text.load.detection import MAIN_FILES, main_file
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE_SUFFIXES = ".json", ".txt", ".tiktoken", ".model"
@@ -41,13 +39,7 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Path, 
         rule = f"be None, since {path} is a local path and not a Hub name"
         raise ValueError(_checks.message("load_tokenizer", "revision", f"is {revision!r}", rule))
     if path.is_dir():
-        candidates = [*(path / name for name in MAIN_FILES), *sorted(path.glob("*.tiktoken"))]
-        found = [candidate for candidate in candidates if candidate.is_file()]
-        if not found:
-            raise FileNotFoundError(f"{path} has no {', '.join(MAIN_FILES)} or .tiktoken file")
-        if found[0].suffix == ".tiktoken" and len(found) > 1:
-            raise ValueError(f"{path} has several .tiktoken files; name the one to load")
-        path = found[0]
+        path = main_file(path)
     return path, lambda name: path.with_name(name) if path.with_name(name).is_file() else None
 
 
