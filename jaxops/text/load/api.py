@@ -48,6 +48,7 @@ def load_tokenizer(
         add_prefix_space = add_prefix_space.item()
     path, sibling = locate(source, revision)
     files = [TextFile.read(path)]
+    files[0].check_present()
 
     def read_sibling(name: str) -> TextFile | None:
         if (found := sibling(name)) is None:
@@ -86,6 +87,5 @@ def _check_tiktoken_options(pattern: object, special_tokens: object) -> dict[str
 
 def _fingerprint(files: list[TextFile], options: list[object]) -> str:
     """A hash that ignores encodings and line ends. Corpora store it, so it must never change."""
-    texts = [json.dumps(options, sort_keys=True), *(file.text.rstrip() for file in files)]
-    digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts)
-    return hashlib.sha256(digests).hexdigest()
+    of_options = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()
+    return hashlib.sha256(b"".join([of_options, *(file.digest() for file in files)])).hexdigest()

@@ -6,6 +6,8 @@ streamed, by `decode_lines`, and a bad byte spoils only its own line.
 
 import codecs
 import dataclasses
+import functools
+import hashlib
 import io
 import json
 import re
@@ -25,7 +27,7 @@ _BYTE_ORDER_MARKS = {
 }
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
-_LFS_POINTER = "version https://git-lfs"
+_LFS_POINTER = b"version https://git-lfs"
 _KEPT_CHARACTERS = 300  # Of each end of a long message, which say where it went wrong and the fix.
 
 # `decode_lines` turns bad bytes into this lone surrogate, which no valid text holds. The built-in
@@ -56,35 +58,54 @@ def decode_lines(stream: IO[bytes], encoding: str, limit: int) -> Iterator[str |
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
-    """A tokenizer's file. It is read once, so that the text that is parsed is what is hashed."""
+    """A tokenizer's file. It is read once, so that what is parsed is what is hashed.
+
+    Its bytes are decoded only when `text` is asked for, so it can hold a binary file too.
+    """
 
     path: Path
-    text: str = dataclasses.field(repr=False)
+    data: bytes = dataclasses.field(repr=False)
 
     @classmethod
     def read(cls, path: Path) -> "TextFile":
-        """Read UTF-8, or UTF-16 with a byte order mark, and turn line ends into LF."""
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES} bytes")
-        encoding = detect_encoding(data, among=["utf-16"])
-        try:
-            text = data.decode("utf-8-sig" if encoding == "utf-8" else encoding)
-        except UnicodeDecodeError as error:
-            hint = " SentencePiece models must first be converted to tokenizer.json."
+        return cls(path, data)
+
+    def check_present(self) -> None:
+        """Refuse a file that only stands in for the real one: an empty one, or an LFS pointer."""
+        if not self.data or self.data.isspace():
+            raise ValueError(f"{self.path} is empty")
+        if self.data.removeprefix(codecs.BOM_UTF8).startswith(_LFS_POINTER):
             raise ValueError(
-                f"{path} is not {error.encoding.upper()} text at byte {error.start}: it is cut "
-                f"off, in another encoding or binary.{hint * (path.suffix.lower() == '.model')}"
+                f"{self.path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+            )
+
+    @functools.cached_property
+    def text(self) -> str:
+        """UTF-8, or UTF-16 with a byte order mark, with its line ends turned into LF."""
+        self.check_present()
+        encoding = detect_encoding(self.data, among=["utf-16"])
+        try:
+            text = self.data.decode("utf-8-sig" if encoding == "utf-8" else encoding)
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"{self.path} is not {error.encoding.upper()} text at byte {error.start}: it is "
+                "cut off, in another encoding or binary."
             ) from None
         if not text or text.isspace():
-            raise ValueError(f"{path} is empty")
-        if text.startswith(_LFS_POINTER):
-            raise ValueError(
-                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
-            )
+            raise ValueError(f"{self.path} is empty")
         # A token may contain CR, so CR alone ends a line only in a file that has no LF.
-        return cls(path, text.replace("\r\n" if "\n" in text else "\r", "\n"))
+        return text.replace("\r\n" if "\n" in text else "\r", "\n")
+
+    def digest(self) -> bytes:
+        """A SHA-256 of the text, however it was saved, or of the bytes if they are not text."""
+        try:
+            return hashlib.sha256(self.text.rstrip().encode()).digest()
+        except ValueError:
+            return hashlib.sha256(self.data).digest()
 
     def lines(self) -> list[str]:
         """Split at line feeds only: tokens may hold the other characters that can end a line."""
