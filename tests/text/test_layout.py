@@ -159,6 +159,11 @@ def test_encode_cuts_both_texts_if_it_must_and_says_so():
         ({"padding": 7}, 7),
         ({"padding": (32, 4, 6)}, 6),
         ({"padding": "max_length", "max_length": 9}, 9),
+        ({"pad_to_multiple_of": 4}, 8),
+        ({"pad_to_multiple_of": 5}, 5),
+        ({"pad_to_multiple_of": 3, "max_length": 12}, 6),
+        ({"pad_to_multiple_of": 3, "padding": "power_of_two"}, 9),
+        ({"pad_to_multiple_of": 4, "padding": 9}, 12),
     ],
 )
 def test_padding(options, length):
@@ -183,6 +188,8 @@ def test_padding(options, length):
         ),
         ({"max_length": 9, "pairs": ["a"], "truncation": "only_second"}, "other text alone has 9"),
         ({"pairs": ["a", "b"]}, "`pairs` has 2 items, but must have 1"),
+        ({"pad_to_multiple_of": 0}, "`pad_to_multiple_of` is 0, but must be at least 1"),
+        ({"pad_to_multiple_of": 8, "max_length": 12}, "is 12, .* multiple of pad_to_multiple_of=8"),
         ({"batch_size": 0}, "batch_size"),
     ],
 )

@@ -5,7 +5,8 @@ tokenizer's pipeline on a device, and `assembly.py` arranges the tokens in rows.
 """
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from jax.extend.backend import get_default_device
 
 from jaxops import _checks
-from jaxops.batching.padding import Strategy, padded_length
+from jaxops.batching.padding import Strategy, padded_length, round_up
 from jaxops.batching.ragged import Ragged, run_indices
 from jaxops.text.host.assembly import Sequences, assemble, index_of_runs
 from jaxops.text.host.chunks import Tokenized, tokenize_texts
@@ -31,6 +32,7 @@ def tokenize(
     pairs: Texts | None = None,
     *,
     padding: Strategy = "longest",
+    pad_to_multiple_of: int | None = None,
     max_length: int | None = None,
     stride: int | None = None,
     device: jax.Device | None = None,
@@ -53,6 +55,7 @@ def tokenize(
         pairs: a second text for each row.
         padding: `"longest"`, `"power_of_two"`, `"max_length"`, a length, or a list of lengths of
             which the shortest that fits is taken. It never cuts a row.
+        pad_to_multiple_of: round that length up to a multiple of this. It must divide `max_length`.
         max_length: cut rows to this many tokens. By default nothing is cut.
         stride: keep what is cut as further rows, which overlap by this many tokens. `source_rows`
             then gives each row's input.
@@ -63,31 +66,24 @@ def tokenize(
     """
     check_tokenizer("tokenize", tokenizer)
     pad = Padding.from_arguments("tokenize", tokenizer, padding_side, pad_id)
-    if isinstance(padding, str) and padding == "max_length":
-        if max_length is None:
-            rule = "be given with padding='max_length'"
-            raise ValueError(_checks.message("tokenize", "max_length", "is None", rule))
-        padding = max_length
-    padded_length("tokenize", "padding", padding, 0)  # Refuse a bad strategy before tokenizing.
-
-    def width_for(longest: int) -> int:
-        width = padded_length("tokenize", "padding", padding, longest, "Pass max_length to cut it.")
-        return min(width, max_length) if isinstance(padding, str) and max_length else width
-
-    layout = Layout(
-        tokenizer._post_processor,
-        is_pair=pairs is not None,
+    width_for = width_rule("tokenize", padding, max_length, pad_to_multiple_of)
+    return _tokenize(
+        "tokenize",
+        tokenizer,
+        strings,
+        pairs,
+        functools.partial(assemble, padding=pad, width_for=width_for),
         max_length=max_length,
+        stride=stride,
+        device=device,
+        batch_size=batch_size,
         add_special_tokens=add_special_tokens,
+        split_special_tokens=split_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
+        return_offsets=return_offsets,
         is_split_into_words=is_split_into_words,
     )
-    options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
-    sequences, valid = _tokenize_inputs(
-        "tokenize", tokenizer, strings, pairs, layout, stride, device, batch_size, options
-    )
-    return assemble("tokenize", sequences, valid, layout, stride, pad, width_for)
 
 
 def tokenize_ragged(
@@ -108,20 +104,23 @@ def tokenize_ragged(
 ) -> Encoding[Ragged[np.ndarray], np.ndarray]:
     """`tokenize` with no padding: the per-token fields are `batching.Ragged`."""
     check_tokenizer("tokenize_ragged", tokenizer)
-    layout = Layout(
-        tokenizer._post_processor,
-        is_pair=pairs is not None,
+    return _tokenize(
+        "tokenize_ragged",
+        tokenizer,
+        strings,
+        pairs,
+        assemble,
         max_length=max_length,
+        stride=stride,
+        device=device,
+        batch_size=batch_size,
         add_special_tokens=add_special_tokens,
+        split_special_tokens=split_special_tokens,
         truncation=truncation,
         truncation_side=truncation_side,
+        return_offsets=return_offsets,
         is_split_into_words=is_split_into_words,
     )
-    options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
-    sequences, valid = _tokenize_inputs(
-        "tokenize_ragged", tokenizer, strings, pairs, layout, stride, device, batch_size, options
-    )
-    return assemble("tokenize_ragged", sequences, valid, layout, stride)
 
 
 def tokenize_documents(
@@ -154,27 +153,77 @@ def tokenize_documents(
     return Ragged(ids, splits)
 
 
-def _tokenize_inputs(
+def width_rule(
+    function: str, padding: Strategy, max_length: int | None, multiple: int | None
+) -> Callable[[int], int]:
+    """Check the arguments that decide the padded length, and return it given the longest row's."""
+    if isinstance(padding, str) and padding == "max_length":
+        if max_length is None:
+            rule = "be given with padding='max_length'"
+            raise ValueError(_checks.message(function, "max_length", "is None", rule))
+        padding = max_length
+    padded_length(function, "padding", padding, 0)  # Refuse a bad strategy before tokenizing.
+    if multiple is not None:
+        _checks.integer(function, "pad_to_multiple_of", multiple, least=1, most=INT32_MAX)
+        if (
+            max_length is not None
+            and _checks.integer(function, "max_length", max_length) % multiple
+        ):
+            rule = f"be a multiple of pad_to_multiple_of={multiple}"
+            fix = "A row of that length would be padded beyond it."
+            raise ValueError(_checks.message(function, "max_length", f"is {max_length}", rule, fix))
+
+    def width_for(longest: int) -> int:
+        width = padded_length(function, "padding", padding, longest, "Pass max_length to cut it.")
+        width = min(width, max_length) if isinstance(padding, str) and max_length else width
+        return round_up(width, multiple or 1)
+
+    return width_for
+
+
+def checked_device(function: str, device: jax.Device | None) -> jax.Device:
+    """`device`, or JAX's default device."""
+    if device is not None and not isinstance(device, jax.Device):
+        rule = "be one of jax.devices()"
+        raise TypeError(_checks.message(function, "device", f"is {device!r}", rule))
+    return get_default_device() if device is None else device
+
+
+def _tokenize(
     function: str,
     tokenizer: Tokenizer,
     strings: Texts,
     pairs: Texts | None,
-    layout: Layout,
+    arrange: Callable[..., Encoding[Any, np.ndarray]],
+    *,
+    max_length: int | None,
     stride: int | None,
     device: jax.Device | None,
     batch_size: int | None,
-    options: dict[str, bool],
-) -> tuple[list[Sequences], np.ndarray]:
-    """The tokens of `strings` and of any `pairs`, and which rows are valid, `bool[rows]`."""
+    add_special_tokens: bool,
+    split_special_tokens: bool,
+    truncation: Truncation,
+    truncation_side: Side,
+    return_offsets: bool,
+    is_split_into_words: bool,
+) -> Encoding[Any, np.ndarray]:
+    """What `tokenize` and `tokenize_ragged` share. `arrange` is `assemble`, with any padding."""
+    layout = Layout(
+        tokenizer._post_processor,
+        is_pair=pairs is not None,
+        max_length=max_length,
+        add_special_tokens=add_special_tokens,
+        truncation=truncation,
+        truncation_side=truncation_side,
+        is_split_into_words=is_split_into_words,
+    )
     layout.check(function)
     if stride is not None:
         _check_stride(function, stride, layout)
     if batch_size is not None:
         _checks.integer(function, "batch_size", batch_size, least=1, most=INT32_MAX)
-    if device is not None and not isinstance(device, jax.Device):
-        rule = "be one of jax.devices()"
-        raise TypeError(_checks.message(function, "device", f"is {device!r}", rule))
-    device = get_default_device() if device is None else device
+    device = checked_device(function, device)
+    options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
 
     given = {"strings": strings} if pairs is None else {"strings": strings, "pairs": pairs}
     read = _read_words if layout.is_split_into_words else _read_texts
@@ -193,7 +242,7 @@ def _tokenize_inputs(
         raise
     starts = 0, len(first.texts)
     sequences = [each.sequences(tokenized, at) for each, at in zip(inputs, starts, strict=False)]
-    return sequences, first.valid & last.valid
+    return arrange(function, sequences, first.valid & last.valid, layout, stride)
 
 
 def _check_stride(function: str, stride: int, layout: Layout) -> None:
