@@ -26,8 +26,10 @@ import numpy as np
 
 @functools.cache
 def why_shardings_are_unreadable() -> str | None:
-    """Why the two functions below would not work on this JAX, if they would not."""
+    """Why the three functions below would not work on this JAX, if they would not."""
     try:
+        with tagging_operations(jaxops_key=""):
+            pass
         device = jax.local_devices()[0]
         device_grid(sharding_from_grid(np.arange(2), [2], [device, device]), 1, 2)
     except (AttributeError, ImportError, TypeError) as error:
@@ -62,6 +64,13 @@ def sharding_from_grid(
     proto.tile_assignment_dimensions = [*counts, int(replicas)] if replicas > 1 else list(counts)
     proto.tile_assignment_devices = order.ravel().tolist()
     return sharding.GSPMDSharding(devices, proto)
+
+
+def tagging_operations(**attributes: str) -> contextlib.AbstractContextManager[None]:
+    """Give what is traced in this block XLA attributes, which count in the compilation cache."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    return set_xla_metadata(**attributes)
 
 
 def with_stand_in_devices(ctx: Any) -> Any:
@@ -113,9 +122,47 @@ def device_count(ctx: Any) -> int:
     return getattr(axis_context, "num_devices", 1)
 
 
+def without_operand_shardings(ctx: Any) -> Any:
+    """A lowering rule's context whose operands have only shapes and dtypes.
+
+    Inside `shard_map` their types vary over manual axes, and every loop carry would have to.
+    """
+    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    return ctx.replace(avals_in=plain)
+
+
 def is_compile_only(device: Any) -> bool:
     """Whether `device` only describes a card, for cross-compiling, and so can run nothing."""
     return getattr(device.client, "runtime_type", None) == "compile_only_runtime"
+
+
+# Primitives under `vmap`. The documented kind of batching rule is not told the size of the mapped
+# axis or how it is sharded, and an unmapped operand can be broadcast only with both.
+
+
+def register_batching_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Register `rule(axis, operands, dims, **params)`. It is called even if nothing is mapped."""
+    from jax.interpreters import batching
+
+    with contextlib.suppress(AttributeError):  # This runs at import, so it may only cost `vmap`.
+        batching.fancy_primitive_batchers[primitive] = rule
+
+
+def mapped_axis_first(axis: Any, operand: jax.Array, dim: int | None) -> jax.Array:
+    """An operand of such a rule with the mapped axis in front, broadcast if it has none."""
+    from jax.interpreters import batching
+
+    return batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def with_trailing_axes(leading: Any, trailing: jax.ShapeDtypeStruct) -> Any:
+    """The type of an array of `trailing`s that is sharded, and varies, as the type `leading` is."""
+    return leading.update(
+        shape=leading.shape + trailing.shape,
+        dtype=trailing.dtype,
+        sharding=leading.sharding.update(spec=jax.sharding.PartitionSpec(*leading.sharding.spec)),
+        weak_type=False,
+    )
 
 
 # cuDNN. `jax.nn` rounds the log-sum-exp that it returns to half precision, which is too coarse to

@@ -76,6 +76,42 @@ def test_a_lowering_rule_can_count_devices_and_use_custom_partitioning():
     assert counts == [4]
 
 
+def test_operations_can_be_tagged():
+    def negate(x):
+        with _jax_compat.tagging_operations(jaxops_key="seven"):
+            return -x
+
+    assert 'jaxops_key = "seven"' in jax.jit(negate).lower(1.0).as_text()
+
+
+@on_the_cpu
+def test_a_primitive_can_follow_the_sharding_of_its_rows():
+    """It takes two `float32[...]`, and gives `int32[..., 3]`."""
+    primitive, row = Primitive("rows"), jax.ShapeDtypeStruct((3,), jnp.int32)
+    primitive.def_abstract_eval(lambda x, y: _jax_compat.with_trailing_axes(y, row))
+
+    def batch(axis, operands, dims):
+        first = functools.partial(_jax_compat.mapped_axis_first, axis)
+        return primitive.bind(*map(first, operands, dims)), 0
+
+    def lower(ctx, *operands):
+        def count(x, y):  # The carry starts out the same on all devices, and then depends on `x`.
+            return jax.lax.fori_loop(0, 2, lambda _, n: n + x.astype(int), jnp.zeros(x.shape, int))
+
+        rule = mlir.lower_fun(lambda *xy: jnp.stack([count(*xy)] * 3, -1), multiple_results=False)
+        return rule(_jax_compat.without_operand_shardings(ctx), *operands)
+
+    _jax_compat.register_batching_rule(primitive, batch)
+    mlir.register_lowering(primitive, lower)
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(np.arange(4, dtype="f"), NamedSharding(mesh, jax.P("a")))
+    y = jax.device_put(np.float32(1), NamedSharding(mesh, jax.P()))
+    (found,) = jax.make_jaxpr(jax.vmap(primitive.bind, (0, None)))(x, y).out_avals
+    assert (found.shape, found.dtype, found.sharding.spec) == ((4, 3), jnp.int32, jax.P("a", None))
+    per_shard = jax.shard_map(lambda x: primitive.bind(x, x), mesh=mesh, out_specs=jax.P("a"))
+    assert np.asarray(jax.jit(per_shard)(x))[:, 0].tolist() == [0, 2, 4, 6]
+
+
 @absent_gpu.needs_cross_compiler
 def test_a_compile_only_device_is_recognised():
     assert _jax_compat.is_compile_only(absent_gpu.devices()[0])
@@ -191,11 +227,15 @@ def test_xla_knows_the_compiler_options():
     assert _jax_compat.no_gpu_autotuning_options()
 
 
-def test_a_change_in_jax_costs_one_feature_and_not_the_import():
-    program = """
-import functools, jax, jax.extend.sharding, numpy as np
+@pytest.mark.parametrize(
+    "removed",
+    ["jax.extend.sharding.GSPMDSharding", "jax.experimental.xla_metadata.set_xla_metadata"],
+)
+def test_a_change_in_jax_costs_one_feature_and_not_the_import(removed):
+    program = f"""
+import functools, jax, jax.experimental.xla_metadata, jax.extend.sharding, numpy as np
 jax.nn.gelu = functools.partial(jax.nn.gelu)
-del jax.extend.sharding.GSPMDSharding
+del {removed}
 import jaxops
 from jaxops.dispatch import partition
 x = np.ones((8, 8), np.float32)

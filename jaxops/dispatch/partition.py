@@ -18,7 +18,6 @@ from jax.experimental.custom_partitioning import (
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
@@ -191,7 +190,7 @@ def over_automatic_shards(
     partitioned.def_partition(partition, sharding_rule=rule, decode_shardings=False)
 
     def function(*operands: jax.Array) -> Results:
-        with set_xla_metadata(jaxops_key=cache_key):
+        with _jax_compat.tagging_operations(jaxops_key=cache_key):
             results, has_kernel = partitioned(*operands)
         if call.op.kernel_for(call.implementation):
             return results
