@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxops import text
 from jaxops.text.core import rowwise
 from tests import absent_gpu
-from tests.text.reference import BERT, CASES, GPT2, hub, one_jax, tiny
+from tests.text.reference import BERT, CASES, GPT2, from_json, hub, one_jax, tiny
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -58,6 +58,63 @@ def test_vmap_over_lengths_alone():
     data = text.from_strings(["a b a"]).data[0]
     found = jax.vmap(lambda length: encode(tiny(), text.TextBatch(data, length)))(jnp.arange(8))
     assert rows_of(found)[:6] == [[], [1], [1], [1, 2], [1, 2], [1, 2, 1]]
+
+
+def encode_if(tokenizer, batch, is_wanted):
+    return jax.lax.cond(
+        is_wanted, lambda: encode(tokenizer, batch).ids, lambda: jnp.full(5, -1, jnp.int32)
+    )
+
+
+def encode_in_a_loop(tokenizer, batch, is_wanted):
+    def step(carry):
+        tokenizer = jax.tree.map(jnp.copy, carry[1])  # So that it stays a part of the carry.
+        return False, tokenizer, encode(tokenizer, batch).ids
+
+    start = is_wanted, tokenizer, jnp.full(5, -1, jnp.int32)
+    return jax.lax.while_loop(lambda carry: carry[0], step, start)[2]
+
+
+WANTED = np.arange(8) % 3 != 0
+IDS_IF_WANTED = [[*ids, *[0] * 5][:5] if WANTED[row] else [-1] * 5 for row, ids in enumerate(IDS)]
+
+
+@pytest.mark.parametrize("function", [encode_if, encode_in_a_loop])
+def test_vmap_with_a_predicate_for_each_row(function):
+    mapped = jax.jit(jax.vmap(function, (None, 0, 0)))
+    assert mapped(tiny(), batch_of(8), WANTED).tolist() == IDS_IF_WANTED
+    assert mapped(tiny(), text.from_strings([]), WANTED[:0]).shape == (0, 5)
+
+
+def test_vmap_with_a_predicate_for_each_sharded_row():
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    rows = jax.device_put((batch_of(8), WANTED), NamedSharding(mesh, PartitionSpec("rows")))
+    tokenizer = jax.device_put(tiny(), NamedSharding(mesh, PartitionSpec()))
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.vmap(encode_if, (None, 0, 0)))(tokenizer, *rows)
+    assert found.tolist() == IDS_IF_WANTED
+
+
+def test_vmap_of_a_cond_does_not_copy_the_tables_for_each_row():
+    def lengths_if(tokenizer, ids, is_wanted):
+        return jax.lax.cond(is_wanted, lambda: text.decode(tokenizer, ids, width=8).lengths, int)
+
+    tokenizer, ids = hub(GPT2)[0], np.tile(np.int32([15496, 13]), (64, 1))
+    arguments = tokenizer, ids, np.tile(WANTED, 8)
+    compiled = jax.jit(jax.vmap(lengths_if, (None, 0, 0))).lower(*arguments).compile()
+    assert compiled(*arguments).tolist() == (len("Hello.") * arguments[2]).tolist()
+    table_bytes = sum(table.nbytes for table in jax.tree.leaves(tokenizer._decoder))
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * table_bytes
+
+
+def test_only_copies_of_one_tokenizer_can_be_stacked_for_vmap():
+    def stack(*tokenizers):
+        return jax.tree.map(lambda *tables: np.stack(tables, axis=-1), *tokenizers)
+
+    assert rows_of(jax.vmap(encode, (-1, None))(stack(tiny(), tiny()), batch_of(8))) == 2 * IDS
+    model = {"type": "WordLevel", "vocab": {"?": 0, "b": 1, "a": 2}, "unk_token": "?"}
+    with pytest.raises(ValueError, match="fingerprint"):
+        stack(tiny(), from_json({"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}))
 
 
 def test_pmap():
@@ -238,9 +295,3 @@ BATCH = text.from_strings(["a", "b"])
 def test_bad_arguments(arguments, error, reason):
     with pytest.raises(error, match=reason):
         text.encode(**{"tokenizer": tiny(), "batch": BATCH, "max_length": 4} | arguments)
-
-
-def test_vmap_over_tokenizers_is_refused():
-    stacked = jax.tree.map(lambda table: table[None], tiny())
-    with pytest.raises(ValueError, match="in_axes=None"):
-        jax.vmap(encode, (0, None))(stacked, BATCH)

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from jaxops import _checks
+from jaxops import _jax_compat
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.native import with_whole_loops
 
@@ -68,15 +68,7 @@ def map_rows(
 
 
 def _result_types(leading: ShapedArray, *operands: ShapedArray, call: _Call) -> list[ShapedArray]:
-    return [
-        leading.update(
-            shape=leading.shape + result.shape,
-            dtype=result.dtype,
-            sharding=leading.sharding.update(spec=PartitionSpec(*leading.sharding.spec)),
-            weak_type=False,
-        )
-        for result in call.row_results
-    ]
+    return [_jax_compat.with_trailing_axes(leading, result) for result in call.row_results]
 
 
 def _run_eagerly(*operands: jax.Array, call: _Call) -> list[jax.Array]:
@@ -88,17 +80,29 @@ def _batch(
     axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: _Call
 ) -> tuple:
     count = 1 + call.rows.num_leaves
-    if any(dim is not None for dim in dims[count:]):
-        found, rule = "maps over a tokenizer", "not"
-        fix = "Give the tokenizer in_axes=None, or close over it."
-        raise ValueError(_checks.message("vmap", "in_axes", found, rule, fix))
-    if all(dim is None for dim in dims):
-        return _map_rows_p.bind(*operands, call=call), [None] * len(call.row_results)
-    rows = [
-        batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
-        for operand, dim in zip(operands[:count], dims, strict=False)
-    ]
-    return _map_rows_p.bind(*rows, *operands[count:], call=call), [0] * len(call.row_results)
+    tables = list(map(_first_copy, operands[count:], dims[count:]))
+    if all(dim is None for dim in dims[:count]):
+        results = _map_rows_p.bind(*operands[:count], *tables, call=call)
+        return results, [None] * len(results)
+    rows = map(functools.partial(_jax_compat.mapped_axis_first, axis), operands[:count], dims)
+    results = _map_rows_p.bind(*rows, *tables, call=call)
+    return results, [0] * len(results)
+
+
+def _first_copy(table: jax.Array, dim: int | None) -> jax.Array:
+    """A table without its mapped axis, along which it cannot vary.
+
+    `vmap` of a `cond` with a predicate for each row broadcasts all that the branches use. XLA
+    cancels that against this slice, so nothing is copied. A user's stack of tokenizers is copies
+    too: only tokenizers with one fingerprint have the same tree structure.
+    """
+    if dim is None:
+        return table
+    if table.shape[dim] == 0:
+        return table.sum(dim, dtype=table.dtype)  # There are no rows to read it either.
+    if any((sharding := jax.typeof(table).sharding).spec):
+        table = jax.sharding.reshard(table, sharding.update(spec=PartitionSpec()))
+    return jax.lax.index_in_dim(table, 0, dim, keepdims=False)
 
 
 def _run(call: _Call, step_bytes: int, leading: jax.Array, *operands: jax.Array) -> list[jax.Array]:
@@ -135,7 +139,7 @@ def _mesh_of(ctx: Any) -> AbstractMesh:
     for mesh in ctx.avals_in[0].sharding.mesh, jax.sharding.get_abstract_mesh():
         if not mesh.empty:
             return mesh
-    count = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    count = 1 if _jax_compat.is_for_one_shard(ctx) else _jax_compat.device_count(ctx)
     return AbstractMesh((count,), ("rows",), (AxisType.Auto,))
 
 
@@ -170,9 +174,8 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: _Call) -> Any:
     mesh = _mesh_of(ctx)
     if mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         function = _shard_by_rows(function, call, mesh, ctx.avals_in[0])
-    else:  # Drop varying manual axes, which inside `shard_map` every loop carry would need too.
-        plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        ctx = ctx.replace(avals_in=plain)
+    else:
+        ctx = _jax_compat.without_operand_shardings(ctx)
     with schedule_for(platform), jax.enable_x64(False), jax.disable_jit(False):
         return mlir.lower_fun(function)(ctx, *operands)
 
@@ -182,6 +185,6 @@ _map_rows_p.multiple_results = True
 _map_rows_p.def_abstract_eval(_result_types)
 _map_rows_p.def_impl(_run_eagerly)
 _compiled = jax.jit(_map_rows_p.bind, static_argnames="call")
-batching.fancy_primitive_batchers[_map_rows_p] = _batch
+_jax_compat.register_batching_rule(_map_rows_p, _batch)
 mlir.register_lowering(_map_rows_p, functools.partial(_lower, "cpu"), platform="cpu")
 mlir.register_lowering(_map_rows_p, functools.partial(_lower, "other"))
