@@ -71,6 +71,7 @@ def classes() -> dict[str, list[int]]:
         "word": with_piece_count(pre_tokenizers.Whitespace(), 1),
         "numeric": with_piece_count(pre_tokenizers.Digits(), 3),
         "punctuation": with_piece_count(pre_tokenizers.Punctuation(), 3),
+        "cased": matched_by(r"\p{Changes_When_Casemapped}"),
         "mark": ranges(changes(normalizers.StripAccents())),
         "bert_control": ranges(c for c, new in bert(clean_text=True).items() if not new),
         "bert_chinese": ranges(bert(handle_chinese_chars=True)),

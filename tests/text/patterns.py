@@ -21,3 +21,11 @@ O200K = "|".join(
         _SPACES,
     ]
 )
+
+BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
+KIMI = r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/", "")
+
+# Ways to group digits in threes from the right. The last matches only the empty string.
+DIGITS_TO_A_BOUNDARY = r"\d{1,3}(?=(?:\d{3})*\b)"
+LEADING_DIGITS = r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)"
+BETWEEN_DIGITS = r"(?=(\d{3})+(?!\d))"

@@ -1,10 +1,13 @@
 import functools
 import itertools
 
+import jax
+import numpy as np
 import pytest
 from tokenizers import Regex, normalizers
 
 from jaxops.text import unicode
+from jaxops.text.core.stream import GAP, Stream
 from jaxops.text.stages.normalizers import LOADERS, on_host
 from tests.text.reference import hub, sample_texts, stages_of
 
@@ -19,6 +22,8 @@ def every_changed_character():
     marks = itertools.cycle(unicode.combining_classes())
     return [f"{c} {c}{next(marks)}" for c in characters] + sorted(unicode.compositions())
 
+
+CONTROLS = [*map(chr, [*range(0xA1), 0x1680, *range(0x2000, 0x2030), 0x2581, 0xFEFF, 0xFFFD])]
 
 NORMALIZERS = {
     "NFC": normalizers.NFC,
@@ -42,6 +47,9 @@ NORMALIZERS = {
             normalizers.Replace("é", "eé"),
         ]
     ),
+    "Nmt, Replace empty matches": lambda: normalizers.Sequence(
+        [normalizers.Nmt(), normalizers.Replace(Regex(r"(?<!\n)^|e+|\b|$"), "_")]
+    ),
 }
 
 
@@ -49,7 +57,18 @@ NORMALIZERS = {
 def test_same_as_the_reference(name, monkeypatch):
     monkeypatch.setattr(on_host, "_GROWTH", 4)  # Faster, and it raises if this is too little.
     reference = NORMALIZERS[name]()
-    strings = sample_texts(count=4000) + every_changed_character()
+    strings = sample_texts(count=4000) + every_changed_character() + CONTROLS
     found = on_host.normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)
     rows = zip(strings, found, map(reference.normalize_str, strings), strict=True)
     assert [(string, ours, theirs) for string, ours, theirs in rows if ours != theirs][:3] == []
+
+
+def test_an_insertion_that_overflows_leaves_whole_characters():
+    (stage,) = stages_of(normalizers.Replace(Regex("$"), "####"), LOADERS, "normalizers")
+    kept = ["a" * 26, "a" * 25 + "é"]
+    texts = [(text + last).encode() for text in kept for last in "é中😀"]
+    rows = np.array([list(text.ljust(32, bytes([GAP]))) for text in texts], np.uint8)
+    stream = jax.jit(lambda rows: stage(Stream.from_rows(rows, 32, False)))(rows)
+    found = [bytes(row[row != GAP]).decode() for row in np.asarray(stream.data).reshape(-1, 32)]
+    assert found == [text for text in kept for _ in range(3)]
+    assert stream.overflow.all()

@@ -1,5 +1,6 @@
 """Finding the matches of a pattern in every piece of a stream, by running automata over it."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import jax
@@ -17,6 +18,8 @@ from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 
 # Steps that an accelerator composes at a time. More means fewer launches but more to compile.
 _BLOCK = 8
+# A larger automaton takes longer blocks, so that its composed tables need no more memory.
+_STATES_PER_BLOCK = 256
 
 
 @struct
@@ -79,17 +82,18 @@ class Automaton:
             return take(table, offset + (state // self.symbols if is_composed else state))
 
         size = offsets.size
-        blocks = jnp.pad(offsets, (0, -size % _BLOCK)).reshape(-1, _BLOCK)
+        block = _BLOCK * (1 if is_composed else math.ceil(states.size / _STATES_PER_BLOCK))
+        blocks = jnp.pad(offsets, (0, -size % block)).reshape(-1, block)
         if len(blocks) == 1:
             state = jnp.zeros(1, jnp.int32)
         else:
             composed = jnp.broadcast_to(states, (len(blocks), states.size))
-            for step in range(_BLOCK):
+            for step in range(block):
                 composed = advance(composed, blocks[:, step, None])
             block_offsets = indices(len(blocks)) * states.size
             state = self._states_before(materialize(composed).reshape(-1), block_offsets, True)
         visited = [materialize(state)]
-        for step in range(_BLOCK - 1):
+        for step in range(block - 1):
             visited.append(advance(visited[-1], blocks[:, step]))
         return jnp.stack(visited, axis=1).reshape(-1)[:size]
 
@@ -97,6 +101,13 @@ class Automaton:
 class Matches(NamedTuple):
     begins: jax.Array  # bool[size]: the first byte of a match
     inside: jax.Array  # bool[size]: any byte of a match
+
+
+class EmptyMatches(NamedTuple):
+    """They never touch another match, so the characters on both sides are outside any."""
+
+    before: jax.Array  # bool[size]: the first byte after an empty match
+    after: jax.Array  # bool[size]: the last byte of a piece that ends with an empty match
 
 
 class Pattern(Protocol):
@@ -134,6 +145,10 @@ class Regex:
         return cls(CharacterTable.build(automata.classes), backward, forward)
 
     def find(self, stream: Stream) -> Matches:
+        return _matches(self.reports(stream), stream)
+
+    def reports(self, stream: Stream) -> jax.Array:
+        """uint8[size]: at each byte, what the forward automaton reports for its character."""
         # The automata step at each character's last byte, where the end of a piece shows, and are
         # idle at other bytes.
         continues = neighbours(utf8.is_continuation(stream.data), False)
@@ -146,8 +161,25 @@ class Regex:
         per_byte = report(3)
         for k in (2, 1, 0):
             per_byte = jnp.where(continues(k + 1), per_byte, report(k))
-        per_byte = materialize(per_byte)
-        return Matches((per_byte == compiler.BEGINS) & stream.is_lead, per_byte != compiler.OUTSIDE)
+        return materialize(per_byte)
+
+
+@struct
+class NullableRegex:
+    """A regex that can match the empty string, as `^` and a lone lookahead do."""
+
+    regex: Regex
+
+    def find(self, stream: Stream) -> tuple[Matches, EmptyMatches]:
+        reports = self.regex.reports(stream)
+        before = (reports & compiler.EMPTY_BEFORE != 0) & stream.is_lead
+        after = (reports & compiler.EMPTY_AFTER != 0) & stream.piece_edges()[1]
+        places = reports & (compiler.BEGINS | compiler.CONTINUES)
+        return _matches(places, stream), EmptyMatches(before, after)
+
+
+def _matches(reports: jax.Array, stream: Stream) -> Matches:
+    return Matches((reports == compiler.BEGINS) & stream.is_lead, reports != compiler.OUTSIDE)
 
 
 def one_character(character: str) -> AnyOf:
@@ -159,7 +191,23 @@ def load_pattern(spec: Spec) -> Pattern:
     with spec.blamed():
         if spec["String"].value is not None:
             text = spec.get("String", str)
-            return one_character(text) if len(text) == 1 else Regex.build(syntax.literal(text))
-        tiktoken = spec["Tiktoken"].value is not None
-        pattern = spec.get("Tiktoken" if tiktoken else "Regex", str)
-        return Regex.build(syntax.parse(pattern, tiktoken=tiktoken))
+            if len(text) == 1:
+                return one_character(text)
+            node = syntax.literal(text)
+        else:
+            tiktoken = spec["Tiktoken"].value is not None
+            node = syntax.parse(
+                spec.get("Tiktoken" if tiktoken else "Regex", str), tiktoken=tiktoken
+            )
+        if syntax.can_be_empty(node):
+            raise ValueError("a pattern that can match the empty string is not supported")
+        return Regex.build(node)
+
+
+def load_if_nullable(spec: Spec) -> NullableRegex | None:
+    """Load a `{"Regex": ...}` that can match the empty string, which `load_pattern` refuses."""
+    if spec["String"].value is not None or spec["Regex"].value is None:
+        return None
+    with spec.blamed():
+        node = syntax.parse(spec.get("Regex", str))
+        return NullableRegex(Regex.build(node)) if syntax.can_be_empty(node) else None

@@ -1,7 +1,9 @@
 """Parsing the regular expressions that tokenizers use into a tree. Other syntax is refused."""
 
 import dataclasses
+import functools
 import itertools
+import operator
 import re
 from typing import NoReturn
 
@@ -39,13 +41,23 @@ class Characters:
     def __invert__(self) -> "Characters":
         return Characters(tuple(sorted(set(self.edges) ^ {0, CODE_POINTS})))
 
+    def __and__(self, other: "Characters") -> "Characters":
+        return ~Characters.union([~self, ~other])
+
 
 @dataclasses.dataclass(frozen=True)
 class Lookahead:
-    """`(?=[...])` if `positive`, else `(?![...])`. It looks at one character and consumes none."""
+    """`(?=body)` if `positive`, else `(?!body)`. It consumes nothing."""
+
+    body: "Node"
+    positive: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookbehind:
+    """`(?<=[...])`: the previous character is in the set. It consumes nothing."""
 
     characters: Characters
-    positive: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +80,7 @@ class Repeat:
     lazy: bool = False
 
 
-Node = Characters | Lookahead | Concat | Choice | Repeat
+Node = Characters | Lookahead | Lookbehind | Concat | Choice | Repeat
 
 
 def can_be_empty(node: Node) -> bool:
@@ -79,12 +91,33 @@ def can_be_empty(node: Node) -> bool:
             return any(map(can_be_empty, options))
         case Repeat(part, min_count):
             return min_count == 0 or can_be_empty(part)
-    return isinstance(node, Lookahead)
+    return not isinstance(node, Characters)
+
+
+def as_literal(node: Node) -> str | None:
+    """The text that `node` matches, if it is a plain run of single characters."""
+    match node:
+        case Characters((first, stop)) if stop == first + 1 and not 0xD800 <= first <= 0xDFFF:
+            return chr(first)
+        case Concat(parts):
+            texts = list(map(as_literal, parts))
+            return None if None in texts else "".join(filter(None, texts))
+    return None
+
+
+def _has_no_choice(node: Node) -> bool:
+    """Whether `node` can match in only one way, so that making it atomic changes nothing."""
+    match node:
+        case Concat(parts):
+            return all(map(_has_no_choice, parts))
+        case Repeat(part, min_count, max_count):
+            return min_count == max_count and _has_no_choice(part)
+    return not isinstance(node, Choice)
 
 
 MAX_PATTERN = 4096
 MAX_DEPTH = 32
-MAX_REPEAT = 256
+MAX_REPEAT = 1024
 
 
 _ANY = ~Characters(())
@@ -92,7 +125,32 @@ _NOT_NEWLINE = ~Characters.of("\n")
 _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "a": "\a", "e": "\x1b"}
 _QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _EXTRA_CASES = {"s": "\u017f", "k": "\u212a"}  # The only non-ASCII letters that fold to ASCII.
-_LIGATURES = ("ss", "st", "ff", "fi", "fl")  # Oniguruma folds ß and ligatures to these.
+# Oniguruma folds single characters, such as ß, ﬁ and İ, to these pairs.
+_LIGATURES: tuple[str, ...] = (
+    "ss",
+    "st",
+    "ff",
+    "fi",
+    "fl",
+    "a\u02be",
+    "h\u0331",
+    "i\u0307",
+    "j\u030c",
+)
+_LIGATURES += ("t\u0308", "w\u030a", "y\u030a", "\u02bcn")
+_ASCII = Characters.between(0, 127)
+_HEX_DIGITS = Characters.of("0123456789abcdefABCDEF")
+_TEXT_START = Lookahead(Lookbehind(_ANY), positive=False)
+_TEXT_END = Lookahead(_ANY, positive=False)
+# A final newline starts no line.
+_LINE_START = Choice(
+    (_TEXT_START, Concat((Lookbehind(Characters.of("\n")), Lookahead(_ANY, positive=True))))
+)
+
+
+@functools.cache
+def _named(name: str) -> Characters:
+    return Characters(tuple(unicode.edges(name)))
 
 
 def literal(text: str) -> Node:
@@ -106,7 +164,8 @@ def parse(pattern: str, *, tiktoken: bool = False) -> Node:
 
     They differ in what `\\w` holds, and in these:
 
-    - `$` is the end of a line in Oniguruma, and the end of the text in tiktoken.
+    - `^` and `$` are the ends of a line in Oniguruma, and of the text in tiktoken.
+    - Ignoring case, Oniguruma folds a bracketed class as a whole, and tiktoken each part of it.
     - `{m,n}+` is a repeated repetition in Oniguruma, and possessive in tiktoken.
     - `{,}` is plain text in Oniguruma, and `*` in tiktoken.
     """
@@ -198,18 +257,16 @@ class _Parser:
             self.last_letter = before if self.peek(r"\?:") else ""
             return self.group(ignore_case, depth + 1)
         if self.accept(r"\["):
-            return self.brackets(ignore_case)
+            return self.brackets(ignore_case, depth, is_nested=False)
         if self.accept(r"\."):
             return _NOT_NEWLINE
-        if end := self.accept(r"\$|\\z"):
-            is_line_end = end[0] == "$" and not self.tiktoken
-            return Lookahead(_NOT_NEWLINE if is_line_end else _ANY, positive=False)
-        if self.peek(r"\^"):
-            self.refuse("the anchor ^")
+        if anchor := self.accept(r"[$^]|\\[AzbB]"):
+            return self.anchor(anchor[0][-1])
         if self.peek(rf"[*+?]|{self.braces}"):
             self.refuse("a quantifier with nothing to repeat")
         if named := self.named_class(in_brackets=False):
-            return self.case_folded(named, ignore_case)
+            # Oniguruma does not fold a named class outside brackets.
+            return self.case_folded(named, ignore_case and self.tiktoken)
         character = self.span(in_brackets=False)
         if ignore_case and not self.tiktoken:
             self.last_letter = chr(character.edges[0]).lower()
@@ -217,32 +274,89 @@ class _Parser:
                 self.refuse("ignoring case in letters that a ligature folds to")
         return self.case_folded(character, ignore_case)
 
+    def anchor(self, symbol: str) -> Node:
+        if symbol in "bB":
+            if self.tiktoken and self.peek(r"\{"):
+                self.refuse("a named kind of word boundary")
+            word = _named("word" if self.tiktoken else r"\w")
+            after_word = Lookbehind(word)
+            not_after_word = Lookahead(after_word, positive=False)
+            return Choice(
+                (
+                    Concat((after_word, Lookahead(word, positive=symbol == "B"))),
+                    Concat((not_after_word, Lookahead(word, positive=symbol == "b"))),
+                )
+            )
+        if symbol in "^$" and not self.tiktoken:
+            return _LINE_START if symbol == "^" else Lookahead(_NOT_NEWLINE, positive=False)
+        return _TEXT_START if symbol in "^A" else _TEXT_END
+
     def group(self, ignore_case: bool, depth: int) -> Node:
-        kind = match[1] if (match := self.accept(r"\?(:|i:|!|=)")) else None
-        if kind is None and self.peek(r"\?"):
-            self.refuse("a lookbehind, atomic, named or flag group")
+        kind = match[1] if (match := self.accept(r"\?(:|i:|>|<?[!=])")) else ""
+        if not kind and self.peek(r"\?"):
+            self.refuse("a named or flag group")
         node = self.choice(ignore_case or kind == "i:", depth)
         if not self.accept(r"\)"):
             self.refuse("an unclosed group")
         if kind != ":" or isinstance(node, Choice):
             self.last_letter = ""
-        if kind not in ("!", "="):
+        if kind == ">" and not _has_no_choice(node):
+            self.refuse("an atomic group with alternatives or a range of counts")
+        if not kind.endswith(("!", "=")):
             return node
-        if not isinstance(node, Characters):
-            self.refuse("a lookahead of more than one character")
-        return Lookahead(node, positive=kind == "=")
+        return Lookahead(self.behind(node) if kind[0] == "<" else node, positive=kind[-1] == "=")
 
-    def brackets(self, ignore_case: bool) -> Characters:
+    def behind(self, node: Node) -> Node:
+        """What matches the empty string just after a match of `node`."""
+        match node:
+            case Characters():
+                return Lookbehind(node)
+            case Choice(options):
+                return Choice(tuple(map(self.behind, options)))
+            case Lookahead():
+                return node
+            case Concat(parts) if all(isinstance(each, Lookahead | Lookbehind) for each in parts):
+                return node
+        self.refuse("a lookbehind of more than one character")
+
+    def brackets(self, ignore_case: bool, depth: int, is_nested: bool) -> Characters:
+        """A class, after its `[`: the intersection of operands that `&&` separates."""
+        if depth > MAX_DEPTH:
+            self.refuse(f"nesting more than {MAX_DEPTH} classes and groups")
         negated = self.accept(r"\^")
-        items: list[Characters] = []
-        while not (items and self.accept(r"\]")):
-            if self.peek(r"\[|&&|--|~~" if self.tiktoken else r"\[|&&"):
-                self.refuse("a nested, POSIX or intersected class")
-            items.append(self.named_class(in_brackets=True) or self.span(in_brackets=True))
-        characters = self.case_folded(Characters.union(items), ignore_case)
+        operands = [self.operand(ignore_case, depth)]
+        while self.accept("&&"):
+            if self.peek(r"[\]&-]"):
+                self.refuse("an intersection with nothing, or with a bare & or -")
+            operands.append(self.operand(ignore_case, depth))
+        self.accept(r"\]")
+        characters = functools.reduce(operator.and_, operands)
+        if not self.tiktoken and not is_nested:
+            characters = self.case_folded(characters, ignore_case)
         return ~characters if negated else characters
 
+    def operand(self, ignore_case: bool, depth: int) -> Characters:
+        """The union of the items of a class, up to `&&` or `]`. A leading `]` is a character."""
+        if self.peek("&&"):
+            self.refuse("an intersection with nothing")
+        items: list[Characters] = []
+        while not (items and self.peek(r"\]|&&")):
+            if self.peek(r"\[:"):
+                self.refuse("a POSIX class")
+            if self.tiktoken and self.peek("--|~~"):
+                self.refuse("a difference of classes")
+            if self.accept(r"\["):
+                items.append(self.brackets(ignore_case, depth + 1, is_nested=True))
+                if self.peek(r"-(?!\])"):
+                    self.refuse("a range that starts at a class")
+            else:
+                item = self.named_class(in_brackets=True) or self.span(in_brackets=True)
+                items.append(self.case_folded(item, ignore_case and self.tiktoken))
+        return Characters.union(items)
+
     def named_class(self, in_brackets: bool) -> Characters | None:
+        if match := self.accept(r"\\([hH])"):
+            return _HEX_DIGITS if match[1] == "h" else ~_HEX_DIGITS
         if match := self.accept(r"\\([sdwSDW])"):
             name, negated = "\\" + match[1].lower(), match[1].isupper()
             if name == r"\w" and (self.tiktoken or in_brackets):
@@ -253,13 +367,14 @@ class _Parser:
             return None
         if not unicode.has_class(name):
             self.refuse(f"the class {name}")
-        characters = Characters(tuple(unicode.edges(name)))
-        return ~characters if negated else characters
+        return ~_named(name) if negated else _named(name)
 
     def span(self, in_brackets: bool) -> Characters:
         """One character or, inside brackets, a range of them."""
         first = last = self.character()
         if in_brackets and self.accept(r"-(?!\])"):
+            if self.peek(r"\[|&&"):
+                self.refuse("a range that ends at a class or an intersection")
             last = self.character()
         if not first <= last < CODE_POINTS:
             self.refuse("a range that is out of order or past Unicode")
@@ -280,10 +395,13 @@ class _Parser:
     def case_folded(self, characters: Characters, ignore_case: bool) -> Characters:
         if not ignore_case:
             return characters
-        if characters.edges and characters.edges[-1] > 128:
-            self.refuse("ignoring case beyond ASCII")
-        points = itertools.chain.from_iterable(itertools.starmap(range, characters.ranges()))
+        cased = characters & _named("cased")
+        # tiktoken never folds to several characters, so a set with every case stays as it is.
+        if not cased.edges or (self.tiktoken and cased == _named("cased")):
+            return characters
+        if cased != cased & _ASCII:
+            self.refuse("ignoring the case of letters beyond ASCII")
+        points = itertools.chain.from_iterable(itertools.starmap(range, cased.ranges()))
         lower = "".join(map(chr, points)).lower()
-        return Characters.of(
-            lower + lower.upper() + "".join(_EXTRA_CASES.get(c, "") for c in lower)
-        )
+        others = lower + lower.upper() + "".join(_EXTRA_CASES.get(c, "") for c in lower)
+        return Characters.union([characters, Characters.of(others)])

@@ -7,9 +7,9 @@ from jaxops.text.load.spec import Spec
 from jaxops.text.stages.normalizers import (
     bert,
     character_map,
+    insert,
     precompiled,
     prepend,
-    replace,
     strip,
     unicode_forms,
 )
@@ -21,9 +21,10 @@ LOADERS: dict[str, Callable[[Spec], tuple[Stage, ...]]] = {
     "NFD": unicode_forms.load,
     "NFKC": unicode_forms.load,
     "NFKD": unicode_forms.load,
+    "Nmt": character_map.load_nmt,
     "Precompiled": precompiled.load,
     "Prepend": prepend.load,
-    "Replace": replace.load,
+    "Replace": insert.load_replace,
     "Strip": strip.load,
     "StripAccents": character_map.load_strip_accents,
 }

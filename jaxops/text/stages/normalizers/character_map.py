@@ -1,4 +1,4 @@
-"""Lowercase, StripAccents and any other normalizer that replaces each character by a string."""
+"""Lowercase, StripAccents, Nmt and other normalizers that replace each character by a string."""
 
 from collections.abc import Mapping
 
@@ -62,6 +62,12 @@ def chain_maps(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str,
 
 def load_lowercase(spec: Spec) -> tuple[Stage, ...]:
     return (CharacterMap.build(unicode.lowercase()),)
+
+
+def load_nmt(spec: Spec) -> tuple[Stage, ...]:
+    controls = map(chr, [*range(0x01, 0x09), 0x0B, *range(0x0E, 0x20), 0x7F, 0x8F, 0x9F])
+    spaces = "\t\n\f\r\u1680\u200b\u200c\u200d\u200e\u200f\u2028\u2029\u2581\ufeff\ufffd"
+    return (CharacterMap.build(dict.fromkeys(controls, "") | dict.fromkeys(spaces, " ")),)
 
 
 def load_strip_accents(spec: Spec) -> tuple[Stage, ...]:

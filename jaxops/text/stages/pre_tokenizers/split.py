@@ -1,4 +1,4 @@
-"""Split, Punctuation and Digits: splitting at the matches of a pattern."""
+"""Split, Punctuation, Digits and CharDelimiterSplit: splitting at the matches of a pattern."""
 
 from typing import Literal, get_args
 
@@ -9,7 +9,14 @@ from jaxops.text.core.arrays import neighbours
 from jaxops.text.core.stream import GAP, Stage, Stream
 from jaxops.text.core.struct import static, struct
 from jaxops.text.load.spec import Spec
-from jaxops.text.regex.pattern import AnyOf, Pattern, load_pattern
+from jaxops.text.regex.pattern import (
+    AnyOf,
+    NullableRegex,
+    Pattern,
+    load_if_nullable,
+    load_pattern,
+    one_character,
+)
 
 Behavior = Literal["Removed", "Isolated", "Contiguous", "MergedWithPrevious", "MergedWithNext"]
 
@@ -27,12 +34,16 @@ _SPLITS_BETWEEN = {
 class Split:
     """Cuts text into spans, the matches and what lies between, then applies `behavior`."""
 
-    pattern: Pattern
+    pattern: Pattern | NullableRegex
     behavior: Behavior = static()
     invert: bool = static(default=False)  # The delimiters are the spans between matches.
 
     def __call__(self, stream: Stream) -> Stream:
-        begins, inside = self.pattern.find(stream)
+        if isinstance(self.pattern, NullableRegex):
+            (begins, inside), empty = self.pattern.find(stream)
+            stream = stream.split_at(empty.before)  # Under every behavior.
+        else:
+            begins, inside = self.pattern.find(stream)
         after_match = neighbours(inside, False)(-1)
         is_delimiter, after_delimiter = inside ^ self.invert, after_match ^ self.invert
         apart = _SPLITS_BETWEEN[self.behavior](after_delimiter, is_delimiter)
@@ -47,7 +58,12 @@ def _behavior(spec: Spec, *default: Behavior) -> Behavior:
 
 
 def load(spec: Spec) -> tuple[Stage, ...]:
-    return (Split(load_pattern(spec["pattern"]), _behavior(spec), spec.get("invert", bool, False)),)
+    pattern = load_if_nullable(spec["pattern"]) or load_pattern(spec["pattern"])
+    return (Split(pattern, _behavior(spec), spec.get("invert", bool, False)),)
+
+
+def load_char_delimiter(spec: Spec) -> tuple[Stage, ...]:
+    return (Split(one_character(spec.character("delimiter")), "Removed"),)
 
 
 def load_punctuation(spec: Spec) -> tuple[Stage, ...]:
