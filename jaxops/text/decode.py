@@ -2,9 +2,11 @@
 
 The decoder's steps were applied to every token when the tokenizer was loaded, and the results are
 in one array of bytes, the pool. Decoding finds each token's span of the pool and joins the spans.
+Only the decoders that follow `ByteFallback` or `Fuse` can leave edits to make here.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -16,15 +18,26 @@ from jaxops import _checks
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, neighbours, put, take
 from jaxops.text.core.rowwise import map_rows
-from jaxops.text.core.scans import last_marked, running_max, running_sum
+from jaxops.text.core.scans import last_marked
 from jaxops.text.core.struct import Array
 from jaxops.text.layout import INT32_MAX
 from jaxops.text.stages.decoders import REPLACEMENT, DecoderTables, Strip, are_shown
+from jaxops.text.stages.decoders.edits import POSITIONS, apply_rules
+from jaxops.text.stages.decoders.on_device import (
+    END,
+    apply_edit,
+    join_spans,
+    row_cumsum,
+    segment_numbers,
+)
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import TextBatch
 
 # An array of integers or booleans, or nested lists of them.
 IntArrayLike = Array | Sequence["int | np.integer | IntArrayLike"]
+
+# Edits after `Fuse` may shorten text, so they read this many times `width`, and a margin.
+_READ_AHEAD, _READ_MARGIN = 4, 256
 
 
 def decode(
@@ -42,6 +55,7 @@ def decode(
     UTF-8; `to_strings` turns those into U+FFFD.
     """
     check_tokenizer("decode", tokenizer)
+    tokenizer._decoder.check_supported("decode")
     ids = jnp.asarray(known_ids("decode", tokenizer, ids, mask))
     width = _checks.integer("decode", "width", width, least=1, most=INT32_MAX)
     function = _Decode(width, bool(skip_special_tokens))
@@ -63,24 +77,32 @@ def known_ids(
     has_jax_array = any(isinstance(x, jax.Array) for x in jax.tree.leaves((ids, mask)))
     xp: ModuleType = jnp if has_jax_array else np
     array = ids if isinstance(ids, np.ndarray) else xp.asarray(ids)
+    check_ids(function, array)
     if array.size == 0:
         array = array.astype(np.int32)
-    if not np.issubdtype(array.dtype, np.integer) or array.ndim == 0:
-        found, rule = f"is {array.dtype}{list(array.shape)}", "be integers of shape [..., length]"
-        raise TypeError(_checks.message(function, "ids", found, rule))
     # Compared before any cast, so that a huge id cannot wrap around to a real one.
     keep = (array >= 0) & (array <= min(tokenizer.vocab_size - 1, np.iinfo(array.dtype).max))
     if mask is not None:
         flags = xp.asarray(mask)
-        # `_checks.mask` would copy a NumPy mask to the device, for every row of `detokenize`.
-        if flags.size and not (flags.dtype == bool or np.issubdtype(flags.dtype, np.integer)):
-            found = f"has dtype {flags.dtype}"
-            raise TypeError(_checks.message(function, "mask", found, "be boolean or integer"))
-        if flags.shape != array.shape:
-            found, rule = f"has shape {flags.shape}", f"have the shape of `ids`, {array.shape}"
-            raise ValueError(_checks.message(function, "mask", found, rule))
+        check_mask(function, flags, array)
         keep = keep & flags.astype(bool)
     return xp.where(keep, array.astype(np.int32), -1)
+
+
+def check_ids(function: str, ids: Array) -> None:
+    if (ids.size and ids.dtype.kind not in "iu") or ids.ndim == 0:
+        found, rule = f"is {ids.dtype}{list(ids.shape)}", "be integers of shape [..., length]"
+        raise TypeError(_checks.message(function, "ids", found, rule))
+
+
+def check_mask(function: str, mask: Array, ids: Array) -> None:
+    # `_checks.mask` would copy a NumPy mask to the device, for every row of `detokenize`.
+    if mask.size and mask.dtype.kind not in "biu":
+        found = f"has dtype {mask.dtype}"
+        raise TypeError(_checks.message(function, "mask", found, "be boolean or integer"))
+    if mask.shape != ids.shape:
+        found, rule = f"has shape {mask.shape}", f"have the shape of `ids`, {ids.shape}"
+        raise ValueError(_checks.message(function, "mask", found, rule))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,58 +115,101 @@ class _Decode:
     def __call__(self, tables: DecoderTables, ids: jax.Array) -> TextBatch:
         ids = jnp.pad(ids, ((0, 0), (0, 1)), constant_values=-1)  # So that no row is empty.
         kept = are_shown(take(tables.kinds, ids), self.skip_special_tokens) & (ids >= 0)
-        addresses, sizes = _spans(tables, ids, kept)
-        starts = _row_cumsum(sizes) - sizes
+        pool, addresses, sizes = _spans(tables, ids, kept)
+        starts = row_cumsum(sizes) - sizes
         lengths = starts[:, -1]
         if tables.strip is not None:
-            leading, trailing = _strip_counts(tables, tables.strip, addresses, starts)
+            leading, trailing = _strip_counts(pool, tables.strip, addresses, starts)
             starts -= leading[:, None]
             lengths = jnp.maximum(lengths - leading - trailing, 0)
-        data = _join_spans(tables.pool, addresses, starts, sizes, self.width)
+        width = _READ_AHEAD * self.width + _READ_MARGIN if tables.text_edits else self.width
+        data, truncated = join_spans(pool, addresses, starts, sizes, width), lengths > width
+        if tables.text_edits:
+            data = jnp.where(indices(width)[None] < lengths[:, None], data, END)
+            data = jnp.pad(data, ((0, 0), (0, 1)), constant_values=END)
+            for edit in tables.text_edits:
+                data = apply_edit(edit, data)
+            lengths = (data != END).sum(axis=1, dtype=jnp.int32)
+            data, truncated = data[:, : self.width], truncated | (lengths > self.width)
         data = jnp.where(indices(self.width)[None] < lengths[:, None], data, 0)
-        return TextBatch(data, jnp.minimum(lengths, self.width), lengths > self.width)
+        return TextBatch(data, jnp.minimum(lengths, self.width), truncated)
 
 
-def _spans(tables: DecoderTables, ids: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each token's address in the pool and its size, `int32[rows, length]`. Skipped ones are empty.
+def _spans(
+    tables: DecoderTables, ids: jax.Array, kept: jax.Array
+) -> tuple[Array, jax.Array, jax.Array]:
+    """A pool, and each token's address in it and size, `int32[rows, length]`.
 
-    The first and the last token of a row may have variants, such as one with no leading space.
+    Skipped tokens are empty. The first and the last token of a row may have variants, such as one
+    with no leading space.
     """
-    entries, counts = ids, _row_cumsum(kept.astype(jnp.int32))
+    pool, entries, counts = tables.pool, ids, row_cumsum(kept.astype(jnp.int32))
+    places = (counts == 1).astype(jnp.int32) + 2 * (counts == counts[:, -1:]).astype(jnp.int32)
     if max(tables.variants):
-        is_first, is_last = counts == 1, counts == counts[:, -1:]
-        places = is_first.astype(jnp.int32) + 2 * is_last.astype(jnp.int32)
         entries += take(np.array(tables.variants, np.int32), places) * len(tables.kinds)
     addresses, sizes = jnp.moveaxis(take(tables.spans, entries), -1, 0)
     if tables.is_byte is not None:
-        is_byte = kept & take(tables.is_byte, entries)
-        invalid = _in_invalid_byte_runs(take(tables.pool, addresses), is_byte, counts)
-        addresses = jnp.where(invalid, 0, addresses)
-        sizes = jnp.where(invalid, len(REPLACEMENT), sizes)
-    return addresses, jnp.where(kept, sizes, 0)
+        is_byte, data = kept & take(tables.is_byte, entries), take(pool, addresses)
+        invalid = _in_invalid_byte_runs(data, is_byte, counts)
+        replacement = jnp.array([0, len(REPLACEMENT)], jnp.int32)
+        if tables.run_rules:
+            pool, replacements = _with_edited_replacements(tables)
+            replacement = take(replacements, places)
+            in_run = is_byte & ~invalid
+            edited, run_addresses, run_sizes = _edited_runs(tables, data, in_run, kept, counts)
+            addresses = jnp.where(in_run, len(pool) + run_addresses, addresses)
+            pool, sizes = jnp.concatenate([pool, edited]), jnp.where(in_run, run_sizes, sizes)
+        addresses = jnp.where(invalid, replacement[..., 0], addresses)
+        sizes = jnp.where(invalid, replacement[..., 1], sizes)
+    return pool, addresses, jnp.where(kept, sizes, 0)
 
 
-def _join_spans(
-    pool: Array, addresses: jax.Array, starts: jax.Array, sizes: jax.Array, width: int
-) -> jax.Array:
-    """Copy each token's bytes to its start in `uint8[rows, width]`. The rest of a row is arbitrary.
+def _with_edited_replacements(tables: DecoderTables) -> tuple[jax.Array, np.ndarray]:
+    """The pool with what an invalid byte becomes at each of `POSITIONS`, and those four spans."""
+    texts = [apply_rules(tables.run_rules, "\ufffd", each).encode() for each in POSITIONS]
+    addresses = itertools.accumulate(map(len, texts), initial=len(tables.pool))
+    spans = np.array(list(zip(addresses, map(len, texts), strict=False)), np.int32)
+    return jnp.concatenate([tables.pool, np.frombuffer(b"".join(texts), np.uint8)]), spans
 
-    `addresses`, `starts` and `sizes` are `int32[rows, length]`. Each token writes its index where
-    it starts, so a running maximum gives every output byte the token that it belongs to.
+
+def _edited_runs(
+    tables: DecoderTables, data: jax.Array, in_run: jax.Array, kept: jax.Array, counts: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A pool of the edited runs of fallback bytes, and an address and a size for each token.
+
+    All arguments are `[rows, length]`. The first token of a run gets all its text. Each token
+    that is not in a run stands as the `END` of a segment, so counting those gives a run's segment.
     """
-    rows = len(starts)
-    visible = (sizes > 0) & (starts + sizes > 0) & (starts < width)
-    targets = indices(rows)[:, None] * width + jnp.maximum(starts, 0)
-    marks = jnp.full(rows * width, -1, jnp.int32)
-    owners = running_max(put(marks, targets.ravel(), indices(starts.size), where=visible.ravel()))
-    shifts = take((addresses - starts).ravel(), owners).reshape(rows, width)
-    return take(pool, shifts + indices(width)[None])
+    rows, length = data.shape
+    row_starts = indices(rows)[:, None] * length
+    ranks = (row_starts + counts - 1).ravel()
+    packed = put(jnp.full(data.size, END), ranks, data.ravel(), where=in_run.ravel())
+    opens_run = take(neighbours(packed, int(END))(-1) == END, ranks).reshape(data.shape)
+    segments = row_cumsum((kept & ~in_run).astype(jnp.int32))
 
+    text = packed.reshape(data.shape)
+    for rule in tables.run_rules:
+        numbers, where = segment_numbers(text), jnp.ones_like(text, bool)
+        if rule.first is not None:
+            where &= (numbers == 0) == rule.first
+        if rule.last is not None:
+            where &= (numbers == segments[:, -1:]) == rule.last
+        text = apply_edit(rule.edit, text, where)
 
-def _row_cumsum(values: jax.Array) -> jax.Array:
-    """`cumsum(values, axis=1)`, as one scan over the flattened `int32[rows, length]`."""
-    sums = running_sum(values.ravel()).reshape(values.shape)
-    return sums - sums[:, :1] + values[:, :1]
+    numbers = segment_numbers(text)
+    stops = put(
+        jnp.zeros(data.size, jnp.int32),
+        (row_starts + numbers).ravel(),
+        indices(text.size),
+        where=((text == END) & (numbers < length)).ravel(),
+    )
+    after_previous = take(stops, row_starts + segments - 1) + 1
+    starts = jnp.where(segments == 0, indices(rows)[:, None] * text.shape[1], after_previous)
+    return (
+        text.ravel(),
+        starts,
+        jnp.where(opens_run, take(stops, row_starts + segments) - starts, 0),
+    )
 
 
 def _in_invalid_byte_runs(data: jax.Array, is_byte: jax.Array, counts: jax.Array) -> jax.Array:
@@ -165,7 +230,7 @@ def _in_invalid_byte_runs(data: jax.Array, is_byte: jax.Array, counts: jax.Array
 
 
 def _strip_counts(
-    tables: DecoderTables, strip: Strip, addresses: jax.Array, starts: jax.Array
+    pool: Array, strip: Strip, addresses: jax.Array, starts: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """How many bytes the `Strip` decoder drops from each row's start and end, `int32[rows]`."""
     content = np.frombuffer(strip.content.encode(), np.uint8)
@@ -175,9 +240,7 @@ def _strip_counts(
         """How many bytes match `content` at `positions[rows, copies]`, up to the first mismatch."""
         positions = (positions[..., None] + indices(size)[None, None]).reshape(len(starts), -1)
         tokens = (starts[:, None] <= positions[..., None]).astype(jnp.int32).sum(axis=-1) - 1
-        data = take(
-            tables.pool, jnp.take_along_axis(addresses - starts, tokens, axis=1) + positions
-        )
+        data = take(pool, jnp.take_along_axis(addresses - starts, tokens, axis=1) + positions)
         inside = (positions >= 0) & (positions < lengths)
         same = inside & (data == np.resize(content, (1, data.shape[1])))
         copies = same.reshape(len(starts), -1, size).all(axis=-1)
