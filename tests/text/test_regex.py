@@ -136,6 +136,11 @@ def test_random_expressions_find_what_the_reference_finds():
         checked += 1
 
 
+def test_a_leading_bracket_starts_no_range_in_tiktoken():
+    with pytest.raises(ValueError, match="range that starts at a bare"):
+        syntax.parse("[]-{]", tiktoken=True)
+
+
 def test_a_pattern_may_have_as_many_instructions_as_the_limit():
     pattern = "(?:" + "|".join("a" * 817) + "){10}" + "b" * 10  # Each operator counts as one too.
     assert matches(compiled(pattern), "b" + "a" * 10 + "b" * 10) == [(1, 21)]
@@ -154,6 +159,7 @@ def test_a_pattern_may_have_as_many_instructions_as_the_limit():
         (r"\xe9", r"escape \\x"),
         (r"\p{Klingon}", "Klingon"),
         ("[[:alpha:]]", "POSIX"),
+        (r"[^[^a]&&[^\H]]", "H in a nested"),
         ("[a&&]", "intersection with nothing"),
         ("[[a]-z]", "range that starts at a class"),
         ("[" * 99 + "a" + "]" * 99, "nesting"),

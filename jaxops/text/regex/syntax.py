@@ -323,7 +323,7 @@ class _Parser:
         """A class, after its `[`: the intersection of operands that `&&` separates."""
         if depth > MAX_DEPTH:
             self.refuse(f"nesting more than {MAX_DEPTH} classes and groups")
-        negated = self.accept(r"\^")
+        start, negated = self.position, self.accept(r"\^")
         operands = [self.operand(ignore_case, depth)]
         while self.accept("&&"):
             if self.peek(r"[\]&-]"):
@@ -332,6 +332,9 @@ class _Parser:
         self.accept(r"\]")
         characters = functools.reduce(operator.and_, operands)
         if not self.tiktoken and not is_nested:
+            source = self.pattern[start : self.position]
+            if r"\H" in source and ("[" in source or "&&" in source):
+                self.refuse(r"\H in a nested or intersected class")  # Oniguruma negates it wrongly.
             characters = self.case_folded(characters, ignore_case)
         return ~characters if negated else characters
 
@@ -343,6 +346,8 @@ class _Parser:
         while not (items and self.peek(r"\]|&&")):
             if self.peek(r"\[:"):
                 self.refuse("a POSIX class")
+            if self.tiktoken and self.peek(r"\]-(?!\])"):
+                self.refuse("a range that starts at a bare ]")
             if self.tiktoken and self.peek("--|~~"):
                 self.refuse("a difference of classes")
             if self.accept(r"\["):
@@ -366,7 +371,7 @@ class _Parser:
         else:
             return None
         if not unicode.has_class(name):
-            self.refuse(f"the class {name}")
+            self.refuse(f"the class {name if name.isprintable() else ascii(name):.60}")
         return ~_named(name) if negated else _named(name)
 
     def span(self, in_brackets: bool) -> Characters:

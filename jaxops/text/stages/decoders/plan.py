@@ -121,12 +121,12 @@ class Plan:
             raise ValueError("is not supported after ByteFallback, ByteLevel or Fuse")
 
 
-def load_plan(spec: Spec, tokens: list[str]) -> Plan:
-    """From the `decoder` field. With no decoder, tokens are joined by spaces."""
+def load_plan(components: list[Spec] | None, tokens: list[str]) -> Plan:
+    """The effect of a chain of decoders. With None, tokens are joined by spaces."""
     plan = Plan((Variant(tokens),) * len(POSITIONS))
-    if spec.value is None:
+    if components is None:
         return plan.then(Rule(AddSpace(None), first=False))
-    for component in spec.components("decoders"):
+    for component in components:
         plan = component.load(LOADERS, plan)
     return plan
 

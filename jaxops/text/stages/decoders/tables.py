@@ -54,8 +54,9 @@ class DecoderTables:
         """
         # Skip unused ids, since even a small file can have an id in the millions.
         present = [token for token in tokens if token is not None]
+        components = None if spec.value is None else spec.components("decoders")
         try:
-            plan, refusal = load_plan(spec, present), None
+            plan, refusal = load_plan(components, present), None
         except SpecError as error:
             plan, refusal = Plan((Variant([""] * len(present)),) * len(POSITIONS)), str(error)
 
