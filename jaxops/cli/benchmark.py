@@ -13,10 +13,9 @@ from pathlib import Path
 import jax
 
 from jaxops import devices, text
-from jaxops.cli.tokenize import add_reading_arguments, peak_memory
-from jaxops.corpus.formats import RecordReader
-from jaxops.corpus.inputs import sample_documents
-from jaxops.corpus.tokenizing import MAX_DOCUMENT_BYTES
+from jaxops.cli.terminal import complain, describe, printable
+from jaxops.cli.tokenize import add_reading_arguments, peak_memory, reading_options
+from jaxops.corpus.tokenizing import sample_documents
 
 SUMMARY = "Time the tokenizer on your own text, and name the best device and batch size."
 
@@ -41,7 +40,7 @@ class _Result:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="text, JSONL or Parquet, as for jaxops tokenize")
+    add("files", nargs="+", metavar="FILE", help="as for jaxops tokenize")
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a file")
     add_reading_arguments(parser)
     add("--skip-bad", action="store_true", help="leave out bad records, and continue")
@@ -96,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         chosen, (documents, skipped) = _choose_devices(args.devices), _sample(args)
         tokenizer = text.load_tokenizer(args.tokenizer)
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
-        print(f"jaxops benchmark: {error}", file=sys.stderr)
+        complain("benchmark", describe(error, args.tokenizer))
         return 1
     size = sum(len(document.encode()) for document in documents)
     if not args.json:
@@ -137,9 +136,8 @@ def _choose_devices(names: list[tuple[str, int | None]] | None) -> dict[str, jax
 
 def _sample(args: argparse.Namespace) -> tuple[list[str], int]:
     """The first documents of each file, and how many bad records were among them."""
-    reader = RecordReader(args.field, args.unit, MAX_DOCUMENT_BYTES)
     documents, skipped = sample_documents(
-        args.files, reader, args.format, args.sample_bytes, args.skip_bad
+        args.files, args.sample_bytes, skip_bad=args.skip_bad, **reading_options(args)
     )
     if not any(documents):
         raise ValueError(f"there is no text to time in {', '.join(args.files):.200}")
@@ -191,7 +189,7 @@ def _row(result: _Result) -> str:
 
     setting = result.device, result.batch_size or "auto"
     if result.error is not None:
-        return "{:<8} {:>10} failed: {}".format(*setting, result.error)
+        return "{:<8} {:>10} failed: {}".format(*setting, printable(result.error))
     return _ROW.format(
         *setting,
         f"{result.tokens_per_second:,.0f}",

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import inspect
 import itertools
 import json
 import re
@@ -10,20 +11,27 @@ import typing
 from pathlib import Path
 
 from jaxops import corpus, text
-from jaxops.corpus.formats import Format, Unit
-from jaxops.corpus.tokenizing import MAX_DOCUMENT_BYTES, SHARD_TOKENS, Summary
+from jaxops.cli.terminal import complain, describe, printable
 
-SUMMARY = "Tokenize text, JSONL or Parquet files into shards of ids. Run it again to resume."
+if typing.TYPE_CHECKING:
+    from jaxops.corpus.tokenizing import Summary
 
+SUMMARY = "Tokenize text, JSON, CSV or Parquet files into shards of ids. Run it again to resume."
+
+# The flags take their defaults and their choices from the function.
+_PARAMETERS = inspect.signature(corpus.tokenize_files).parameters
+_FORMATS = typing.get_args(typing.get_args(_PARAMETERS["format"].annotation)[0])
+_UNITS = typing.get_args(_PARAMETERS["unit"].annotation)
 _SKIPPED_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="text and JSONL may be gzip or zstd")
+    add("files", nargs="+", metavar="FILE", help="all but Parquet may be gzip, zstd, xz or bzip2")
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a file")
     add("--out", required=True, metavar="FOLDER", help="where to write")
     add_reading_arguments(parser)
+    add("--begin", metavar="TOKEN", help="begins each document, such as '<s>' (default: none)")
     add(
         "--separator",
         metavar="TOKEN",
@@ -38,9 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-document-bytes",
         type=int,
-        default=MAX_DOCUMENT_BYTES,
+        default=(largest := _PARAMETERS["max_document_bytes"].default),
         metavar="N",
-        help=f"a larger document is a bad record (default: {MAX_DOCUMENT_BYTES:,})",
+        help=f"a larger document is a bad record (default: {largest:,})",
     )
     add(
         "--shard",
@@ -52,23 +60,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--shard-tokens",
         type=int,
-        default=SHARD_TOKENS,
+        default=(tokens := _PARAMETERS["shard_tokens"].default),
         metavar="N",
-        help=f"about how many tokens a .npy file holds (default: {SHARD_TOKENS:,})",
+        help=f"about how many tokens a .npy file holds (default: {tokens:,})",
     )
     add("--no-progress", action="store_true", help="show no progress bar")
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=typing.get_args(Format), help="default: detected for each file")
-    add("--field", default="text", help="the JSON field or Parquet column (default: text)")
+    add("--format", choices=_FORMATS, help="default: detected for each file")
+    add(
+        "--field",
+        default=_PARAMETERS["field"].default,
+        help="the JSON field or the column (default: text)",
+    )
     add(
         "--unit",
-        choices=typing.get_args(Unit),
+        choices=_UNITS,
         default="line",
         help="what a document is in a text file (default: line)",
     )
+    add("--encoding", metavar="NAME", help="of files with no byte order mark (default: UTF-8)")
+    add("--no-quoting", action="store_true", help="in CSV and TSV, quotation marks are plain text")
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, typing.Any]:
+    """The keywords that the arguments of `add_reading_arguments` stand for."""
+    names = "format", "field", "unit", "encoding"
+    return {name: getattr(args, name) for name in names} | {"quoting": not args.no_quoting}
 
 
 def _shard(value: str) -> tuple[int, int]:
@@ -84,9 +104,8 @@ def run(args: argparse.Namespace) -> int:
             text.load_tokenizer(args.tokenizer),
             args.files,
             args.out,
-            format=args.format,
-            field=args.field,
-            unit=args.unit,
+            **reading_options(args),
+            begin=args.begin,
             separator=args.separator,
             split_special_tokens=not args.parse_special_tokens,
             skip_bad=args.skip_bad,
@@ -96,24 +115,22 @@ def run(args: argparse.Namespace) -> int:
             progress=not args.no_progress,
         )
     except KeyboardInterrupt:
-        print("jaxops tokenize: stopped. Run the same command to resume.", file=sys.stderr)
+        complain("tokenize", "stopped. Run the same command to resume.")
         raise
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"jaxops tokenize: {_explain(error, args.out)}", file=sys.stderr)
+        complain("tokenize", _explain(error, args.out))
         return 1
     _report(summary)
     return 0
 
 
 def _explain(error: Exception, out: str) -> str:
-    if not isinstance(error, OSError) or not error.strerror:
-        return str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"{out}: {error.strerror}. Make room, then run the same command to resume."
-    return f"{error.filename or out}: {error.strerror}"
+    return describe(error, out)
 
 
-def _report(summary: Summary) -> None:
+def _report(summary: "Summary") -> None:
     figures = [f"{summary.documents:,} documents", f"{summary.tokens:,} tokens"]
     if earlier := summary.tokens - summary.new_tokens:
         figures[-1] += f" ({earlier:,} from an earlier run)"
@@ -122,11 +139,10 @@ def _report(summary: Summary) -> None:
         figures.append(f"peak memory {peak / 1e6:,.0f} MB")
     print(", ".join(figures))
     if summary.skipped:
-        print(f"{summary.skipped:,} skipped, all listed in {summary.skipped_file}")
+        print(f"{summary.skipped:,} skipped, all listed in {printable(summary.skipped_file)}")
         with summary.skipped_file.open() as entries:
             for entry in map(json.loads, itertools.islice(entries, _SKIPPED_SHOWN)):
-                line = f"  {entry['file']}:{entry['line']}: {entry['reason']}"
-                print(line.encode(errors="backslashreplace").decode())
+                print(printable(f"  {entry['file']}:{entry['line']}: {entry['reason']}"))
 
 
 def peak_memory() -> int | None:

@@ -4,15 +4,22 @@ import dataclasses
 import hashlib
 import itertools
 import os
-from collections.abc import Generator, Mapping, Sequence
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxops.corpus.formats import BadRecordError, Format, RecordReader
+from jaxops.corpus.detection import check_not_empty, detect_format
+from jaxops.corpus.formats import Format, RecordReader
+from jaxops.corpus.messages import printable
+from jaxops.corpus.records import BadRecordError, Record
 
 # Bytes counted for each document beside its text, so that a batch of tiny ones is bounded too.
 _DOCUMENT_OVERHEAD = 16
+# A bad record is a stray if it is the only one, or one in twenty, among this many on either side.
+_NEIGHBOURS = 100
+_RECORDS_PER_STRAY = 20
 
 
 class Cursor(NamedTuple):
@@ -61,12 +68,17 @@ def find_inputs(
     shard: tuple[int, int],
     reader: RecordReader,
     format: Format | None,
+    *,
+    is_begun: bool = False,
 ) -> list[Input]:
     """The files, each with this process's share of it.
 
     Process `i` of `n` gets the `i`th of `n` equal ranges of all the files' bytes, end to end. So
     the parts, in order, hold the documents of an unsharded run, and no process opens a file outside
     its range.
+
+    Args:
+        is_begun: a run has already accepted these files, so it must be able to finish with them.
     """
     paths = [Path(file) for file in files]
     statuses = [path.stat() for path in paths]
@@ -78,8 +90,10 @@ def find_inputs(
             raise ValueError(f"{path} is a folder. Name its files, as in {path / '*.jsonl'}")
         if not path.is_file():
             raise ValueError(f"{path} is a pipe or a device, which cannot be read again to resume")
+        if not is_begun:
+            check_not_empty(path)
         share = range(max(start, 0), min(stop, status.st_size))
-        own_format = reader.detect(path, format) if share else None
+        own_format = detect_format(path, format, reader) if share else None
         inputs.append(Input(path, status.st_size, status.st_mtime_ns, share, own_format))
         start, stop = start - status.st_size, stop - status.st_size
     return inputs
@@ -96,6 +110,7 @@ def read_batches(
             continue
         first, stop = _own_records(source, format, reader)
         first = max(first, cursor.records) if index == cursor.file else first
+        records_read, skipped = first, 0
         with source.path.open("rb") as file:
             records = reader.records(file, format, first)
             own = itertools.islice(records, None if stop is None else stop - first)
@@ -105,7 +120,13 @@ def read_batches(
                     size = len(text)
                 except BadRecordError as problem:
                     if not skip_bad:
-                        raise _bad_record_error(source, number, problem) from None
+                        later = _are_good(records, format, reader)
+                        if format == "text" and reader.unit == "file":  # A record a file.
+                            earlier, later = index, _first_are_good(inputs[index + 1 :], reader)
+                        else:
+                            earlier = records_read - 1
+                        raise _bad_record_error(source, number, problem, earlier, later) from None
+                    skipped += 1
                     entry = {"file": str(source.path), "line": number, "reason": str(problem)}
                     batch.skipped.append(entry)
                     size = 1 << 9  # About what the entry takes in memory.
@@ -119,16 +140,21 @@ def read_batches(
                     yield batch
                     batch, memory = Batch(), 0
         source.check_unchanged()
+        if skipped > max(1, (records_read - first) / 2):
+            warnings.warn(
+                f"{printable(source.path)}: {skipped:,} of {records_read - first:,} records were "
+                "skipped. Check --field, --format and --encoding.",
+                stacklevel=2,
+            )
         earlier_bytes += len(source.share)
     batch.cursor, batch.bytes_read = Cursor(len(inputs), 0), earlier_bytes
     yield batch
 
 
-def sample_documents(
-    files: Sequence[str], reader: RecordReader, format: Format | None, size: int, skip_bad: bool
+def first_documents(
+    inputs: list[Input], reader: RecordReader, size: int, skip_bad: bool
 ) -> tuple[list[str], int]:
     """About `size` bytes of documents from the starts of the files, and the number skipped."""
-    inputs = find_inputs(files, (0, 1), reader, format)
     documents: list[str] = []
     skipped, room = 0, size
     for index, source in enumerate(sorted(inputs, key=lambda each: each.size)):
@@ -153,6 +179,49 @@ def _own_records(source: Input, format: Format, reader: RecordReader) -> tuple[i
     return count * source.share.start // source.size, count * source.share.stop // source.size
 
 
-def _bad_record_error(source: Input, number: int, problem: Exception) -> ValueError:
-    place = f"{source.path}, {'row' if source.format == 'parquet' else 'line'} {number}"
-    return ValueError(f"{place}: {problem}. With --skip-bad it is listed and left out.")
+def has_good_record(inputs: list[Input], reader: RecordReader, format: Format | None) -> bool:
+    """Whether any file has one near its start, even a file of another process."""
+    detected = (
+        dataclasses.replace(each, format=each.format or detect_format(each.path, format, reader))
+        for each in inputs
+        if each.size
+    )
+    return any(_first_are_good(detected, reader))
+
+
+def _first_are_good(inputs: Iterable[Input], reader: RecordReader) -> Iterator[bool]:
+    for source in inputs:
+        if source.format is not None:
+            with source.path.open("rb") as file:
+                yield from _are_good(reader.records(file, source.format), source.format, reader)
+
+
+def _are_good(records: Iterator[Record], format: Format, reader: RecordReader) -> Iterator[bool]:
+    for _, content in itertools.islice(records, _NEIGHBOURS):
+        try:
+            reader.document(content, format)
+        except BadRecordError:
+            yield False
+        else:
+            yield True
+
+
+def _bad_record_error(
+    source: Input, number: int, problem: Exception, earlier: int, later: Iterator[bool]
+) -> ValueError:
+    """Skipping is advised only for a stray: of a file in another form it would leave little.
+
+    Args:
+        earlier: how many good records came before this one.
+        later: whether each of those after it is good.
+    """
+    around = [True] * min(earlier, _NEIGHBOURS) + [False, *itertools.islice(later, _NEIGHBOURS)]
+    bad = around.count(False)
+    if any(around) and bad <= max(1, len(around) // _RECORDS_PER_STRAY):
+        advice = "With --skip-bad it is listed and left out."
+    elif len(around) == 1:
+        advice = "It is the file's only record."
+    else:
+        advice = f"{bad} of the {len(around)} records here are bad, so it is not a stray one."
+    counted = {"parquet": "row", "json": "item"}.get(source.format or "", "line")
+    return ValueError(f"{source.path}, {counted} {number}: {problem}. {advice}")

@@ -1,39 +1,57 @@
 """`Corpus`: the documents in a folder of shards."""
 
 import bisect
+import dataclasses
 import functools
 import hashlib
 import itertools
 import operator
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, SupportsIndex, overload
 
 import numpy as np
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from jaxops.batching import Ragged
+from jaxops.corpus.messages import printable, printable_errors
 from jaxops.corpus.storage import (
     MANIFEST,
-    SPLITS_DTYPE,
     Manifest,
+    StoredArray,
     check_boundaries,
+    check_content,
     check_shards,
     find_parts,
     map_array,
     part_counts,
     part_folder,
-    shard_files,
 )
 
-# Each mapped shard holds two file descriptors, of which a process may have as few as 256.
+# Each mapped shard holds up to three file descriptors, of which a process may have as few as 256.
 _MAPPED_SHARDS = 64
+_DAMAGE_SHOWN = 10
 
 
 class _Shard(NamedTuple):
-    ids: Path
-    splits: Path
-    dtype: np.dtype
+    ids: StoredArray
+    splits: StoredArray
+    mask: StoredArray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `Corpus.verify` read.
+
+    Attributes:
+        shards: the number of shards.
+        without_checksum: how many of them have no checksum, so that a changed id may go unseen.
+    """
+
+    shards: int
+    without_checksum: int
 
 
 class Corpus:
@@ -50,12 +68,15 @@ class Corpus:
         vocab_size: the tokenizer's `vocab_size`.
         fingerprint: the tokenizer's fingerprint, to compare with `Tokenizer.fingerprint`.
         separator_id: the token that ends each document, or None.
+        begin_id: the token that begins each document, or None.
+        has_masks: whether it holds conversations, which `with_masks` gives with their masks.
 
     Raises:
         FileNotFoundError: there is no corpus in `folder`.
         ValueError: a part is missing, unfinished or damaged, or the parts are of different runs.
     """
 
+    @printable_errors()
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).resolve()
         parts = _load_parts(self.folder)
@@ -65,16 +86,20 @@ class Corpus:
         self.vocab_size: int = first.tokenizer["vocab_size"]
         self.fingerprint: str = first.tokenizer["fingerprint"]
         self.separator_id: int | None = first.settings["separator_id"]
+        self.begin_id: int | None = first.settings.get("begin_id")
+        self.has_masks = first.has_masks
 
         self._shards = [
-            _Shard(*shard_files(part, index), self.dtype)
+            _Shard(**manifest.arrays(part, index))
             for part, manifest in parts.items()
             for index in range(len(manifest.shards))
         ]
         counts = (shard["documents"] for manifest in parts.values() for shard in manifest.shards)
         self._first_documents = list(itertools.accumulate(counts, initial=0))
         self._identity = hashlib.sha256(repr(list(parts.values())).encode()).hexdigest()
-        self._mapped = functools.lru_cache(_MAPPED_SHARDS)(functools.partial(_map_shard, set()))
+        # Keyed by a shard's index, which is far quicker to hash than its paths.
+        map_shard = functools.partial(_map_shard, self._shards, set())
+        self._mapped = functools.lru_cache(_MAPPED_SHARDS)(map_shard)
 
     def __len__(self) -> int:
         return self._first_documents[-1]
@@ -87,21 +112,65 @@ class Corpus:
         """A document's ids; for a slice, a list of documents."""
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
+        shard, row = self._locate(index)
+        return self._mapped(shard)["ids"][row]
+
+    def _locate(self, index: SupportsIndex) -> tuple[int, int]:
+        """A document's shard, and its row there."""
         if not -len(self) <= (number := operator.index(index)) < len(self):
             raise IndexError(f"there is no document {number} in a corpus of {len(self)}")
         number %= len(self)
         shard = bisect.bisect_right(self._first_documents, number) - 1
-        return self._mapped(self._shards[shard])[number - self._first_documents[shard]]
+        return shard, number - self._first_documents[shard]
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        for shard in self._shards:
-            yield from self._mapped(shard)
+        for shard in range(len(self._shards)):
+            yield from self._mapped(shard)["ids"]
 
     @property
     def lengths(self) -> np.ndarray:
         """int64 `[documents]`: the tokens in each, found without reading any ids."""
-        lengths = [self._mapped(shard).lengths for shard in self._shards]
+        lengths = [self._mapped(shard)["ids"].lengths for shard in range(len(self._shards))]
         return np.concatenate([np.zeros(0, np.int64), *lengths])
+
+    def with_masks(self) -> "Conversations":
+        """The same documents as dicts of `ids` and `assistant_mask`, as `pack_stream` takes them.
+
+        Like the corpus, the result has a length, can be indexed and iterated, and pickles small.
+        """
+        if not self.has_masks:
+            raise ValueError(f"{printable(self.folder)} has no masks: it was made without --chat")
+        return Conversations(self)
+
+    def verify(self, *, progress: bool = False) -> Verification:
+        """Read every shard, and raise a `ValueError` that names the files that are damaged.
+
+        It warns of shards with no checksum, which jaxops 0.1.0 wrote. In those it finds only
+        damage to headers, boundaries out of order and ids outside the vocabulary.
+        """
+        damage = []
+        for shard in tqdm(self._shards, "verifying", unit="shard", disable=not progress):
+            try:
+                check_content(shard.ids, below=self.vocab_size)
+                for array in filter(None, (shard.splits, shard.mask)):
+                    check_content(array)
+                check_boundaries(shard.splits, shard.ids.length)
+            except ValueError as error:
+                damage.append(printable(error))
+        if damage:
+            more = [f"and {len(damage) - _DAMAGE_SHOWN:,} more"] * (len(damage) > _DAMAGE_SHOWN)
+            raise ValueError(
+                f"{'; '.join(damage[:_DAMAGE_SHOWN] + more)}. Restore the files from a copy, or "
+                "delete their part's folder and run jaxops tokenize again."
+            )
+        if unchecked := sum(shard.ids.checksum is None for shard in self._shards):
+            warnings.warn(
+                f"{unchecked:,} of the {len(self._shards):,} shards in {printable(self.folder)} "
+                "have no checksum, so an id that was changed to another valid id cannot be found. "
+                "Tokenize into a new folder to get checksums.",
+                stacklevel=2,
+            )
+        return Verification(len(self._shards), unchecked)
 
     def __getstate__(self) -> tuple[Path, str]:
         return self.folder, self._identity
@@ -110,20 +179,51 @@ class Corpus:
         folder, identity = state
         Corpus.__init__(self, folder)
         if self._identity != identity:
-            raise ValueError(f"{folder} has been written again since this Corpus was pickled")
+            raise ValueError(
+                f"{printable(folder)} has been written again since this Corpus was pickled"
+            )
 
     def __repr__(self) -> str:
         # Grain compares this when it restores a checkpoint, so it holds no memory address.
         return f"Corpus({str(self.folder)!r}, documents={len(self)}, tokens={self.token_count})"
 
 
-def _map_shard(checked: set[_Shard], shard: _Shard) -> Ragged[np.ndarray]:
+@dataclasses.dataclass(frozen=True)
+class Conversations:
+    """What `Corpus.with_masks` returns."""
+
+    corpus: Corpus
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, np.ndarray]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[dict[str, np.ndarray]]: ...
+    def __getitem__(
+        self, index: SupportsIndex | slice
+    ) -> dict[str, np.ndarray] | list[dict[str, np.ndarray]]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        shard, row = self.corpus._locate(index)
+        return {name: rows[row] for name, rows in self.corpus._mapped(shard).items()}
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        return (self[index] for index in range(len(self)))
+
+
+def _map_shard(
+    shards: list[_Shard], checked: set[int], index: int
+) -> dict[str, Ragged[np.ndarray]]:
     """Map a shard. Its boundaries are checked on first use, so that opening a corpus is quick."""
-    ids, splits = map_array(shard.ids, shard.dtype), map_array(shard.splits, SPLITS_DTYPE)
-    if shard not in checked:
-        check_boundaries(shard.splits, splits, len(ids))
-        checked.add(shard)
-    return Ragged(ids, splits)
+    shard = shards[index]
+    if index not in checked:
+        with printable_errors():
+            check_boundaries(shard.splits, shard.ids.length)
+        checked.add(index)
+    fields, splits = {"ids": shard.ids, "assistant_mask": shard.mask}, map_array(shard.splits)
+    return {name: Ragged(map_array(array), splits) for name, array in fields.items() if array}
 
 
 def _load_parts(folder: Path) -> dict[Path, Manifest]:

@@ -1,5 +1,7 @@
-"""Streaming the lines of a file that may be compressed."""
+"""Streaming the text of a file that may be compressed. A bad byte spoils only its own line."""
 
+import codecs
+import contextlib
 import gzip
 import importlib
 import io
@@ -10,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import IO, Any
 
-from jaxops.text.load.reading import decode_lines, detect_encoding
+from jaxops.text.load.reading import detect_encoding
 
 # A block and the rest of its last line take at most twice this, which is below any limit on the
 # length of a line of JSONL.
@@ -19,18 +21,22 @@ BLOCK_BYTES = 1 << 19
 # From whole lines of UTF-8 to a value for each line, or None to have them decoded one by one.
 BlockParser = Callable[[bytes], list[bytes] | None]
 
-# Refused by name. Read as text with `skip_bad`, a few lines of their noise would pass as documents.
-_OTHER_COMPRESSION = {
-    "bzip2": rb"BZh[1-9]1AY&SY",
+# Bad bytes are decoded as this lone surrogate, which no valid text holds. The built-in
+# "surrogateescape" cannot do that for UTF-16.
+UNDECODED = "\udcff"
+_MARK_ERRORS = "jaxops.corpus.mark_undecoded"
+codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18",  # pzstd's files begin with a skippable frame.
     "xz": rb"\xfd7zXZ\x00",
-    "zip": rb"PK\x03\x04",
-    "7z": rb"7z\xbc\xaf\x27\x1c",
-    "lz4": rb"\x04\x22\x4d\x18",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
 }
 
 
-class DamagedStreamError(Exception):
-    """Compressed data that is corrupt or cut short."""
+class DamagedFileError(Exception):
+    """The rest of a file cannot be read. The reader of its records says where it stopped."""
 
 
 def import_extra(module: str, extra: str, path: object) -> ModuleType:
@@ -42,30 +48,63 @@ def import_extra(module: str, extra: str, path: object) -> ModuleType:
         ) from error
 
 
+def compression_of(start: bytes) -> str | None:
+    """Detected by the first bytes, since a file's name may be wrong."""
+    return next((name for name, mark in _SIGNATURES.items() if re.match(mark, start, re.S)), None)
+
+
+def first_bytes(file: IO[bytes], count: int) -> bytes:
+    """The start of the content, after decompression."""
+    with _decompressed(file) as stream:
+        return stream.read(count)
+
+
+def choose_encoding(start: bytes, given: str | None) -> str:
+    """That of a byte order mark, or else the given one, or else UTF-8."""
+    marked = detect_encoding(start)
+    return marked if marked != "utf-8" or start.startswith(codecs.BOM_UTF8) else given or "utf-8"
+
+
+@contextlib.contextmanager
+def open_text(file: IO[bytes], encoding: str | None, newline: str | None) -> Iterator[IO[str]]:
+    encoding = choose_encoding(first_bytes(file, 4), encoding)
+    with (
+        _decompressed(file) as stream,
+        io.TextIOWrapper(stream, encoding, _MARK_ERRORS, newline) as text,
+    ):
+        yield text
+
+
 def read_lines(
-    file: IO[bytes], limit: int, parse_block: BlockParser | None = None
+    file: IO[bytes], encoding: str | None, limit: int, parse_block: BlockParser | None = None
 ) -> Iterator[str | bytes | None]:
-    """Each line as `decode_lines` gives it, or as bytes where `parse_block` has parsed it."""
-    stream, errors = _decompressed(file)
-    try:
-        encoding = detect_encoding(stream.read(4))
-        stream.seek(0)
-        if parse_block is None or encoding != "utf-8":
-            yield from decode_lines(stream, encoding, limit)
-            return
+    """Each line as `bounded_lines` gives it, or as bytes where `parse_block` has parsed it."""
+    if parse_block is None or choose_encoding(first_bytes(file, 4), encoding) != "utf-8":
+        with open_text(file, encoding, None) as text:
+            yield from bounded_lines(text, limit)
+        return
+    with _decompressed(file) as stream:
         while block := stream.read(BLOCK_BYTES):
             is_full = len(block) == BLOCK_BYTES  # A small file is not worth importing Arrow for.
             block += stream.readline(BLOCK_BYTES)
             if is_full and (parsed := parse_block(block)) is not None:
                 yield from parsed
-            else:
-                yield from decode_lines(
-                    io.BufferedReader(_ToLineEnd(block, stream)), encoding, limit
-                )
-    except errors as error:
-        raise DamagedStreamError(str(error)) from error
-    finally:
-        stream.close()
+                continue
+            lines = io.BufferedReader(_ToLineEnd(block, stream))
+            with io.TextIOWrapper(lines, "utf-8", _MARK_ERRORS) as text:
+                yield from bounded_lines(text, limit)
+
+
+def bounded_lines(text: IO[str], limit: int) -> Iterator[str | None]:
+    """Each line with its end; None for one of over `limit` characters."""
+    while line := text.readline(limit + 1):
+        if len(line) <= limit or line[-1] == "\n":
+            # Files that were joined with `cat` have byte order marks further on too.
+            yield line.removeprefix("\ufeff")
+            continue
+        while line and line[-1] not in "\r\n":
+            line = text.readline(1 << 20)
+        yield None
 
 
 class _ToLineEnd(io.RawIOBase):
@@ -87,25 +126,68 @@ class _ToLineEnd(io.RawIOBase):
         return len(data)
 
 
-def _decompressed(file: IO[bytes]) -> tuple[Any, tuple[type[Exception], ...]]:
-    """A stream of the content, and the exceptions that it raises if the data is damaged.
-
-    The compression is detected by the first bytes, since a file's name may be wrong.
-    """
-    start = file.read(10)
+@contextlib.contextmanager
+def _decompressed(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The content from its start. Errors in decompressing it become `DamagedFileError`."""
     file.seek(0)
-    for name, signature in _OTHER_COMPRESSION.items():
-        if re.match(signature, start):
-            raise ValueError(
-                f"{file.name} is compressed with {name}. Unpack it, or use gzip or zstd."
-            )
-    magic = start[:4]
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file), (EOFError, gzip.BadGzipFile, zlib.error)
-    is_skippable_frame = magic[1:] == b"\x2a\x4d\x18"  # pzstd's files begin with one.
-    if magic == b"\x28\xb5\x2f\xfd" or is_skippable_frame:
+    compression = compression_of(file.read(10))
+    file.seek(0)
+    stream: Any = file
+    errors: tuple[type[Exception], ...] = ()
+    if compression == "gzip":
+        stream, errors = gzip.GzipFile(fileobj=file), (EOFError, gzip.BadGzipFile, zlib.error)
+    elif compression == "zstd":
         module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
         zstd = import_extra(module, "zstd", file.name)
         options = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
-        return zstd.ZstdFile(file, options=options), (EOFError, zstd.ZstdError)
-    return file, ()
+        stream, errors = zstd.ZstdFile(file, options=options), (EOFError, zstd.ZstdError)
+    elif compression == "xz":
+        import lzma  # Some builds of Python lack these two modules.
+
+        stream = io.BufferedReader(_Concatenated(file, lzma.LZMADecompressor))
+        errors = EOFError, lzma.LZMAError
+    elif compression == "bzip2":
+        import bz2
+
+        stream = io.BufferedReader(_Concatenated(file, bz2.BZ2Decompressor))
+        errors = EOFError, OSError
+    try:
+        yield stream
+    except errors as error:
+        raise DamagedFileError(f"the compressed data is corrupt or cut short ({error})") from error
+    except UnicodeError as error:  # UTF-16 and UTF-32 refuse a whole stream that has no BOM.
+        raise DamagedFileError(f"{error}. Name the byte order, as in utf-16-le") from error
+    finally:
+        if compression:
+            stream.close()
+
+
+class _Concatenated(io.RawIOBase):
+    """The content of xz or bzip2 streams that follow one another, as parallel compressors write.
+
+    `lzma.open` and `bz2.open` take a damaged stream after the first for the end of the file, and
+    would lose the rest without an error.
+    """
+
+    def __init__(self, file: IO[bytes], new_decompressor: Callable[[], Any]) -> None:
+        self._file, self._new_decompressor = file, new_decompressor
+        self._decompressor = new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = b""
+        while not content:
+            data = b""
+            if self._decompressor.eof:
+                data = self._decompressor.unused_data
+                while not (data := data.lstrip(b"\0")):  # Streams may be padded with zeros.
+                    if not (data := self._file.read(1 << 16)):
+                        return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (data := self._file.read(1 << 16)):
+                raise EOFError("the file ends inside a stream")
+            content = self._decompressor.decompress(data, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)

@@ -11,8 +11,7 @@ import itertools
 import os
 import threading
 import time
-import typing
-from collections.abc import Generator, Iterable, Iterator, Sequence, Set
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -23,12 +22,22 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from jaxops import _checks, text
 from jaxops.batching import Ragged
+from jaxops.corpus import arguments
 from jaxops.corpus.formats import Format, RecordReader, Unit
-from jaxops.corpus.inputs import Batch, find_inputs, read_batches
+from jaxops.corpus.inputs import (
+    Batch,
+    Input,
+    find_inputs,
+    first_documents,
+    has_good_record,
+    read_batches,
+)
+from jaxops.corpus.messages import printable_errors
 from jaxops.corpus.storage import SKIPPED, Manifest, dtype_for, part_counts, part_folder
 from jaxops.corpus.writer import PartWriter
 from jaxops.text.host.chunks import core_count
 from jaxops.text.host.tokenize import tokenize_documents
+from jaxops.text.load.reading import Json
 from jaxops.text.tokenizer import check_tokenizer
 
 # A document is tokenized in one piece, and this is the most that fits a 16 MiB chunk with room
@@ -36,7 +45,7 @@ from jaxops.text.tokenizer import check_tokenizer
 MAX_DOCUMENT_BYTES = 16_000_000
 SHARD_TOKENS = 100_000_000
 
-_LARGEST_DOCUMENT_BYTES = 128_000_000  # Likewise, for the tokenizer's largest chunk.
+_DEFAULT_FIELD = arguments.Default("text")
 _SLOW_TO_HASH_BYTES = 1 << 26  # From this size on, compiling starts while inputs are hashed.
 _BATCHES_PER_DEVICE = 2  # While the host collects one batch's ids, the other keeps the device busy.
 # A larger document needs the tokenizer's 16 MiB chunk and most of a gigabyte, so a device runs only
@@ -65,14 +74,18 @@ class Summary:
     seconds: float
 
 
+@printable_errors()
 def tokenize_files(
     tokenizer: text.Tokenizer,
     files: Iterable[str | os.PathLike[str]],
     folder: str | os.PathLike[str],
     *,
     format: Format | None = None,
-    field: str = "text",
+    field: str = _DEFAULT_FIELD,
     unit: Unit = "line",
+    encoding: str | None = None,
+    quoting: bool = True,
+    begin: str | None = None,
     separator: str | None = None,
     split_special_tokens: bool = True,
     skip_bad: bool = False,
@@ -86,13 +99,18 @@ def tokenize_files(
 
     Args:
         tokenizer: from `text.load_tokenizer`.
-        files: text, JSONL or Parquet files, in order. The first two may be gzip or zstd.
+        files: text, JSONL, JSON, CSV, TSV or Parquet files, in order. All but Parquet may be
+            compressed with gzip, zstd, xz or bzip2.
         folder: where to write.
         format: the format of every file. By default it is detected by name and first bytes.
-        field: the JSON field or Parquet column that holds the text.
+        field: the JSON field, or the table's column, that holds the text.
         unit: what a document is in a text file: a `"line"`, a `"paragraph"` or the `"file"`.
+        encoding: of files that have no byte order mark, such as `"cp1252"`; by default UTF-8.
+        quoting: False for CSV or TSV in which quotation marks are ordinary characters.
+        begin: the token that begins each document, as Llama, Gemma and Mistral need. By default
+            there is none, with a warning if the tokenizer's template has one. `""` silences it.
         separator: the token that ends each document: by default the tokenizer's end token, and
-            `""` for none. Nothing else is added.
+            `""` for none.
         split_special_tokens: treat text such as `<|endoftext|>` in a document as plain text.
         skip_bad: count and list bad records, instead of stopping at the first.
         max_document_bytes: a document with more bytes of UTF-8 is a bad record.
@@ -103,21 +121,36 @@ def tokenize_files(
         progress: show a bar on standard error.
 
     Raises:
-        ValueError: a record or file is bad, or `folder` was begun with other inputs or settings.
+        ValueError: a record or file is bad, every record was skipped, or `folder` was begun with
+            other inputs or settings.
         ImportError: a file needs the `parquet` or the `zstd` extra.
         OSError: a file cannot be read, or the disk is full.
     """
     started = time.perf_counter()
     check_tokenizer("tokenize_files", tokenizer)
-    reader = _check_reader(format, field, unit, max_document_bytes)
-    shard = _check_shard(shard, Path(folder))
-    settings = dataclasses.asdict(reader) | {
-        "separator_id": (separator_id := _separator_id(tokenizer, separator)),
+    reader = arguments.check_reader(format, field, unit, max_document_bytes, encoding, quoting)
+    shard = arguments.check_shard(shard, Path(folder))
+    settings: dict[str, Json] = {
+        "field": reader.field,
+        "unit": reader.unit,
+        "max_document_bytes": reader.max_document_bytes,
+        "separator_id": (separator_id := arguments.separator_id(tokenizer, separator)),
         "split_special_tokens": bool(split_special_tokens),
         "shard_tokens": _checks.integer("tokenize_files", "shard_tokens", shard_tokens, least=1),
     }
-    devices = _choose_devices(devices)
-    inputs = find_inputs(_check_files(files), shard, reader, format)
+    # These are stored only if they are given, so that a folder begun without them still resumes.
+    optional = {
+        "begin_id": (begin_id := arguments.token_id(tokenizer, "begin", begin)),
+        "encoding": reader.encoding,
+        "quoting": None if reader.quoting else False,
+    }
+    settings |= {name: value for name, value in optional.items() if value is not None}
+    devices = arguments.choose_devices(devices)
+    is_begun = bool(part_counts(Path(folder)))
+    inputs = find_inputs(arguments.check_files(files), shard, reader, format, is_begun=is_begun)
+    if begin is None:
+        arguments.warn_of_missing_begin(tokenizer)
+    arguments.warn_of_unused_field(field, inputs)
 
     total = sum(len(each.share) for each in inputs)
     if total >= _SLOW_TO_HASH_BYTES:
@@ -148,10 +181,15 @@ def tokenize_files(
             tokenized = tokenize_batches(
                 tokenizer, batches, devices, separator_id, split_special_tokens
             )
+            first_skipped = None
             try:
                 with closing(batches), closing(tokenized), bar("tokenizing") as written:
                     for batch, documents in tokenized:
-                        writer.append(batch, documents)
+                        first_skipped = first_skipped or next(iter(batch.skipped), None)
+                        is_last = batch.cursor.file == len(inputs)
+                        if is_last and first_skipped and not (manifest.shards or len(documents)):
+                            _refuse_empty_part(first_skipped, shard, inputs, reader, format)
+                        writer.append(batch, _with_begin(documents, begin_id), None)
                         written.update(batch.bytes_read - written.n)
             except ValueError:
                 if not manifest.shards:  # Nothing to resume, so allow a run with corrected inputs.
@@ -166,6 +204,46 @@ def tokenize_files(
         new_tokens=manifest.total("tokens") - earlier_tokens,
         seconds=time.perf_counter() - started,
     )
+
+
+def sample_documents(
+    files: Sequence[str],
+    size: int,
+    *,
+    format: Format | None,
+    field: str,
+    unit: Unit,
+    encoding: str | None,
+    quoting: bool,
+    skip_bad: bool,
+) -> tuple[list[str], int]:
+    """About `size` bytes of what `tokenize_files` would read, and the number of records skipped."""
+    reader = arguments.check_reader(format, field, unit, MAX_DOCUMENT_BYTES, encoding, quoting)
+    inputs = find_inputs(files, (0, 1), reader, format)
+    arguments.warn_of_unused_field(field, inputs)
+    return first_documents(inputs, reader, size, skip_bad)
+
+
+def _with_begin(documents: Ragged[np.ndarray], begin_id: int | None) -> Ragged[np.ndarray]:
+    if begin_id is None:
+        return documents
+    splits = documents.row_splits
+    return Ragged(
+        np.insert(documents.values, splits[:-1], begin_id), splits + np.arange(len(splits))
+    )
+
+
+def _refuse_empty_part(
+    first_skipped: Mapping[str, object],
+    shard: tuple[int, int],
+    inputs: list[Input],
+    reader: RecordReader,
+    format: Format | None,
+) -> None:
+    """Every record was skipped. That is no error only for a small share of files that are good."""
+    if shard[1] == 1 or not has_good_record(inputs, reader, format):
+        first = "{file}:{line}: {reason}".format_map(first_skipped)
+        raise ValueError(f"every record is bad, so nothing was written. The first is {first}")
 
 
 def batch_bytes(device: jax.Device) -> int:
@@ -228,71 +306,3 @@ def tokenize_batches(
             yield running[0][0], running.popleft()[1].result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-# Arguments
-
-
-def _message(name: str, value: object, rule: str, fix: str = "") -> str:
-    return _checks.message("tokenize_files", name, f"is {value!r}", rule, fix)
-
-
-def _check_files(files: Iterable[str | os.PathLike[str]]) -> list[str | os.PathLike[str]]:
-    if isinstance(files, str | bytes | os.PathLike | Set) or not isinstance(files, Iterable):
-        raise TypeError(_message("files", files, "be a list of paths, in order"))
-    if not (listed := list(files)):
-        raise ValueError(_message("files", listed, "not be empty", "Did a pattern match nothing?"))
-    return listed
-
-
-def _check_reader(format: object, field: str, unit: Unit, max_document_bytes: int) -> RecordReader:
-    if format is not None:
-        _checks.choice("tokenize_files", "format", format, typing.get_args(Format))
-    _checks.choice("tokenize_files", "unit", unit, typing.get_args(Unit))
-    if not isinstance(field, str):
-        raise TypeError(_message("field", field, "be the name of a field or column"))
-    name, most = "max_document_bytes", _LARGEST_DOCUMENT_BYTES
-    limit = _checks.integer("tokenize_files", name, max_document_bytes, least=1, most=most)
-    return RecordReader(field, unit, limit)
-
-
-def _check_shard(shard: object, folder: Path) -> tuple[int, int]:
-    if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise TypeError(_message("shard", shard, "be a pair (index, count)"))
-    index = _checks.integer("tokenize_files", "shard[0]", shard[0], least=0)
-    count = _checks.integer("tokenize_files", "shard[1]", shard[1], least=1)
-    if index >= count:
-        raise ValueError(_message("shard", shard, f"have an index from 0 to {count - 1}"))
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, but the shards need a folder")
-    for other in part_counts(folder) - {count}:
-        raise ValueError(
-            f"{folder} holds a run in {other} part(s), but this one has {count}. Use the same "
-            "--shard I/N as before, or another folder."
-        )
-    return index, count
-
-
-def _separator_id(tokenizer: text.Tokenizer, separator: str | None) -> int | None:
-    if separator is None:
-        if tokenizer.eos_id is None:
-            raise ValueError(
-                "the tokenizer has no end token. Name the token that ends a document with "
-                "--separator, such as '[SEP]', or pass --separator '' for none."
-            )
-        return tokenizer.eos_id
-    if not isinstance(separator, str):
-        raise TypeError(_message("separator", separator, "be a token's text"))
-    if separator and tokenizer.token_to_id(separator) is None:
-        raise ValueError(_message("separator", separator, "be in the tokenizer's vocabulary"))
-    return tokenizer.token_to_id(separator) if separator else None
-
-
-def _choose_devices(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
-    if devices is None:
-        local = jax.local_devices()
-        return local[:1] if local[0].platform == "cpu" else local  # One CPU device has every core.
-    chosen = list(devices) if isinstance(devices, Sequence) else []
-    if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
-        raise TypeError(_message("devices", devices, "be a list from jax.local_devices()"))
-    return chosen

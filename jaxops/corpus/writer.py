@@ -10,6 +10,7 @@ import math
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import IO
 
@@ -25,8 +26,7 @@ from jaxops.corpus.storage import (
     Manifest,
     check_boundaries,
     check_shards,
-    map_array,
-    shard_files,
+    shard_file,
 )
 
 SAVE_SECONDS = 5.0  # About the most work that a kill loses. Each save waits for the disk.
@@ -37,7 +37,7 @@ class PartWriter:
 
     def __init__(self, folder: Path, wanted: Manifest) -> None:
         self.folder = folder
-        self._arrays: list[GrowingArray] = []  # The last shard's ids and splits, while open.
+        self._arrays: dict[str, GrowingArray] = {}  # The last shard's, by kind.
         self._saved_at = -math.inf
         folder.mkdir(parents=True, exist_ok=True)
         self._skipped = (folder / SKIPPED).open("ab")
@@ -57,8 +57,8 @@ class PartWriter:
         resume = self.manifest.resume
         return None if resume is None else Cursor(resume["file"], resume["records"])
 
-    def append(self, batch: Batch, documents: Ragged[np.ndarray]) -> None:
-        """Write a batch, whose tokens are `documents`."""
+    def append(self, batch: Batch, documents: Ragged[np.ndarray], mask: np.ndarray | None) -> None:
+        """Write a batch, whose tokens are `documents`. A mask has a value for each of them."""
         splits, first = documents.row_splits, 0
         limit = self.manifest.settings["shard_tokens"]
         while first < len(documents):
@@ -66,8 +66,11 @@ class PartWriter:
             # A shard ends with the document that brings it to the limit.
             ends = splits[first + 1 :] - splits[first] + shard["tokens"]
             ends = ends[: np.searchsorted(ends, limit) + 1]
-            self._arrays[0].append(documents.values[splits[first] : splits[first + len(ends)]])
-            self._arrays[1].append(ends)
+            tokens = slice(splits[first], splits[first + len(ends)])
+            self._arrays["ids"].append(documents.values[tokens])
+            self._arrays["splits"].append(ends)
+            if mask is not None:
+                self._arrays["mask"].append(mask[tokens])
             shard["documents"] += len(ends)
             shard["tokens"] = int(ends[-1])
             first += len(ends)
@@ -86,12 +89,15 @@ class PartWriter:
 
     def close(self) -> None:
         # All saved data is synced already, and a full disk must not hide the original error.
-        for close in (*(array.close for array in self._arrays), self._skipped.close):
+        for close in (*(array.close for array in self._arrays.values()), self._skipped.close):
             with contextlib.suppress(OSError):
                 close()
 
     def _load_to_resume(self, wanted: Manifest) -> Manifest:
         stored = Manifest.load(self.folder)
+        check_shards(self.folder, stored)
+        if not stored.shards and (stored.resume is not None or stored.skipped):
+            return wanted  # It has no document to keep, so it must not block a corrected run.
         if stored.resume is not None and not stored.skipped:
             # Every document so far was within the old limit, so a higher one changes nothing.
             limits = (each.settings["max_document_bytes"] for each in (stored, wanted))
@@ -101,11 +107,9 @@ class PartWriter:
                 f"cannot resume {self.folder}, which was begun in another way: now {difference}. "
                 "Run it as before, or delete the folder or choose another to start again."
             )
-        check_shards(self.folder, stored)
-        if stored.resume is not None and stored.shards:  # The last shard will be cut to size.
-            last, path = stored.shards[-1], shard_files(self.folder, len(stored.shards) - 1)[1]
-            splits = map_array(path, SPLITS_DTYPE, last["documents"] + 1)
-            check_boundaries(path, splits, last["tokens"])
+        if stored.resume is not None:  # The last shard will be cut to size.
+            last = stored.arrays(self.folder, len(stored.shards) - 1)
+            check_boundaries(last["splits"], last["ids"].length)
         return stored
 
     def _drop_unsaved(self, skipped_bytes: int) -> None:
@@ -114,8 +118,8 @@ class PartWriter:
         self._skipped.truncate(skipped_bytes)
         self._skipped.seek(skipped_bytes)
         count = len(self.manifest.shards)
-        saved = {path for index in range(count) for path in shard_files(self.folder, index)}
-        for kind in ("ids", "splits"):
+        for kind in ("ids", "splits", "mask"):
+            saved = {shard_file(self.folder, index, kind) for index in range(count)}
             for path in set(self.folder.glob(f"[0-9]*.{kind}.npy")) - saved:
                 path.unlink()
         if count:
@@ -124,23 +128,29 @@ class PartWriter:
     def _shard_with_room(self, limit: int) -> dict[str, int]:
         shards = self.manifest.shards
         if not shards or shards[-1]["tokens"] >= limit:
-            for array in self._arrays:
-                array.sync()
+            self._sync_last_shard()
+            for array in self._arrays.values():
                 array.close()
             shards.append({"documents": 0, "tokens": 0})
+            # A new file is lengthened with zeros, which gives the splits their first boundary.
+            first_boundary = {"splits": zlib.crc32(bytes(SPLITS_DTYPE.itemsize))}
+            self.manifest.checksums.append(dict.fromkeys(self.manifest.kinds, 0) | first_boundary)
             self._open_last_shard()
         return shards[-1]
 
     def _open_last_shard(self) -> None:
-        shard = self.manifest.shards[-1]
-        ids, splits = shard_files(self.folder, len(self.manifest.shards) - 1)
-        self._arrays = [GrowingArray(ids, self.manifest.ids_dtype, shard["tokens"])]
-        # A new file is lengthened with zeros, which gives it its first boundary.
-        self._arrays.append(GrowingArray(splits, SPLITS_DTYPE, shard["documents"] + 1))
+        self._arrays = {}
+        for kind, array in self.manifest.arrays(self.folder, len(self.manifest.shards) - 1).items():
+            self._arrays[kind] = GrowingArray(array)
+
+    def _sync_last_shard(self) -> None:
+        for kind, array in self._arrays.items():
+            array.sync()
+            if (checksums := self.manifest.checksums[-1]) and array.checksum is not None:
+                checksums[kind] = array.checksum
 
     def _save(self) -> None:
-        for array in self._arrays:
-            array.sync()
+        self._sync_last_shard()
         self._skipped.flush()
         os.fsync(self._skipped.fileno())
         self.manifest.save(self.folder)

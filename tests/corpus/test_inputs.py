@@ -1,19 +1,26 @@
 """Every way of storing the same documents gives the same shards; bad ones are named."""
 
+import bz2
 import codecs
+import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 import sys
+import tarfile
+import zipfile
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from jaxops import corpus
-from jaxops.corpus import formats, streams
-from jaxops.corpus.formats import BadRecordError, RecordReader
+from jaxops.corpus import json_records, parquet_records, streams
+from jaxops.corpus.formats import RecordReader
+from jaxops.corpus.records import BadRecordError
 from tests.corpus.samples import END, IDS, TEXTS, contents, jsonl, parquet, tiny, tokenize, write
 
 if sys.version_info >= (3, 14):
@@ -23,9 +30,32 @@ else:
 
 CLEAN = jsonl(TEXTS)
 HALVES = jsonl(TEXTS[:25]).encode(), jsonl(TEXTS[25:]).encode()
+RECORDS = [{"id": float("nan"), "text": text} for text in TEXTS]
+
+
+def table(texts, names=("id", "text", "note"), **dialect):
+    rows = [[text if name == "text" else "x" for name in names] for text in texts]
+    csv.writer(sink := io.StringIO(), **dialect).writerows([names, *rows])
+    return sink.getvalue()
 
 
 SAME = {
+    "array.json": json.dumps(RECORDS),
+    "indented.json.gz": gzip.compress(json.dumps(RECORDS, indent=2).encode("utf-16")),
+    "array.jsonl": json.dumps(RECORDS) + "\n",
+    "array_with_no_suffix": json.dumps(RECORDS, indent=1).encode("utf-8-sig"),
+    "from_jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "commas.csv": table(TEXTS),
+    "semicolons.csv": table(TEXTS, delimiter=";", quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "tabs.csv": table(TEXTS, delimiter="\t").encode("utf-16"),
+    "tabs.tsv.xz": lzma.compress(table(TEXTS, delimiter="\t", lineterminator="\r").encode()),
+    "bars.csv": table(TEXTS, ("text", "a,b"), delimiter="|"),
+    "one_column.csv": table(TEXTS, ["text"]),
+    "spaces.csv": table(TEXTS, quoting=csv.QUOTE_ALL).replace(",", ", "),
+    "title.csv": "Export,,\n\n" + table(TEXTS) + ",,\n",
+    "joined.csv": table(TEXTS[:9]) + table(TEXTS[9:]),
+    "streams.jsonl.xz": bytes(4).join(map(lzma.compress, HALVES)),
+    "streams.jsonl.bz2": b"".join(map(bz2.compress, HALVES)),
     "bom.jsonl": CLEAN.encode("utf-8-sig"),
     "joined_boms.jsonl": b"".join(codecs.BOM_UTF8 + half for half in HALVES),
     "crlf.jsonl": CLEAN.replace("\n", "\r\n"),
@@ -85,7 +115,6 @@ def test_unicode_line_separators_do_not_end_a_record(tmp_path):
 def test_empty_files_are_no_error(tmp_path):
     empties = {
         "a.jsonl": b"",
-        "b.parquet": b"",
         "c.txt": codecs.BOM_UTF16,
         "d.jsonl.gz": gzip.compress(b""),
         "e.parquet": parquet([]),
@@ -116,6 +145,11 @@ BAD_RECORDS = {
     "binary.txt": (b"a\na\0\nb", "line 2: it holds NUL"),
     "utf16.txt": (as_utf16("a\n\ud800 \nb"), "line 2: invalid"),
     "odd_utf16.txt": (as_utf16("a\nb\na")[:-1], "line 3: invalid"),
+    "item.json": (b'[{"text": "a"}, 1.5e+3, {"text": "b"}]', "item 2: expected a JSON object"),
+    "half.json": (rb'[{"text":"a"},{"text":"\ud83d"},{"text":"b"}]', "item 2: .* half of a"),
+    "latin.json": (b'[{"text":"a"},{"text":"\xe9"},{"text":"b"}]', "item 2: invalid UTF-8"),
+    "cells.csv": (b'id,text\n1,"a\n"\n2,a, b\n3,b', "line 4: the row has 3 cells"),
+    "latin.csv": (b"id,text\n1,a\n2,\xe9\n\xe9,b", "line 3: invalid UTF-8.*--encoding"),
     "null.parquet": (parquet(["a", None, "b"]), "row 2: 'text' is null"),
     "latin.parquet": (parquet([b"a", b"\xe9", b"b"]), "row 2: invalid UTF-8"),
 }
@@ -125,7 +159,7 @@ BAD_RECORDS = {
 def test_a_bad_record_stops_the_run_or_is_listed(tmp_path, name):
     content, message = BAD_RECORDS[name]
     path, out = write(tmp_path / name, content), tmp_path / "out"
-    with pytest.raises(ValueError, match=f"{name}, {message}"):
+    with pytest.raises(ValueError, match=f"{name}, {message}.*With --skip-bad"):
         tokenize([path], out, max_document_bytes=100)
     with pytest.raises(ValueError, match="unfinished"):
         corpus.Corpus(out)
@@ -137,7 +171,51 @@ def test_a_bad_record_stops_the_run_or_is_listed(tmp_path, name):
     assert f" {entry['line']}: " in message
 
 
+def archive(kind):
+    sink = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(sink, "w") as opened:
+            opened.writestr("a.txt", "a")
+    elif kind == "tar":
+        with tarfile.open(fileobj=sink, mode="w") as opened:
+            opened.addfile(tarfile.TarInfo("a.txt"))
+    else:
+        rows = pa.table({"text": TEXTS})
+        with getattr(pa.ipc, kind)(sink, rows.schema) as opened:
+            opened.write_table(rows)
+    return sink.getvalue()
+
+
+def with_second_stream_damaged(compress):
+    second = bytearray(compress(HALVES[1]))
+    second[8] ^= 1
+    return compress(HALVES[0]) + second
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 BAD_FILES = {
+    "cut.jsonl.xz": (lzma.compress(CLEAN.encode())[:-9], r"line \d+: .* cut short"),
+    "second.jsonl.xz": (with_second_stream_damaged(lzma.compress), "corrupt"),
+    "second.jsonl.bz2": (with_second_stream_damaged(bz2.compress), "corrupt"),
+    "cut.json": (json.dumps(RECORDS)[:-1], "item 61: broken JSON.*the end of the file"),
+    "cut_in_text.json": (json.dumps(RECORDS)[:-4], "item 60: broken JSON"),
+    "array.txt": (json.dumps(RECORDS), "Pass --format json or --format text"),
+    "column.csv": ("id,body\n1,a\n2,text\n", "a column named 'text' .* is 'id,body'"),
+    "twice.csv": ("text,text\na,b\n", "several columns named 'text'"),
+    "quote.tsv": ('id\ttext\n1\t"a\n2\tb\n', "line 2: a quoted cell .* --no-quoting"),
+    "data.tar.gz": (gzip.compress(archive("tar")), "is a tar archive"),
+    "zip.jsonl": (archive("zip"), "is a zip archive"),
+    "file.arrow": (archive("new_file"), "is an Arrow file"),
+    "stream.parquet": (archive("new_stream"), "is an Arrow file"),
+    "packed.parquet.gz": (gzip.compress(parquet(TEXTS)), "Parquet file inside a compressed"),
+    "twice.txt.gz": (gzip.compress(gzip.compress(b"a")), "compressed twice"),
+    "page.txt.gz": ("<html>404 Not Found</html>", "is an HTML or XML page"),
+    "page.parquet": ("\n<!DOCTYPE html>\n<title>Sign in</title>", "is an HTML or XML page"),
+    "store.jsonl": ('<?xml version="1.0"?>\n<Error><Code>Denied', "is an HTML or XML page"),
+    "pointer.parquet": (LFS_POINTER, "is a Git LFS pointer"),
+    "pointer.txt": (LFS_POINTER, "is a Git LFS pointer"),
+    "empty.jsonl.gz": (b"", "is empty"),
+    "empty.parquet": (b"", "is empty"),
     "cut.jsonl.gz": (gzip.compress(CLEAN.encode())[:-12], r"line \d+: .* cut short"),
     "cut.jsonl.zst": (zstd.compress(CLEAN.encode())[:-3], r"line \d+: .* cut short"),
     "cut.parquet": (parquet(TEXTS)[:-9], "not a whole Parquet file"),
@@ -145,7 +223,6 @@ BAD_FILES = {
     "column.parquet": (parquet(TEXTS, "body"), r"named 'text' .* has \['body'\]"),
     "numbers.parquet": (parquet([1]), "must hold strings, but holds int64"),
     "json.txt": (CLEAN, "Pass --format jsonl or --format text"),
-    "table.csv": ("id,text\n1,a\n", "is a table"),
 }
 
 
@@ -158,6 +235,73 @@ def test_a_bad_file_is_never_skipped(tmp_path, name):
 
 def test_the_format_can_be_given(tmp_path):
     assert tokenize([write(tmp_path / "a.txt", CLEAN)], tmp_path / "out", format="jsonl") == IDS
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.html", {}), ("a.md", {}), ("a.txt", {"format": "text"})]
+)
+def test_markup_that_is_meant_is_text(tmp_path, name, options):
+    assert tokenize([write(tmp_path / name, "<html> a")], tmp_path, **options) == [[0, 1, END]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
+def test_another_encoding_is_named_and_a_byte_order_mark_overrides_it(tmp_path, encoding):
+    array = json.dumps(RECORDS[:9], ensure_ascii=False)
+    stored = {"a.jsonl": jsonl(TEXTS[:9]), "a.json": array, "a.csv": table(TEXTS[:9])}
+    files = [write(tmp_path / name, each.encode(encoding)) for name, each in stored.items()]
+    files.append(write(tmp_path / "a.txt", "\n".join(TEXTS[:9]).encode("utf-8-sig")))
+    assert tokenize(files, tmp_path / "out", encoding=encoding) == IDS[:9] * 4
+    with pytest.raises(ValueError, match="--encoding"):
+        tokenize(files[:1], tmp_path / "unnamed")
+
+
+def cells(content, **options):
+    reader = RecordReader("text", "line", 1 << 20, **options)
+    records = reader.records(io.BytesIO(content.encode()), "csv")
+    return [reader.document(record, "csv").decode() for _, record in records]
+
+
+def test_a_cell_is_read_exactly():
+    texts = [' a,"b";\t', "a\r\nb\n\nc\r", "", "text", "é" * 200_000]
+    for separator in ",;\t":
+        assert cells(table(texts, delimiter=separator)) == texts
+    assert cells('text\na, b; c\n"a, b"\n') == ["a, b; c", "a, b"]
+    assert cells('id\ttext\n1\t"a" b\n2\t"c\n', quoting=False) == ['"a" b', '"c']
+
+
+def test_an_array_is_streamed_and_reads_alike_in_blocks_of_any_size(monkeypatch):
+    items = [{"text": "a]," * 40}, -1.5e300, {"text": "😀", "n": [[], {}]}, None, 12345] * 300
+    content, reader = json.dumps(items).encode(), RecordReader("text", "line", 999)
+    for size in (1, 7, 1000):
+        monkeypatch.setattr(streams, "BLOCK_BYTES", size)
+        records = reader.records(file := io.BytesIO(content), "json")
+        found = [next(records)[1]]
+        assert file.tell() < len(content) / 4
+        found += [record for _, record in records]
+        bad = "expected a JSON object, found {}".format
+        assert [each if isinstance(each, dict) else str(each) for each in found] == [
+            each if isinstance(each, dict) else bad(json.dumps(each)) for each in items
+        ]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pytest.param([f"{n:02}" * 25_000 for n in range(99)], id="large"),
+        pytest.param(["a" * 50_000] * 200, id="repeated"),
+        pytest.param(["a"] * 100 + [f"{n:02}" * 25_000 for n in range(99)], id="uneven"),
+    ],
+)
+def test_parquet_batches_are_bounded_by_bytes(column):
+    pq.write_table(pa.table({"text": column}), sink := io.BytesIO())
+    batches = list(parquet_records.bounded_batches(pq.ParquetFile(sink), 0, ["text"]))
+    assert [text for batch in batches for text in batch["text"].to_pylist()] == column
+    assert max(batch.nbytes for batch in batches) < 300_000
+
+
+def test_small_parquet_rows_are_read_many_at_a_time():
+    pq.write_table(pa.table({"text": TEXTS * 20}), sink := io.BytesIO())
+    assert len(list(parquet_records.bounded_batches(pq.ParquetFile(sink), 0, ["text"]))) < 20
 
 
 def test_only_files_are_read(tmp_path):
@@ -220,13 +364,13 @@ def outcomes(content):
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
 def test_arrow_parses_a_block_of_valid_lines(ending):
     expected = ['a\n"b" \\n / é😀\0', "é中", "", " ", "2026-01-01"]
-    found = formats.parse_jsonl_block(ending.join([*GOOD, b""]), "text")
+    found = json_records.parse_jsonl_block(ending.join([*GOOD, b""]), "text")
     assert found == [text.encode() for text in expected]
 
 
 @pytest.mark.parametrize("line", UNUSUAL)
 def test_arrow_leaves_a_block_with_an_unusual_line_to_json(line):
-    assert formats.parse_jsonl_block(b"\n".join([GOOD[0], line, b""]), "text") is None
+    assert json_records.parse_jsonl_block(b"\n".join([GOOD[0], line, b""]), "text") is None
 
 
 def test_blocks_of_any_size_give_the_same_records(monkeypatch, tmp_path):
@@ -234,13 +378,13 @@ def test_blocks_of_any_size_give_the_same_records(monkeypatch, tmp_path):
     lines = generator.choices(GOOD * 30 + UNUSUAL + [b'{"text": "%s"}' % (b"a" * 999)], k=600)
     content = b"".join(line + generator.choice([b"\n", b"\r\n"]) for line in lines)
     with monkeypatch.context() as patch:
-        patch.setattr(formats, "has_arrow", lambda: False)
+        patch.setattr(json_records, "has_arrow", lambda: False)
         expected = outcomes(content)
     for size in (1, 37, 200, 5000):
         monkeypatch.setattr(streams, "BLOCK_BYTES", size)
         assert outcomes(content) == expected
 
     # Processes share a file by this count, so it must agree with the records without parsing them.
-    monkeypatch.delattr(formats, "parse_jsonl_block")
+    monkeypatch.delattr(json_records, "parse_jsonl_block")
     (path := tmp_path / "a.jsonl").write_bytes(content)
     assert RecordReader("text", "line", 100).count(path, "jsonl") == len(expected)

@@ -92,7 +92,9 @@ def edit(part, **changes):
         (lambda part: write(part / "00000.splits.npy", "x"), "damaged: it has 1 bytes"),
         (lambda part: write(part / "manifest.json", "{"), "manifest.json is damaged"),
         (lambda part: write(part / "manifest.json", "[]"), "not written by jaxops"),
-        (lambda part: edit(part, version=2), "format version 2.*Upgrade"),
+        (lambda part: edit(part, version=3), "format version 3.*Upgrade"),
+        (lambda part: edit(part, version=2), "'version' and 'settings' disagree"),
+        (lambda part: edit(part, checksums=[]), "'checksums' and 'shards' disagree"),
         (lambda part: edit(part, shards=[{}]), "a field is missing"),
         (lambda part: edit(part, complete=False), "disagree"),
         (
@@ -106,6 +108,21 @@ def test_a_damaged_or_unfinished_folder_does_not_open(folder, damage, message):
     damage(folder / "part-00001-of-00002")
     with pytest.raises(ValueError, match=message):
         corpus.Corpus(folder)
+
+
+def test_verify_names_each_damaged_file(folder):
+    shards = len(list(folder.glob("*/*.ids.npy")))
+    assert vars(corpus.Corpus(folder).verify()) == {"shards": shards, "without_checksum": 0}
+    first, second = sorted(folder.iterdir())
+    np.load(first / "00001.ids.npy", mmap_mode="r+")[3] ^= 1
+    np.load(second / "00000.splits.npy", mmap_mode="r+")[1] += 1
+    with pytest.raises(ValueError, match=r"00001\.ids\.npy is damaged.*00000\.splits\.npy is dam"):
+        corpus.Corpus(folder).verify()
+
+
+def test_an_error_has_no_control_characters(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"a\\x1b\[2J\\n is not a folder"):
+        corpus.Corpus(tmp_path / "a\x1b[2J\n")
 
 
 def test_the_wrong_folder(folder):

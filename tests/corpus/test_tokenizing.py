@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import threading
+import zlib
 
 import jax
 import numpy as np
@@ -74,6 +75,8 @@ def test_the_stored_format_needs_only_numpy(tmp_path, files):
         assert shard == {"documents": len(splits) - 1, "tokens": len(ids)}
         assert splits[-2] < 40 <= splits[-1] or shard is stored["shards"][-1]
         found += [document.tolist() for document in np.split(ids, splits[1:-1])]
+        expected = {"ids": zlib.crc32(ids), "splits": zlib.crc32(splits)}
+        assert stored["checksums"][index] == expected
     assert found == IDS
     tokens = sum(map(len, IDS))
     assert (summary.documents, summary.tokens, summary.skipped) == (60, tokens, 2)
@@ -111,7 +114,9 @@ def test_separators_and_special_text(tmp_path, options, expected):
         ({"files": []}, "`files` .* must not be empty"),
         ({"shard": (2, 2)}, "`shard` .* an index from 0 to 1"),
         ({"shard_tokens": 0}, "`shard_tokens` is 0, but must be at least 1"),
-        ({"format": "csv"}, "`format` is 'csv', but must be one of"),
+        ({"encoding": "zip"}, "`encoding` is 'zip', but must name a text encoding"),
+        ({"begin": "<s>"}, "`begin` is '<s>', but must be in the tokenizer's vocabulary"),
+        ({"format": "xml"}, "`format` is 'xml', but must be one of"),
         ({"max_document_bytes": 1 << 30}, "`max_document_bytes` .* at most 128000000"),
         ({"devices": []}, "`devices` .* must be a list"),
     ],
@@ -120,6 +125,86 @@ def test_bad_arguments_write_nothing(tmp_path, files, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         corpus.tokenize_files(tiny(), folder=tmp_path / "out", **{"files": files} | options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_begin_token_is_added_only_if_asked_for_and_is_missed_aloud(tmp_path):
+    first, text = {"SpecialToken": {"id": "<end>", "type_id": 0}}, {"id": "A", "type_id": 0}
+    template = {
+        "type": "TemplateProcessing",
+        "single": [first, {"Sequence": text}],
+        "pair": [{"Sequence": text}, {"Sequence": text | {"id": "B"}}],
+        "special_tokens": {"<end>": {"id": "<end>", "ids": [4], "tokens": ["<end>"]}},
+    }
+    tokenizer = from_json(DESCRIPTION | {"post_processor": template})
+    path = write(tmp_path / "a.jsonl", jsonl(["a a", "", "", "b"]))
+
+    def run(folder, **options):
+        corpus.tokenize_files(tokenizer, [path], tmp_path / folder, separator="", **options)
+        return corpus.Corpus(tmp_path / folder).begin_id, documents(tmp_path / folder)
+
+    assert run("with", begin="<end>") == (4, [[4, 1, 1], [4], [4], [4, 2]])
+    with pytest.warns(UserWarning, match="Pass --begin '<end>'") as caught:
+        assert run("without") == run("without", begin="") == (None, [[1, 1], [], [], [2]])
+    assert [each.filename for each in caught] == [__file__]
+    with pytest.raises(ValueError, match="begin_id is None, not 4"):
+        run("with", begin="")
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "is_stray"),
+    [
+        ([jsonl(TEXTS[:30]) + "{}\n" * 3 + jsonl(TEXTS[30:])], {}, True),
+        (["{}\n" + jsonl(TEXTS)], {}, True),
+        ([jsonl(TEXTS, "body")], {}, False),
+        ([jsonl(TEXTS[:2]) + jsonl(TEXTS, "body")], {}, False),
+        ([jsonl(TEXTS), jsonl(TEXTS[:2], "body"), jsonl(TEXTS)], {}, False),
+        (["{}"], {}, False),
+        (["\n".join(TEXTS).encode("latin-1")], {"format": "text"}, False),
+        ([b"\xe9", "a", "b"], {"format": "text", "unit": "file"}, True),
+        (["a", b"\xe9", b"\xe9"], {"format": "text", "unit": "file"}, False),
+    ],
+)
+def test_skipping_is_advised_only_for_a_stray_record(tmp_path, contents, options, is_stray):
+    files = [write(tmp_path / f"{n}.jsonl", content) for n, content in enumerate(contents)]
+    with pytest.raises(ValueError, match=r"\.jsonl, line \d+: ") as caught:
+        tokenize(files, tmp_path / "out", **options)
+    assert ("--skip-bad" in str(caught.value)) == is_stray
+
+
+@pytest.mark.filterwarnings("ignore:.*records were skipped")
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_run_that_skips_every_record_fails_and_can_be_corrected(tmp_path, count):
+    path, out = write(tmp_path / "a.jsonl", jsonl(TEXTS, "body")), tmp_path / "out"
+    for index in range(count):
+        with pytest.raises(ValueError, match=r"every record is bad.*no field 'text'"):
+            corpus.tokenize_files(tiny(), [path], out, shard=(index, count), skip_bad=True)
+    for index in range(count):
+        summary = corpus.tokenize_files(tiny(), [path], out, shard=(index, count), field="body")
+        assert not summary.skipped_file.read_text()
+    assert documents(out) == IDS
+
+
+def test_a_file_that_is_mostly_skipped_is_named(tmp_path):
+    files = [write(tmp_path / f"{name}.jsonl", jsonl(TEXTS, name)) for name in ("text", "body")]
+    with pytest.warns(UserWarning, match=r"body\.jsonl: 60 of 60 records were skipped"):
+        assert tokenize(files, tmp_path / "out", skip_bad=True) == IDS
+
+
+def test_a_field_that_no_input_has_is_warned_of(tmp_path):
+    plain, records = write(tmp_path / "a.dat", "a"), write(tmp_path / "a.jsonl", jsonl(["b"]))
+    with pytest.warns(UserWarning, match="--field 'text' has no effect"):
+        assert tokenize([plain], tmp_path / "plain", field="text") == [[1, END]]
+    assert tokenize([plain, records], tmp_path / "mixed", field="text") == [[1, END], [2, END]]
+
+
+def test_damage_before_a_resume_is_still_found_after_it(tmp_path, files, monkeypatch):
+    interrupt(monkeypatch, files, tmp_path / "out", skip_bad=True)
+    with (tmp_path / "out" / PART / "00000.ids.npy").open("r+b") as file:
+        file.seek(storage.HEADER_BYTES)
+        file.write(b"\2")
+    tokenize(files, tmp_path / "out", skip_bad=True)
+    with pytest.raises(ValueError, match=r"00000\.ids\.npy is damaged: its checksum"):
+        corpus.Corpus(tmp_path / "out").verify()
 
 
 def test_no_end_token_needs_a_separator(tmp_path, files):
@@ -238,6 +323,8 @@ def test_resuming_is_refused_if_anything_changed(tmp_path, files, monkeypatch):
 
     refused("tokenizer is different", tokenizer=from_json(DESCRIPTION | {"normalizer": None}))
     refused("separator_id is 4, not 5", separator="<end>")
+    refused("begin_id is 4, not None", begin="<end>")
+    refused("encoding is 'cp1252', not None", encoding="Windows-1252")
     refused("max_document_bytes is 20000000", max_document_bytes=20_000_000)
     refused("3 input files, not 4", files=files[1:])
     refused("input file 1 is d.parquet", files=files[::-1])

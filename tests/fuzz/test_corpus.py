@@ -3,12 +3,10 @@
 import bz2
 import contextlib
 import gzip
-import io
 import json
 import lzma
 import os
 import shutil
-import zipfile
 
 import hypothesis
 import hypothesis.strategies as st
@@ -22,7 +20,7 @@ from tests.corpus.test_inputs import zstd
 from tests.fuzz.harness import examples, fuzz, result_or_none
 from tests.fuzz.mutations import damaged_json, mutate_bytes
 
-pytestmark = pytest.mark.one_jax
+pytestmark = [pytest.mark.one_jax, pytest.mark.filterwarnings("ignore:.*records were skipped")]
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +77,8 @@ def test_a_damaged_container_with_checksums_is_never_misread(tmp_path):
     containers = [
         ("a.jsonl.gz", gzip.compress(content, mtime=0)),
         ("a.jsonl.zst", zstd.compress(content, options=checksum)),
+        ("a.jsonl.xz", lzma.compress(content)),
+        ("a.jsonl.bz2", bz2.compress(content)),
         ("a.parquet", checked_parquet(TEXTS)),
         ("a.parquet", checked_parquet(TEXTS, compression="none", use_dictionary=False)),
         ("a.parquet", checked_parquet(pa.array(TEXTS).dictionary_encode(), compression="zstd")),
@@ -86,26 +86,27 @@ def test_a_damaged_container_with_checksums_is_never_misread(tmp_path):
 
     def case(rng):
         name, whole = rng.choice(containers)
-        found = read(tmp_path, name, whole[:4] + mutate_bytes(rng, whole[4:]))
+        found = read(tmp_path, name, whole[:10] + mutate_bytes(rng, whole[10:]))
         assert found in (None, IDS), f"{len(found)} documents from {name}"
         return found
 
     fuzz(case, 120)
 
 
-def zipped(content):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("a.txt", content)
-    return buffer.getvalue()
+def test_damaged_arrays_and_tables(tmp_path):
+    array = json.dumps([{"text": text, "n": 1.5} for text in TEXTS[:6]], indent=1)
+    table = "id;text\r\n" + "".join(f'{n};"{text}"\r\n' for n, text in enumerate(TEXTS[:6]))
 
+    def case(rng):
+        name, content = rng.choice([("a.json", array), ("a.csv", table)])
+        damaged = mutate_bytes(rng, content.encode())
+        found = read(tmp_path, name, damaged, format=name[2:])
+        if name == "a.json" and found:
+            with contextlib.suppress(ValueError):  # `json` takes no second value after the first.
+                assert len(found) == len(json.loads(damaged))
+        return found
 
-@pytest.mark.parametrize(
-    ("name", "compress"), [("bzip2", bz2.compress), ("xz", lzma.compress), ("zip", zipped)]
-)
-def test_other_compression_is_not_skipped_through_as_text(tmp_path, name, compress):
-    path = write(tmp_path / "input", compress(jsonl(TEXTS).encode()))
-    with pytest.raises(ValueError, match=f"input is compressed with {name}"):
-        tokenize([path], tmp_path / "other", skip_bad=True)
+    fuzz(case, 100)
 
 
 WORDS = st.sampled_from([*VOCAB, '"', "\\", "\\n", "{", "\ufeff", "\0", "😀", "</s>"])
@@ -162,6 +163,22 @@ def test_damaged_folders(tmp_path):
     fuzz(case, 120)
 
 
+def test_verify_finds_any_change_to_a_shard(tmp_path):
+    tokenize([write(tmp_path / "a.jsonl", jsonl(TEXTS))], tmp_path / "whole", shard_tokens=100)
+    paths = sorted(tmp_path.glob("whole/*/*.npy"))
+
+    def case(rng):
+        whole = (path := rng.choice(paths)).read_bytes()
+        damaged = rng.choice([whole, mutate_bytes(rng, whole), mutate_bytes(rng, whole)])
+        path.write_bytes(damaged)
+        found = result_or_none(lambda: corpus.Corpus(tmp_path / "whole").verify(), naming=path)
+        path.write_bytes(whole)
+        assert (found is not None) == (damaged == whole)
+        return found
+
+    fuzz(case, 100)
+
+
 def test_resuming_from_a_damaged_folder(tmp_path):
     source, folder = write(tmp_path / "a.jsonl", jsonl(TEXTS)), tmp_path / "damaged"
     tokenize([source], tmp_path / "begun", shard_tokens=100)
@@ -171,7 +188,8 @@ def test_resuming_from_a_damaged_folder(tmp_path):
     records = saved[0]["documents"] + 2
     saved[1]["tokens"] = sum(map(len, IDS[records - 2 : records]))
     resume = {"file": 0, "records": records, "skipped_bytes": 0}
-    path.write_text(json.dumps(stored | {"shards": saved, "resume": resume, "complete": False}))
+    stored |= {"shards": saved, "checksums": [stored["checksums"][0], None]}
+    path.write_text(json.dumps(stored | {"resume": resume, "complete": False}))
 
     def resumes_elsewhere(path):
         """Whether `resume` disagrees with the shards, which the writer does not check."""

@@ -1,7 +1,11 @@
 """What a release has stored still opens. Never write the files in this folder again."""
 
+import json
 import shutil
 from pathlib import Path
+
+import numpy as np
+import pytest
 
 from jaxops import corpus, text
 from tests.corpus.samples import contents, documents
@@ -23,3 +27,25 @@ def test_an_unfinished_run_of_version_1_resumes_to_the_same_shards(tmp_path):
     summary = corpus.tokenize_files(tokenizer, files, folder, skip_bad=True, shard_tokens=10)
     assert (summary.new_tokens, summary.skipped) == (10, 1)
     assert contents(folder, "*.npy") == contents(HERE / "shards-v1", "*.npy")
+    # The first shard was begun without a checksum, and nothing can vouch for it now.
+    with pytest.warns(UserWarning, match="1 of the 2 shards .* have no checksum"):
+        assert corpus.Corpus(folder).verify().without_checksum == 1
+    (stored,) = map(json.loads, contents(folder, "manifest.json").values())
+    (released,) = map(json.loads, contents(HERE / "shards-v1", "manifest.json").values())
+    assert stored == released | {"checksums": stored["checksums"]}
+
+
+def test_running_a_finished_command_of_version_1_again_changes_nothing(tmp_path):
+    folder = shutil.copytree(HERE / "shards-v1", tmp_path / "shards")
+    tokenizer, files = text.load_tokenizer(HERE / "tokenizer.json"), [HERE / "input.jsonl"]
+    assert not corpus.tokenize_files(tokenizer, files, folder, shard_tokens=10).new_tokens
+    assert contents(folder) == contents(HERE / "shards-v1")
+
+
+def test_shards_with_no_checksum_are_verified_as_far_as_they_can_be(tmp_path):
+    folder = shutil.copytree(HERE / "shards-v1", tmp_path / "shards")
+    with pytest.warns(UserWarning, match="2 of the 2 shards .* have no checksum"):
+        corpus.Corpus(folder).verify()
+    np.load(next(folder.glob("*/00000.ids.npy")), mmap_mode="r+")[0] = 6
+    with pytest.raises(ValueError, match="id 6 in a vocabulary of 6"):
+        corpus.Corpus(folder).verify()
