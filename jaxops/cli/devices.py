@@ -6,39 +6,20 @@ import json
 import os
 import sys
 import warnings
-from types import ModuleType
 from typing import Any
 
-import jax
-
-import pallas_kernels
 from jaxops import devices
+from jaxops.cli.check.kernels import KernelTask
+from jaxops.cli.terminal import printable
 from jaxops.devices import nvidia
 from jaxops.devices.memory import format_bytes
-from pallas_kernels.attention import forward
-from pallas_kernels.matmul import linear
-from pallas_kernels.rows import softmax
+from jaxops.ops.check_case import all_cases
 
 Record = dict[str, Any]  # One device, as JSON.
 
 SUMMARY = "List the devices that JAX finds, and the kernels that each can run."
 
-
-def _bfloat16(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, "bfloat16")
-
-
-# (ops, a kernel's module, typical operands). The ops of a family need the same GPU features, so
-# asking about one call answers for all of them.
-_FAMILIES: list[tuple[tuple[str, ...], ModuleType, list[jax.ShapeDtypeStruct]]] = [
-    (("softmax", "log_softmax", "layer_norm", "rms_norm"), softmax, [_bfloat16(1024, 1024)]),
-    (
-        ("linear", "layer_norm_linear", "rms_norm_linear", "matmul"),
-        linear,
-        [_bfloat16(1024, 1024)] * 2,
-    ),
-    (("attention",), forward, [_bfloat16(1, 1024, 8, 128)] * 3),
-]
+_ALIASES = {"matmul": "linear"}  # A public function that is another's op under its own name.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,26 +33,39 @@ def run(args: argparse.Namespace) -> int:
         with warnings.catch_warnings(record=True, action="always") as caught:
             found = devices.list_devices()
     except RuntimeError as error:
-        print(f"JAX could not start: {error}", *_advice([]), sep="\n", file=sys.stderr)
+        lines = f"JAX could not start: {error}", *_advice([])
+        print(_printable_lines("\n".join(lines)), file=sys.stderr)
         return 1
     notes = [str(each.message) for each in caught if each.category is RuntimeWarning]
     notes += _advice(found)
-    records = list(map(_record, found))
+    typical = _typical_calls()
+    records = [_record(info, typical) for info in found]
     if args.json:
         print(json.dumps({"devices": records, "notes": notes}, indent=1))
     else:
-        print("\n\n".join([_table(records), _kernel_lines(records), *notes]))
+        print(_printable_lines("\n\n".join([_table(records), _kernel_lines(records), *notes])))
     return 0
 
 
-def _record(info: devices.DeviceInfo) -> Record:
+def _printable_lines(text: str) -> str:
+    """The advice and JAX's errors may quote environment variables."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _typical_calls() -> dict[str, list[KernelTask]]:
+    """The cases of `jaxops check`, by op. A backward kernel counts for its forward op."""
+    calls: dict[str, list[KernelTask]] = {}
+    for kernel, cases in all_cases().items():
+        for case in cases:
+            task = KernelTask(kernel, case, "bfloat16")
+            calls.setdefault(case.op.removesuffix("_backward"), []).append(task)
+    return calls | {alias: calls[op] for alias, op in _ALIASES.items()}
+
+
+def _record(info: devices.DeviceInfo, typical: dict[str, list[KernelTask]]) -> Record:
     record = {each.name: getattr(info, each.name) for each in dataclasses.fields(info)}
     del record["device"]
-    reasons = {
-        op: _why_unsupported(info, kernel, operands)
-        for ops, kernel, operands in _FAMILIES
-        for op in ops
-    }
+    reasons = {op: _why_unsupported(info, tasks) for op, tasks in typical.items()}
     return record | {
         "memory_stats": dataclasses.asdict(devices.memory_stats(info)),
         "kernels": [op for op, why in reasons.items() if why is None],
@@ -79,12 +73,17 @@ def _record(info: devices.DeviceInfo) -> Record:
     }
 
 
-def _why_unsupported(
-    info: devices.DeviceInfo, kernel: ModuleType, operands: list[jax.ShapeDtypeStruct]
-) -> str | None:
+def _why_unsupported(info: devices.DeviceInfo, tasks: list[KernelTask]) -> str | None:
+    """None if the device can run any of these calls in a Pallas kernel; else the first reason."""
     if info.platform != "cuda":
         return "the kernels need an NVIDIA GPU"
-    return kernel.why_unsupported(*operands, gpu=pallas_kernels.Gpu.of(info.device))
+    reasons = []
+    for task in tasks:
+        if kernel := task.call.op.kernel_for("pallas"):
+            reasons.append(task.call.why_unsupported(kernel, info.device, task.types))
+            if reasons[-1] is None:
+                return None
+    return reasons[0] if reasons else "it has no Pallas kernel"
 
 
 def _table(records: list[Record]) -> str:

@@ -37,7 +37,9 @@ def test_cards_and_their_kernels(monkeypatch, capsys):
     hopper, ampere, turing, cpu = json.loads(printed(capsys, "--json"))["devices"]
     assert (hopper["free_bytes"], hopper["memory_stats"]["num_allocs"]) == (50 * GIB, 7)
     assert {"attention", "matmul", *ROW_KERNELS} < set(hopper["kernels"])
-    assert (ampere["kernels"], turing["kernels"], cpu["kernels"]) == (ROW_KERNELS, [], [])
+    assert set(ROW_KERNELS) <= set(ampere["kernels"])
+    assert {"attention", "linear", "matmul"} <= set(ampere["no_kernel"])
+    assert turing["kernels"] == cpu["kernels"] == []
     assert "8.0 or later" in turing["no_kernel"]["softmax"]
 
 
