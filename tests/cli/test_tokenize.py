@@ -7,7 +7,10 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxops import cli, corpus
@@ -100,6 +103,32 @@ def test_ctrl_c_and_a_full_disk_say_how_to_resume(command, capsys, monkeypatch, 
     monkeypatch.setattr(os, "fsync", fail)
     assert cli.main(command("")) == status
     assert "the same command to resume" in capsys.readouterr().err
+
+
+def test_the_flags_for_reading_reach_the_reader(command, tmp_path):
+    table = 'id\ttext\n1\t" é\n'.encode("cp1252")
+    flags = "--format=tsv", "--encoding=cp1252", "--no-quoting", "--begin=<end>"
+    assert cli.main(command(table, *flags)) == 0
+    assert documents(tmp_path / "out") == [[4, 0, 3, 5]]
+
+
+def test_verify(command, tmp_path, capsys):
+    def verify(folder):
+        return cli.main(["verify", str(folder), "--no-progress"]), *capsys.readouterr()
+
+    cli.main(command(jsonl(["a", "b"])))
+    capsys.readouterr()
+    whole = "2 documents, 4 tokens, 1 shard(s): all match their checksums\n"
+    assert verify(tmp_path / "out") == (0, whole, "")
+    np.load(path := next(tmp_path.glob("out/*/*.ids.npy")), mmap_mode="r+")[0] = 2
+    status, out, err = verify(tmp_path / "out")
+    assert (status, out) == (1, "")
+    assert err.startswith(f"jaxops verify: {path} is damaged")
+
+    with warnings.catch_warnings(action="default"):
+        status, out, err = verify(Path(__file__).parents[1] / "released" / "shards-v1")
+    assert (status, out.partition(": ")[2]) == (0, "no damage found, but 2 with no checksum\n")
+    assert err.startswith("jaxops verify: warning: 2 of the 2 shards")
 
 
 @pytest.mark.parametrize("shard", ["2/2", "1", "0/0", "a/b"])

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from jaxops.cli.check.kernels import XLA, KernelTask
 from jaxops.cli.check.machine import UnusableMachine, find_machine, software
 from jaxops.cli.check.runner import LISTING, TIMING, Outcome, Runner, Step
+from jaxops.cli.terminal import printable
 from jaxops.ops.check_case import all_cases
 
 SUMMARY = "Run each kernel on this machine's GPU, against float64 and against XLA's time."
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         machine = find_machine()
     except UnusableMachine as error:
-        print(error)
+        print(*map(printable, str(error).split("\n")), sep="\n")
         return 1
     if machine.has_gpu:
         print(f"{machine}; in {args.dtype}")
@@ -94,7 +95,7 @@ def print_heading(columns: Mapping[str, int] = _CHECKS) -> None:
 
 def print_row(*cells: str, columns: Mapping[str, int] = _CHECKS) -> None:
     """A row of a Markdown table."""
-    flat = (" ".join(cell.replace("|", "/").split())[:400] for cell in cells)
+    flat = (printable(" ".join(cell.replace("|", "/").split()))[:400] for cell in cells)
     print(f"| {' | '.join(map(str.ljust, flat, columns.values()))} |", flush=True)
 
 
