@@ -288,6 +288,28 @@ _BACKEND_FAILURE = re.compile(
 )
 
 
+def backends_have_started() -> bool:
+    """JAX has no public query, but once started it refuses to change how the CPU backend starts."""
+    option = "jax_cpu_get_local_topology_timeout_minutes"  # Harmless, should a thread start it now.
+    before = jax.config.values.get(option)
+    if before is None:
+        return False
+    try:
+        jax.config.update(option, before + 1)
+        jax.config.update(option, before)
+    except RuntimeError:
+        return True
+    return False
+
+
+def clear_with_jax_caches(cache: Any) -> None:
+    """Have `jax.clear_caches` call `cache.cache_clear()`. JAX holds only a weak reference."""
+    from jax.extend import backend
+
+    with contextlib.suppress(AttributeError):
+        backend.register_backend_cache(cache, "jaxops")
+
+
 def failed_backend(error: RuntimeError) -> tuple[str, str] | None:
     """The backend that `error` is about, and why it failed. Only the message says so."""
     match = _BACKEND_FAILURE.match(str(error))

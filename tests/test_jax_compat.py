@@ -209,6 +209,24 @@ print(jax.devices("cpu")[0].platform)
     assert run_python(program) == "broken division by zero\ncpu"
 
 
+def test_jax_tells_whether_its_backends_have_started():
+    """`tests/test_fork.py` shows that it says no until then."""
+    jax.devices()
+    assert _jax_compat.backends_have_started()
+
+
+def test_a_cache_of_ours_is_cleared_with_those_of_jax():
+    program = """
+import functools, jax
+from jaxops import _jax_compat
+_jax_compat.clear_with_jax_caches(cached := functools.cache(int))
+cached()
+jax.clear_caches()
+print(cached.cache_info().currsize, _jax_compat.backends_have_started())
+"""
+    assert run_python(program) == "0 False"
+
+
 @on_the_cpu
 def test_xla_keeps_a_call_that_is_marked_as_one_kernel():
     """`tests/text/test_whole_loops.py` shows that it then runs as one."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxops import _checks
+from jaxops import _checks, _fork
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, take
 from jaxops.text.core.rowwise import map_rows
@@ -61,6 +61,7 @@ def encode(
             rise with this.
     """
     check_tokenizer("encode", tokenizer)
+    _fork.check_backend("encode")
     texts = {"batch": batch} if pair is None else {"batch": batch, "pair": pair}
     rank = _check_texts(texts, is_split_into_words)
     if not isinstance(max_growth, int | float) or not max_growth >= 1:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.backend import get_default_device
 
-from jaxops import _checks
+from jaxops import _checks, _fork
 from jaxops.batching.padding import Strategy, padded_length, round_up
 from jaxops.batching.ragged import Ragged, run_indices
 from jaxops.text.host.assembly import Sequences, assemble, index_of_runs
@@ -183,6 +183,7 @@ def width_rule(
 
 def checked_device(function: str, device: jax.Device | None) -> jax.Device:
     """`device`, or JAX's default device."""
+    _fork.check_backend(function)
     if device is not None and not isinstance(device, jax.Device):
         rule = "be one of jax.devices()"
         raise TypeError(_checks.message(function, "device", f"is {device!r}", rule))
