@@ -1,7 +1,10 @@
 """Settings for the whole suite: several CPU devices, and JAX at its strictest."""
 
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 # The CUDA plugin is installed to cross-compile; without a driver it must not try to start.
@@ -14,6 +17,12 @@ import jax
 import pytest
 
 from tests import absent_gpu
+
+# No test, and no process that one starts, may touch the user's cache. Stored tables and programs
+# would also hide what a test has patched, so only the tests of that cache switch it on.
+os.environ["JAXOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxops-tests-")
+os.environ["JAXOPS_TOKENIZER_CACHE"] = "0"
+atexit.register(shutil.rmtree, os.environ["JAXOPS_CACHE_DIR"], ignore_errors=True)
 
 gc.set_threshold(100_000)  # Tracing makes many objects and few cycles.
 
@@ -43,3 +52,11 @@ def _quick_compiles(request):
         jax.clear_caches()  # The setting is not part of their keys.
     quick = is_tiny and not (optimized or for_gpu) and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", quick)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """Switch the cache of tables and programs on. This is its folder, which does not exist yet."""
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("JAXOPS_TOKENIZER_CACHE")
+    return tmp_path / "cache" / f"tokenizers-{os.geteuid()}"

@@ -2,11 +2,11 @@
 
 import re
 
-import numpy as np
+import jax
 import pytest
 
 from benchmarks.tokenizer_launches import compile_chunk, read_program
-from jaxops.text.host import chunks
+from jaxops.text.host import chunks, programs
 from tests import absent_gpu
 from tests.text.reference import BERT, GPT2, hub, one_jax
 
@@ -36,9 +36,10 @@ def copies_in_native_loops(hlo):
 
 @pytest.mark.parametrize("name", [GPT2, BERT, one_jax("google-t5/t5-small")])
 def test_no_scalar_loop_copies_an_array(name):
-    program, chunk = chunks._program("cpu"), np.zeros(SIZE, np.uint8)
-    lowered = program.lower(hub(name)[0]._pipeline, chunk, "cpu", False, False)
-    assert max(copies_in_native_loops(lowered.compile().as_text()), default=0) <= 32
+    tables = programs.tables_on(jax.devices("cpu")[0], hub(name)[0]._pipeline)
+    options = {"platform": "cpu", "split_special_tokens": False, "offsets": False}
+    compiled = chunks._program("cpu").get(tables, SIZE, **options)
+    assert max(copies_in_native_loops(compiled.as_text()), default=0) <= 32
 
 
 @pytest.mark.one_jax

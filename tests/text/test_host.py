@@ -89,6 +89,13 @@ def test_one_long_document_does_not_pad_the_others(chunk_sizes):
     assert sum(chunk_sizes) < 3 << 20
 
 
+@pytest.mark.parametrize("batch_size", [None, 1000])
+@pytest.mark.parametrize("length", [600_000, 2_200_000, 5_000_000, 17_000_000, 34_000_000])
+def test_a_long_document_gets_a_chunk_of_under_twice_its_size(length, batch_size):
+    planner = chunks.Planner([bytes(length)], 1 << 19, batch_size, 2, 0, may_grow=True)
+    assert length < planner.take().data.size < 2 * length
+
+
 def test_a_small_call_can_use_the_program_of_large_ones(chunk_sizes):
     options = {"separator_id": None, "split_special_tokens": False}
     for size in (0, 50_000):

@@ -18,6 +18,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from jaxops import _disk_cache, _fork
 from jaxops.dispatch.autotuning.markers import Markers
 from jaxops.dispatch.autotuning.trial import Candidate, Trial, run_trial
 from jaxops.dispatch.call import Call, describe_types
@@ -57,11 +58,13 @@ class Request:
     @property
     def path(self) -> Path:
         digest = hashlib.sha256(json.dumps(self.key).encode()).hexdigest()[:32]
-        return _folder() / f"{self.call.op.name}-{digest}.json"
+        return _disk_cache.cache_folder() / f"{self.call.op.name}-{digest}.json"
 
 
 def find(request: Request, *, measure: bool) -> Trial | None:
     """The trial of this request. If `measure` is true, a process runs once what is missing."""
+    if measure:
+        _fork.check_backend(request.call.op.name)
     path = request.path
     with _one_at_a_time:
         if path not in _remembered:
@@ -77,6 +80,7 @@ def find(request: Request, *, measure: bool) -> Trial | None:
 
 def complete(request: Request) -> Trial:
     """The trial of this request, after trying with no time limit whatever is not settled."""
+    _fork.check_backend("tune")
     path = request.path
     with _one_at_a_time:
         so_far = _remembered.get(path) or _read(path, request.key) or Trial()
@@ -102,10 +106,7 @@ def snapshot() -> dict[Path, Trial]:
 
 
 def trials_enabled() -> bool:
-    value = os.environ.get("JAXOPS_TRIALS", "").strip().lower()
-    if value not in ("", "1", "true", "on", "yes", "0", "false", "off", "no"):
-        raise ValueError(f"JAXOPS_TRIALS is {value!r}, but must be 1 (autotune) or 0 (do not).")
-    return value in ("", "1", "true", "on", "yes")
+    return _disk_cache.is_switched_on("JAXOPS_TRIALS", "autotune")
 
 
 def _budget_seconds() -> float:
@@ -114,12 +115,6 @@ def _budget_seconds() -> float:
         if float(value) > 0:
             return float(value)
     raise ValueError(f"JAXOPS_TRIAL_SECONDS is {value!r}, but must be a positive number.")
-
-
-def _folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    # Unlike Path's, this `expanduser` does not raise for a user who has no home.
-    return Path(os.path.expanduser(os.environ.get("JAXOPS_CACHE_DIR") or f"{caches}/jaxops"))
 
 
 def _read(path: Path, key: dict[str, object]) -> Trial | None:

@@ -6,6 +6,7 @@ have a few fixed sizes, so that only a few programs are compiled. Each thread ta
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -20,16 +21,23 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxops import _checks, _jax_compat
+from jaxops import _fork, _jax_compat
 from jaxops.batching.padding import round_up
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.native import with_whole_loops
 from jaxops.text.core.scans import compact, positions_of
 from jaxops.text.core.stream import GAP, NO_TOKEN, SEPARATOR
+from jaxops.text.host.programs import Programs, tables_on
 from jaxops.text.stages.pipeline import Pipeline
 
-# Each size is one compiled program. The large ones are for accelerators and for long documents.
+# Each size is one compiled program. The large ones are for accelerators, and the last is the limit.
 CHUNK_SIZES = tuple(1 << bits for bits in (12, 16, 19, 21, 24, 27))
+# Memory follows the size of a chunk, so from here on a long text gets the next power of two.
+_LONG_TEXT = 1 << 19
+_USUAL_GROWTH = (
+    3  # Text that normalizing lengthens more is an outlier, which must not slow the rest.
+)
+_RETRY_MARGIN = 1.1  # A chunk that overflowed is tried again with this much more than it needed.
 # The size for large calls. On a CPU a larger chunk has more repeated words, which are tokenized
 # only once, but beyond this size its scratch memory is mapped afresh for every call.
 _PREFERRED_SIZE = {"cpu": 1 << 19, "other": 1 << 24}
@@ -80,12 +88,13 @@ def tokenize_texts(
         usual_bytes: choose the size of chunk as for a call of at least this many bytes.
         options: `split_special_tokens` and `offsets`, for `Pipeline.run`.
     """
+    _fork.check_backend("tokenize")
     platform = _platform_of(device)
     # XLA runs each call on about one core.
     workers = core_count() if platform == "cpu" else _ACCELERATOR_THREADS
     preferred_size = _PREFERRED_SIZE[platform]
     planner = Planner(texts, preferred_size, batch_size, workers, usual_bytes, pipeline.may_grow)
-    pipeline, program = _on_device(pipeline, device), _program(platform)
+    tables, programs = tables_on(device, pipeline), _program(platform)
     parts: dict[int, HostFields] = {}
     starts, stops = np.zeros((2, len(texts)), np.int64)
 
@@ -101,9 +110,10 @@ def tokenize_texts(
 
     def work() -> None:
         try:
-            with jax.enable_x64(False), jax.disable_jit(False), jax.default_device(device):
+            with _own_settings(device):
                 while chunk := planner.take():
-                    collect(chunk, *program(pipeline, chunk.data, platform, **options))
+                    program = programs.get(tables, chunk.data.size, platform=platform, **options)
+                    collect(chunk, *program(tables.arrays, chunk.data))
         except BaseException:
             planner.cancel()
             raise
@@ -111,6 +121,39 @@ def tokenize_texts(
     run_in_threads([work] * planner.workers)
     firsts = sorted(parts)
     return Tokenized([parts[first] for first in firsts], np.array(firsts), starts, stops - starts)
+
+
+def prepare_programs(
+    pipeline: Pipeline, device: jax.Device, max_bytes: int, **options: bool
+) -> None:
+    """Make the programs that `tokenize_texts` can need for up to `max_bytes` of text."""
+    platform = _platform_of(device)
+    tables, programs = tables_on(device, pipeline), _program(platform)
+    growth = _USUAL_GROWTH * _RETRY_MARGIN if pipeline.may_grow else 1
+    most = int((max_bytes + 1) * growth)
+    sizes = {_size_to_hold(most >> bits) for bits in range(most.bit_length() + 1)}
+    sizes.add(min(_size_for(max_bytes // 2), _PREFERRED_SIZE[platform]))  # As `Planner` chooses.
+
+    def prepare(size: int) -> None:
+        with _own_settings(device):
+            program = programs.get(tables, size, platform=platform, **options)
+            if size <= _PREFERRED_SIZE[platform]:  # A first run is slower: a GPU loads the kernels.
+                jax.block_until_ready(program(tables.arrays, np.full(size, GAP, np.uint8)))
+
+    run_in_threads([functools.partial(prepare, size) for size in sorted(sizes, reverse=True)])
+
+
+@contextlib.contextmanager
+def _own_settings(device: jax.Device) -> Iterator[None]:
+    """Undo the caller's settings, so that one program serves every call and every thread."""
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    with (
+        jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
+        jax.enable_x64(False),
+        jax.disable_jit(False),
+        jax.default_device(device),
+    ):
+        yield
 
 
 class Chunk(NamedTuple):
@@ -155,9 +198,9 @@ class Planner:
         sample_bytes = sum(map(len, map(self.encode, sample)))
         self.bytes_per_character = (sample_bytes + 1) / (sum(map(len, sample)) + 1)
         total = int(int(self.characters[-1]) * self.bytes_per_character)
-        self.batch_size = batch_size or len(texts)
+        self.batch_size = min(batch_size or len(texts), len(texts))
         if batch_size:
-            self.size = _size_for(total * batch_size // len(texts))
+            self.size = _size_to_hold(total * self.batch_size // len(texts))
         else:  # Several small chunks beat one that is mostly empty, and they can run in parallel.
             usual_bytes = max(total, usual_bytes)
             self.size = min(_size_for(usual_bytes // 2), preferred_size)
@@ -182,7 +225,7 @@ class Planner:
                     f"text {first} has {first_size - 1} bytes; the limit is {CHUNK_SIZES[-1] - 2}, "
                     "before normalizing and after. Split it into documents."
                 )
-            size = max(self.size, _size_for(int(first_size * growth)))
+            size = max(self.size, _size_to_hold(int(first_size * growth)))
             room = size / growth
             if size == self.size and self.workers > 1:
                 room = min(room, self.fill)
@@ -208,9 +251,9 @@ class Planner:
         """Queue a chunk's texts again, since `overflow` bytes did not fit after normalizing."""
         with self.lock:
             size = self.offsets[chunk.stop] - self.offsets[chunk.first]
-            growth = 1.1 * (chunk.data.size + overflow) / size
+            growth = _RETRY_MARGIN * (chunk.data.size + overflow) / size
             self.pending.appendleft((chunk.first, chunk.stop, growth))
-            self.growth = max(self.growth, min(growth, 3))  # An outlier must not slow the rest.
+            self.growth = max(self.growth, min(growth, _USUAL_GROWTH))
 
     def cancel(self) -> None:
         with self.lock:
@@ -233,6 +276,10 @@ def _text_offsets(texts: Sequence[str | bytes]) -> np.ndarray:
 
 def _size_for(length: int) -> int:
     return next((size for size in CHUNK_SIZES if size > length), CHUNK_SIZES[-1])
+
+
+def _size_to_hold(length: int) -> int:
+    return min(_size_for(length), max(1 << length.bit_length(), _LONG_TEXT))
 
 
 def _tokenize_chunk(
@@ -275,24 +322,13 @@ def _fetch(slices: list[jax.Array], count: int) -> np.ndarray:
 
 
 @functools.cache
-def _program(platform: str) -> jax.stages.Wrapped:
+def _program(platform: str) -> Programs:
     # Every core is busy with a chunk of its own, so spreading one op over them only adds waiting.
-    options = _jax_compat.single_core_options() if platform == "cpu" else {}
-    static = "platform", "split_special_tokens", "offsets"
-    return jax.jit(_tokenize_chunk, static_argnames=static, compiler_options=options)
+    return Programs(_tokenize_chunk, _jax_compat.single_core_options if platform == "cpu" else dict)
 
 
 def _platform_of(device: jax.Device) -> str:
     return "cpu" if device.platform == "cpu" else "other"
-
-
-def _on_device(pipeline: Pipeline, device: jax.Device) -> Pipeline:
-    table = jax.tree.leaves(pipeline)[0]
-    if isinstance(table, jax.core.Tracer):
-        rule, fix = "be used outside jit", "Inside jit, use encode."
-        raise TypeError(_checks.message("tokenize", "tokenizer", "is traced", rule, fix))
-    is_there = isinstance(table, jax.Array) and table.devices() == {device}
-    return pipeline if is_there else jax.device_put(pipeline, device)
 
 
 def core_count() -> int:
