@@ -16,7 +16,8 @@ from tests.fuzz.descriptions import CONFIG, MAPPING, SPARES, TOKENS, charsmap, d
 from tests.fuzz.harness import SCALE, SEED, capped, fuzz, result_or_none
 from tests.fuzz.mutations import damaged_json, mutate_bytes, mutate_lines
 
-pytestmark = pytest.mark.one_jax
+# Damaged files that load may well be warned of. Such a warning begins with the file's path.
+pytestmark = [pytest.mark.one_jax, pytest.mark.filterwarnings("ignore:/:UserWarning")]
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def load(tmp_path):
             (tmp_path / name).write_bytes(content)
         return result_or_none(text.load_tokenizer, tmp_path, naming=tmp_path, **options)
 
-    load({"tokenizer.json": json.dumps(description(random.Random(0))).encode()})  # Starts JAX.
+    load({"tokenizer.json": json.dumps(description(random.Random(0))).encode()})  # Warms up.
     return load
 
 

@@ -14,7 +14,10 @@ from huggingface_hub import constants
 
 from jaxops import text
 
-pytestmark = pytest.mark.one_jax
+pytestmark = [
+    pytest.mark.one_jax,
+    pytest.mark.filterwarnings("ignore:.*no file says how this vocabulary splits text"),
+]
 
 OLD, NEW = "1" * 40, "2" * 40
 VOCAB = {"a": 0, "Ġ": 1, "</s>": 2}

@@ -17,12 +17,14 @@ import tokenizers
 from jaxops import text
 from jaxops.text.load import reading
 from jaxops.text.load.source import locate
-from jaxops.text.stages.normalizers import on_host
 from jaxops.text.tables import byte_alphabet
 from tests.text import patterns
 from tests.text.reference import BERT, GPT2, ROBERTA, from_json, hub, sample_texts
 
-pytestmark = pytest.mark.one_jax
+pytestmark = [
+    pytest.mark.one_jax,
+    pytest.mark.filterwarnings("ignore:.*no file says how this vocabulary splits text"),
+]
 
 SMALL = {
     "added_tokens": [{"id": 4, "content": "</s>", "special": True}],
@@ -171,7 +173,7 @@ def sequence(members, *components):
 
 
 BERT_PROCESSING = {"type": "BertProcessing", "cls": ["a", 0], "sep": ["b", 1]}
-LOOKBEHIND = {"type": "Split", "pattern": {"Regex": "(?<=a)b"}, "behavior": "Isolated"}
+UNCLOSED = {"type": "Split", "pattern": {"Regex": "(ab"}, "behavior": "Isolated"}
 
 
 @pytest.mark.parametrize(
@@ -196,8 +198,8 @@ LOOKBEHIND = {"type": "Split", "pattern": {"Regex": "(?<=a)b"}, "behavior": "Iso
         ("added_tokens", [{"id": 4, "content": "\ud800"}], "lone surrogate"),
         (
             "normalizer",
-            sequence("normalizers", {"type": "NFD"}, {"type": "Nmt"}),
-            r"normalizer.normalizers\[1\].type: 'Nmt'",
+            sequence("normalizers", {"type": "NFD"}, {"type": "Magic"}),
+            r"normalizer.normalizers\[1\].type: 'Magic'",
         ),
         (
             "normalizer",
@@ -215,17 +217,11 @@ LOOKBEHIND = {"type": "Split", "pattern": {"Regex": "(?<=a)b"}, "behavior": "Iso
             "normalizer.precompiled_charsmap: is cut off",
         ),
         ("pre_tokenizer", {"type": "UnicodeScripts"}, "pre_tokenizer.type: 'UnicodeScripts'"),
-        ("pre_tokenizer", LOOKBEHIND, "pre_tokenizer.pattern: a lookbehind"),
+        ("pre_tokenizer", UNCLOSED, "pre_tokenizer.pattern: "),
         (
             "post_processor",
             sequence("processors", BERT_PROCESSING, BERT_PROCESSING),
             r"post_processor.processors\[1\]: a second template",
-        ),
-        ("decoder", {"type": "CTC"}, "decoder.type: 'CTC'"),
-        (
-            "decoder",
-            sequence("decoders", {"type": "Fuse"}, {"type": "WordPiece"}),
-            r"decoder.decoders\[1\]: is not supported after",
         ),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
@@ -286,8 +282,7 @@ def test_the_lines_of_vocab_txt_end_where_the_reference_ends_them(tmp_path):
     assert {token: ours.token_to_id(token) for token in expected} == expected
 
 
-def test_added_tokens_are_normalized_in_several_batches(monkeypatch):
-    monkeypatch.setattr(on_host, "_ROW_BYTES", 8)
+def test_added_tokens_are_normalized():
     contents = ["É" * size for size in range(1, 7)]
     added = [{"id": 4 + n, "content": each} for n, each in enumerate(contents)]
     ours = from_json(SMALL | {"added_tokens": added, "normalizer": {"type": "Lowercase"}})

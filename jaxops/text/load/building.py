@@ -1,34 +1,43 @@
 """From the contents of a `tokenizer.json` to a `Tokenizer`, by loading each of its stages."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
 from jaxops.text import unicode
 from jaxops.text.core.stream import Stage
-from jaxops.text.load.formats import Config
+from jaxops.text.load import formats
+from jaxops.text.load.added import read_added_tokens
+from jaxops.text.load.config import Config
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages import models, normalizers, post_processors, pre_tokenizers
 from jaxops.text.stages.added_tokens import AddedToken, AddedTokens
 from jaxops.text.stages.decoders import DecoderTables
-from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes
 from jaxops.text.stages.normalizers import bert
-from jaxops.text.stages.normalizers.on_host import normalize_strings
 from jaxops.text.stages.normalizers.prepend import Prepend
+from jaxops.text.stages.normalizers.strings import normalize_string
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.pre_tokenizers import words
 from jaxops.text.stages.pre_tokenizers.byte_level import SpellBytes
 from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
 from jaxops.text.tables.byte_alphabet import ALPHABET
-from jaxops.text.tokenizer import Tokenizer, Vocabulary
+from jaxops.text.tokenizer import Settings, Tokenizer, Vocabulary
 
-# Normalizers that leave ASCII unchanged.
-_KEEP_ASCII = {"NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
+if TYPE_CHECKING:
+    from jaxops.text.load.api import Recipe
 
 
-def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool) -> Tokenizer:
-    """With `renumber`, added tokens get the ids that `tokenizers` assigns, not the listed ones."""
+def build_tokenizer(
+    spec: Spec, config: Config, recipe: "Recipe", fingerprint: Callable[[], str], renumber: bool
+) -> Tokenizer:
+    """A tokenizer with NumPy tables.
+
+    Args:
+        fingerprint: called once `config.corrections` is complete.
+        renumber: give added tokens the ids that `tokenizers` assigns, not the listed ones.
+    """
     normalizer_specs = spec["normalizer"].components("normalizers")
     pre_tokenizer_specs = spec["pre_tokenizer"].components("pretokenizers")
     splitting = _stages(pre_tokenizer_specs, pre_tokenizers.LOADERS)
@@ -36,16 +45,15 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
     byte_level = bool(splitting) and isinstance(splitting[-1], SpellBytes)
     model = models.with_type(spec["model"]).load(models.LOADERS, byte_level)
 
-    added = _read_added_tokens(spec["added_tokens"], model, renumber)
+    added = read_added_tokens(spec, model, config, renumber, recipe.extra_tokens)
     if _only_splits_chinese(normalizer_specs, pre_tokenizer_specs, added):
         normalizing = bert.load(normalizer_specs[0], space_chinese=False)
         splitting = words.load_bert(pre_tokenizer_specs[0], split_chinese=True)
     else:
         normalizing = _stages(normalizer_specs, normalizers.LOADERS)
-    keeps_ascii = all(each["type"].value in _KEEP_ASCII for each in normalizer_specs)
     with spec["added_tokens"].blamed():
         raw = {token.content: token for token in added if not token.normalized}
-        normalized = _by_normalized_text(added, normalizing, keeps_ascii)
+        normalized = _by_normalized_text(added, normalizing)
         extractors = [AddedTokens.build(tokens) if tokens else None for tokens in (raw, normalized)]
 
     ids = model.vocab | {token.content: token.id for token in added}
@@ -69,17 +77,28 @@ def build_tokenizer(spec: Spec, config: Config, fingerprint: str, renumber: bool
         needs_origins=any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting),
         may_grow=bool(normalizing) or inserts_text,
     )
-    bos, eos, pad = (config.token_id(role, ids, special) for role in ("bos", "eos", "pad"))
-    tokenizer = Tokenizer(
+    named = config.named_tokens(special, formats.class_tokens(spec, config))
+    named_ids = {key: ids[token] for key, token in named.items()}
+    bos, eos, pad = map(named_ids.get, ("bos_token", "eos_token", "pad_token"))
+    settings = Settings(
+        tuple(named.items()),
+        config.model_max_length(),
+        config.padding_side(),
+        config.chat_template(),
+        recipe,
+        tuple(config.warnings),
+    )
+    added.sort(key=operator.attrgetter("id"))
+    return Tokenizer(
         pipeline,
         DecoderTables.build(spec["decoder"], tokens, special),
         post_processor,
-        Vocabulary(fingerprint, ids, tokens),
+        Vocabulary(fingerprint(), ids, tokens, tuple(added)),
+        settings,
         pad_id=next(each for each in (pad, eos, 0) if each is not None),
         bos_id=bos,
         eos_id=eos,
     )
-    return jax.device_put(tokenizer)
 
 
 def _stages(
@@ -103,51 +122,13 @@ def _only_splits_chinese(
     )
 
 
-def _read_added_tokens(spec: Spec, model: Model, renumber: bool) -> list[AddedToken]:
-    entries = [] if spec.value is None else list(spec)
-    check_sizes(spec, [entry.get("content", str) for entry in entries])
-    # No two tokens may share an id, either as they are listed or after renumbering.
-    by_final_id = dict(zip(model.vocab.values(), model.vocab, strict=True))
-    by_listed_id = dict(by_final_id)
-    added: dict[str, AddedToken] = {}
-    next_id = model.size
-    for entry in entries:
-        content, token_id = entry.get("content", str), entry.count("id", MAX_ID)
-        if not content:
-            continue
-        _reserve_id(by_listed_id, token_id, content, entry)
-        earlier = added.get(content)
-        if renumber:
-            token_id = earlier.id if earlier else model.vocab.get(content, next_id)
-            next_id += token_id == next_id
-        _reserve_id(by_final_id, token_id, content, entry)
-        special = entry.get("special", bool, False)
-        flags = {name: entry.get(name, bool, False) for name in ("lstrip", "rstrip", "single_word")}
-        added[content] = AddedToken(
-            content,
-            token_id,
-            normalized=entry.get("normalized", bool, not special),
-            special=special or bool(earlier and earlier.special),
-            **flags,
-        )
-    return list(added.values())
-
-
-def _reserve_id(owners: dict[int, str], token_id: int, content: str, entry: Spec) -> None:
-    if owners.setdefault(token_id, content) != content:
-        entry["id"].refuse(f"duplicate id {token_id}, of both {owners[token_id]!r} and {content!r}")
-
-
 def _by_normalized_text(
-    added: list[AddedToken], stages: tuple[Stage, ...], keeps_ascii: bool
+    added: list[AddedToken], stages: tuple[Stage, ...]
 ) -> dict[str, AddedToken]:
     """The added tokens that are matched after normalizing, by their own normalized text."""
-    tokens = [token for token in added if token.normalized]
-    texts = [token.content for token in tokens]
-    if stages and not all(keeps_ascii and text.isascii() for text in texts):
-        texts = normalize_strings(stages, texts)
     found: dict[str, AddedToken] = {}
-    for text, token in zip(texts, tokens, strict=True):
+    for token in filter(operator.attrgetter("normalized"), added):
+        text = normalize_string(stages, token.content)
         if not text:
             raise ValueError(f"{token.content!r} normalizes to nothing")
         if found.setdefault(text, token) is not token:

@@ -1,162 +1,263 @@
-"""The formats other than `tokenizer.json`, each converted to an equivalent `tokenizer.json`."""
+"""Bare vocabularies, each converted to an equivalent `tokenizer.json`.
 
-import dataclasses
+A `vocab.json` or `vocab.txt` does not say how text is split. In `transformers` the tokenizer's
+class does, so the result has one field of our own, `tokenizer_class`.
+"""
+
+import contextlib
+import hashlib
+import re
 import reprlib
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxops.text import unicode
+from jaxops.text.load.config import Config
 from jaxops.text.load.reading import Json, TextFile
 from jaxops.text.load.spec import Spec
 
 JsonObject = dict[str, Json]
 
-_ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
-_BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-_GPT2_CLASSES = "GPT2Tokenizer", "CodeGenTokenizer"
-_ROBERTA_CLASSES = "RobertaTokenizer", "BartTokenizer"
-_BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
-
-# Old models name their special tokens only in the code of `transformers`, so we look for these.
-_USUAL_NAMES = {
-    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
-    "eos": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
-    "pad": ("<pad>", "[PAD]"),
+_GPT2, _ROBERTA, _QWEN = "GPT2Tokenizer", "RobertaTokenizer", "Qwen2Tokenizer"
+_CLIP, _BERT = "CLIPTokenizer", "BertTokenizer"
+_SAME_AS = {
+    "CodeGenTokenizer": _GPT2,
+    "BartTokenizer": _ROBERTA,
+    "DistilBertTokenizer": _BERT,
+    "ElectraTokenizer": _BERT,
 }
+# By `model_type` in the model's `config.json`.
+_CLASS_OF_MODEL = {
+    **dict.fromkeys(["gpt2", "gpt_neo", "gptj", "codegen"], _GPT2),
+    **dict.fromkeys(["roberta", "bart"], _ROBERTA),
+    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe"], _QWEN),
+    "clip": _CLIP,
+}
+_END = "<|endoftext|>"
+# The special tokens of each class, where the files name no others.
+_TOKENS = {
+    _GPT2: {"bos": _END, "eos": _END, "unk": _END},
+    _ROBERTA: {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
+    | {"cls": "<s>", "sep": "</s>"},
+    _QWEN: {"eos": _END, "unk": _END, "pad": _END},
+    _CLIP: {"bos": "<|startoftext|>", "eos": _END, "unk": _END, "pad": _END},
+    _BERT: {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"},
+}
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_QWEN_PATTERN = (
+    rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CLIP_PATTERN = (
+    rf"<\|startoftext\|>|<\|endoftext\|>|{_CONTRACTIONS}|[\p{{L}}]+|[\p{{N}}]|[^\s\p{{L}}\p{{N}}]+"
+)
+
+# The SHA-256 of GPT-2's own merges, one a line, which RoBERTa, BART, OPT and GPT-J share.
+_GPT2_MERGES = "04e3597d7996f292ca9b8b7285ca4d58a6ae171ac47d73fc7140ceb0c7a6bbc0"
+# A merge across a place where GPT-2 always splits: before a space or a line feed, which the byte
+# alphabet spells Ġ and Ċ, or between punctuation and a letter.
+_NOT_GPT2_MERGE = re.compile(r"[!-~] [ĠĊ]|[!-&(-/:-@\[-`{-~] [A-Za-z]")
+_STRAY_MERGES = 0.005  # A vocabulary of a known class may have had this share added by hand.
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """`tokenizer_config.json`, which gives special tokens their roles. It may be empty."""
-
-    spec: Spec
-
-    @classmethod
-    def parse(cls, file: TextFile | None) -> "Config":
-        spec = Spec({} if file is None else file.json(), "tokenizer_config.json")
-        spec.expect(dict)
-        return cls(spec)
-
-    def token(self, role: str) -> str | None:
-        """The token for `"bos"`, `"eos"`, `"pad"` and so on, if one is named."""
-        field = self.spec[f"{role}_token"]
-        return None if field.value is None else _content(field)
-
-    def token_id(self, role: str, ids: Mapping[str, int], special: Container[str]) -> int | None:
-        """The id for `"bos"`, `"eos"` or `"pad"`, by its usual name if the file names none."""
-        if not any(f"{each}_token" in self.spec.value for each in _USUAL_NAMES):
-            return next((ids[name] for name in _USUAL_NAMES[role] if name in special), None)
-        token = self.token(role)
-        if token is not None and token not in ids:
-            self.spec[f"{role}_token"].refuse(f"{token!r} is not in the vocabulary")
-        return None if token is None else ids[token]
-
-    def added_tokens(
-        self, vocab: Mapping[str, int], defaults: Mapping[str, str]
-    ) -> list[JsonObject]:
-        """The `added_tokens` of a format that has none of its own."""
-        named = [self.token(role) or defaults.get(role) for role in _ROLES]
-        if self.spec["additional_special_tokens"].value is not None:
-            named += map(_content, self.spec["additional_special_tokens"])
-        tokens = {
-            token: {"content": token, "id": vocab[token], "special": True}
-            for token in named
-            if token is not None and token in vocab
-        }
-        listed = self.spec["added_tokens_decoder"]
-        for key in self.spec.get("added_tokens_decoder", dict, {}):
-            if not (key.isascii() and key.isdigit() and len(key) < 10):
-                listed.refuse(f"expected ids as keys, found {key!r}")
-            tokens[_content(listed[key])] = listed[key].expect(dict) | {"id": int(key)}
-        return list(tokens.values())
-
-    def expect_class(self, classes: tuple[str, ...], path: Path) -> str:
-        """Refuse an unknown `tokenizer_class`: a vocabulary does not say how to split text."""
-        name = self.spec.get("tokenizer_class", str, "").removesuffix("Fast")
-        if name and name not in classes:
-            self.spec["tokenizer_class"].refuse(
-                f"{name} cannot be rebuilt from {path.name} alone; load the model's tokenizer.json"
-            )
-        return name
+def class_tokens(spec: Spec, config: Config) -> Mapping[str, str]:
+    """The special tokens of the tokenizer's class by role, if it is one that we know."""
+    name = spec["tokenizer_class"].value or config.spec["tokenizer_class"].value
+    return _TOKENS.get(_usual_name(name), {}) if isinstance(name, str) else {}
 
 
-def _content(field: Spec) -> str:
-    return field.get("content", str) if isinstance(field.value, dict) else field.expect(str)
+def _usual_name(tokenizer_class: str) -> str:
+    name = tokenizer_class.removesuffix("Fast")
+    return _SAME_AS.get(name, name)
+
+
+def _named_class(config: Config, classes: tuple[str, ...], path: Path) -> str:
+    """The one of `classes` that the caller or the config names, or "". Any other is refused."""
+    fields = Spec(dict(config.overrides)) if "tokenizer_class" in config.overrides else config.spec
+    name = fields.get("tokenizer_class", str, "")
+    if name and _usual_name(name) not in classes:
+        fields["tokenizer_class"].refuse(
+            f"{name} cannot be rebuilt from {path.name} alone; load the model's tokenizer.json, "
+            f"or pass tokenizer_class= if it is like {' or '.join(classes)}"
+        )
+    return _usual_name(name)
 
 
 def from_vocab_and_merges(
     path: Path, vocab: JsonObject, merges: TextFile | None, config: Config
 ) -> JsonObject:
-    """GPT-2's byte-level BPE; RoBERTa's if the vocabulary has its special tokens."""
+    """Byte-level BPE: GPT-2's, RoBERTa's, Qwen's or CLIP's."""
     if merges is None:
         raise FileNotFoundError(f"{path} looks like a vocab.json, but has no merges.txt beside it")
-    named_class = config.expect_class(_GPT2_CLASSES + _ROBERTA_CLASSES, path)
-    if "\u0120" not in vocab:
-        raise ValueError(f"{path} is not a byte-level vocabulary; load the model's tokenizer.json")
-    prefix_space = config.spec.get("add_prefix_space", bool, False)
+    lines = (line.strip(" \t") for line in merges.lines())
+    pairs = [line for line in lines if line]
+    name = _byte_level_class(path, vocab, pairs, config)
+    prefix_space = name != _CLIP and config.spec.get("add_prefix_space", bool, False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False}
-    post_processor: JsonObject = byte_level
-    defaults = {"eos": "<|endoftext|>"}
-    if named_class not in _GPT2_CLASSES and {"<s>", "</s>", "<mask>"} <= vocab.keys():
-        defaults = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
-        ends = {"cls": ["<s>", vocab["<s>"]], "sep": ["</s>", vocab["</s>"]]}
-        post_processor = byte_level | ends | {"type": "RobertaProcessing", "trim_offsets": True}
-    if named_class not in _ROBERTA_CLASSES and config.spec.get("add_bos_token", bool, False):
-        post_processor = _bos_template(config.token("bos") or "<|endoftext|>", vocab, config)
-    added = config.added_tokens(vocab, defaults)
-    for token in added:
-        if token["content"] == "<mask>":
-            token.setdefault("lstrip", True)
-    pairs = [line.strip(" \t") for line in merges.lines()]
-    return {
-        "added_tokens": added,
+    spec: JsonObject = {
+        "tokenizer_class": name,
+        "added_tokens": config.added_tokens(vocab, _TOKENS[name]),
         "pre_tokenizer": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": [pair for pair in pairs if pair]},
-        "post_processor": post_processor,
+        "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
+        "post_processor": byte_level,
         "decoder": byte_level,
     }
+    if name == _QWEN:
+        split = _split(_QWEN_PATTERN, "Isolated", invert=False)
+        spec["normalizer"] = {"type": "NFC"}
+        spec["pre_tokenizer"] = _sequence("pretokenizers", split, byte_level | {"use_regex": False})
+    elif name == _CLIP:
+        spaces = {"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "}
+        split = _split(_CLIP_PATTERN, "Removed", invert=True)
+        spec["normalizer"] = _sequence(
+            "normalizers", {"type": "NFC"}, spaces, {"type": "Lowercase"}
+        )
+        spec["pre_tokenizer"] = _sequence("pretokenizers", split, byte_level)
+        spec["model"] |= {"end_of_word_suffix": "</w>", "unk_token": _in_use("unk", spec, config)}
+
+    if name in (_ROBERTA, _CLIP):
+        roles = {"cls": "cls", "sep": "sep"} if name == _ROBERTA else {"cls": "bos", "sep": "eos"}
+        ends = {field: _in_use(role, spec, config) for field, role in roles.items()}
+        spec["post_processor"] = byte_level | {field: [t, vocab[t]] for field, t in ends.items()}
+        spec["post_processor"] |= {"type": "RobertaProcessing", "trim_offsets": name == _ROBERTA}
+    elif template := _template(spec, config):
+        spec["post_processor"] = template
+    for token in (
+        *spec["added_tokens"],
+        *config.spec.get("added_tokens_decoder", dict, {}).values(),
+    ):
+        if isinstance(token, dict) and token.get("content") == "<mask>":
+            token.setdefault("lstrip", True)
+    return spec
 
 
-def _bos_template(token: str, vocab: JsonObject, config: Config) -> JsonObject:
-    if token not in vocab:
-        config.spec["add_bos_token"].refuse(f"{token!r} is not in the vocabulary")
-    first, second = ({"Sequence": {"id": name, "type_id": i}} for i, name in enumerate("AB"))
-    single = [{"SpecialToken": {"id": token, "type_id": 0}}, first]
-    return {
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": [*single, second],
-        "special_tokens": {token: {"ids": [vocab[token]]}},
+def _byte_level_class(path: Path, vocab: JsonObject, pairs: list[str], config: Config) -> str:
+    """The class that is named, or else the one that the vocabulary shows. It must fit."""
+    classes = _GPT2, _ROBERTA, _QWEN, _CLIP
+    named = _named_class(config, classes, path) or _class_of_model(config)
+    if "\u0120" not in vocab:
+        raise ValueError(f"{path} is not a byte-level vocabulary; load the model's tokenizer.json")
+    advice = (
+        f"Load the model's tokenizer.json, or pass tokenizer_class= as one of {', '.join(classes)}"
+    )
+    is_like_roberta = {"<s>", "</s>", "<mask>"} <= vocab.keys()
+    is_like_roberta &= not config.spec.get("add_bos_token", bool, False)
+    marks_ends = sum(token.endswith("</w>") for token in vocab) * 10 > len(vocab)
+    name = named or (_CLIP if marks_ends else _ROBERTA if is_like_roberta else _GPT2)
+
+    # The fingerprint of the files alone stands for the class that `tokenizer_config.json` implies.
+    implied = _usual_name(str(config.spec["tokenizer_class"].value or ""))
+    if name != (implied or (_ROBERTA if is_like_roberta else _GPT2)):
+        config.corrections["tokenizer_class"] = name
+    if "tokenizer_class" in config.overrides:
+        return name
+    if marks_ends != (name == _CLIP):
+        found = "marks" if marks_ends else "does not mark"
+        raise ValueError(f"{path} {found} the ends of words with </w>, unlike a {name}. {advice}")
+    if name in (_GPT2, _ROBERTA):
+        merges = "\n".join(pair for pair in pairs if not pair.startswith("#version"))
+        if hashlib.sha256(merges.encode()).hexdigest() == _GPT2_MERGES:
+            return name
+        strays = [pair for pair in merges.split("\n") if _NOT_GPT2_MERGE.search(pair)]
+        if len(strays) > (_STRAY_MERGES * len(pairs) if named else 0):
+            raise ValueError(
+                f"{path} is not of GPT-2's kind: it has merges, such as {reprlib.repr(strays[0])}, "
+                f"across places where GPT-2 always splits. {advice}"
+            )
+        if not named:
+            config.warnings.append(
+                f"no file says how this vocabulary splits text, so it is read as a {name}. "
+                f"{advice}."
+            )
+    return name
+
+
+def _class_of_model(config: Config) -> str:
+    with contextlib.suppress(KeyError, ValueError):  # It is the model's file, and only a hint.
+        model = Spec(config.siblings["config.json"].json())
+        return _CLASS_OF_MODEL[model.get("model_type", str)]
+    return ""
+
+
+def _in_use(role: str, spec: JsonObject, config: Config) -> str:
+    """The token for a role that the model or its template needs."""
+    name = spec["tokenizer_class"]
+    token = config.token_in_use(role, _TOKENS[name].get(role, _END))
+    if token not in spec["model"]["vocab"]:
+        Spec(None, f"{role}_token").refuse(
+            f"a {name} needs {token!r}, which is not in the vocabulary; "
+            "load the model's tokenizer.json"
+        )
+    return token
+
+
+def _sequence(members: str, *components: JsonObject) -> JsonObject:
+    return {"type": "Sequence", members: list(components)}
+
+
+def _split(pattern: str, behavior: str, invert: bool) -> JsonObject:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
+
+
+def _template(spec: JsonObject, config: Config) -> JsonObject | None:
+    """The post-processor that `add_bos_token` and `add_eos_token` ask for, if they do."""
+    begin, end = (
+        [_in_use(role, spec, config)] if config.spec.get(f"add_{role}_token", bool, False) else []
+        for role in ("bos", "eos")
+    )
+    if end:
+        config.corrections["add_eos_token"] = True
+
+    def parts(before: list[str], type_id: int) -> list[JsonObject]:
+        kinds = [*(("SpecialToken", token) for token in before), ("Sequence", "AB"[type_id])]
+        kinds += [("SpecialToken", token) for token in end]
+        return [{kind: {"id": name, "type_id": type_id}} for kind, name in kinds]
+
+    vocab = spec["model"]["vocab"]
+    tokens = {
+        token: {"id": token, "ids": [vocab[token]], "tokens": [token]} for token in begin + end
     }
+    template = {"single": parts(begin, 0), "pair": parts(begin, 0) + parts([], 1)}
+    return {"type": "TemplateProcessing", **template, "special_tokens": tokens} if tokens else None
 
 
 def from_vocab_txt(file: TextFile, config: Config) -> JsonObject:
     """BERT's WordPiece. Without `do_lower_case`, it is cased if its vocabulary is."""
-    config.expect_class(_BERT_CLASSES, path := file.path)
+    _named_class(config, (_BERT,), path := file.path)
     spaces = "".join(unicode.characters("whitespace"))  # `str.rstrip()` would strip more.
     vocab = {line.rstrip(spaces): index for index, line in enumerate(file.lines())}
-    names = {role: config.token(role) or token for role, token in _BERT_TOKENS.items()}
-    for role in ("unk", "cls", "sep"):
-        if names[role] not in vocab:
+    names = {
+        role: config.token_in_use(role, _TOKENS[_BERT][role]) for role in ("unk", "cls", "sep")
+    }
+    for token in names.values():
+        if token not in vocab:
             raise ValueError(
-                f"{path} is not a BERT vocabulary: it has no line {reprlib.repr(names[role])}"
+                f"{path} is not a BERT vocabulary: it has no line {reprlib.repr(token)}"
             )
     cased = any(token != token.lower() for token in vocab if token.isalpha())
     return {
-        "added_tokens": config.added_tokens(vocab, names),
+        "tokenizer_class": _BERT,
+        "added_tokens": config.added_tokens(vocab, _TOKENS[_BERT]),
         "normalizer": {
             "type": "BertNormalizer",
+            "clean_text": True,
             "lowercase": config.spec.get("do_lower_case", bool, not cased),
             "strip_accents": config.spec.get("strip_accents", bool, None),
             "handle_chinese_chars": config.spec.get("tokenize_chinese_chars", bool, True),
         },
         "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "model": {"type": "WordPiece", "vocab": vocab, "unk_token": names["unk"]},
+        "model": {
+            "type": "WordPiece",
+            "vocab": vocab,
+            "unk_token": names["unk"],
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
         "post_processor": {
             "type": "BertProcessing",
             **{role: [names[role], vocab[names[role]]] for role in ("cls", "sep")},
         },
-        "decoder": {"type": "WordPiece"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }
 
 

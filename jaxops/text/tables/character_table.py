@@ -46,6 +46,11 @@ class CharacterTable:
         index = jnp.where(code_points >= CODE_POINTS, last, jnp.minimum(code_points, last - 1))
         return take(self.values, index)
 
+    def of_string(self, text: str) -> list[int]:
+        """The value of each character, from NumPy tables."""
+        points = np.fromiter(map(ord, text), np.int64, len(text))
+        return self.values[np.minimum(points, len(self.values) - 2)].tolist()
+
     def of_bytes(self, data: jax.Array) -> jax.Array:
         """For each byte of uint8[size] `data`, the value of the character that it belongs to."""
         if not on_cpu():

@@ -73,6 +73,15 @@ class Trie:
         children = np.asarray(self.bases)[nodes] + labels
         return np.where(np.asarray(self.parents)[children] == nodes, children, DEAD)
 
+    def longest_match_numpy(self, data: bytes) -> int:
+        """The value of the longest key that is a prefix of `data`, or `NO_VALUE`."""
+        node, value = ROOT, NO_VALUE
+        for byte in data:
+            if (node := int(self.step_numpy(node, byte))) == DEAD:
+                break
+            value = value if self.values[node] == NO_VALUE else int(self.values[node])
+        return value
+
     def longest_match(
         self, data: jax.Array, starts: jax.Array, stops: jax.Array, root: jax.Array | int = ROOT
     ) -> tuple[jax.Array, jax.Array]:
