@@ -18,6 +18,7 @@ _MOST_LINES_TO_HEADER = 20
 class _Header(NamedTuple):
     line: int
     names: list[str]
+    column: int
     dialect: dict[str, Any]  # Keywords of `csv.reader`.
 
 
@@ -41,7 +42,7 @@ def csv_rows(
                 # Tables that were joined with `cat` repeat their header.
                 is_header = len(row) > 1 and list(map(str.strip, row)) == header.names
                 if any(map(str.strip, row)) and not is_header:
-                    yield number, _cell(row, header.names, field, encoding)
+                    yield number, _cell(row, header, field, encoding)
                 number = header.line + rows.line_num + 1
     except csv.Error as error:
         raise ValueError(
@@ -73,14 +74,15 @@ def _find_header(lines: Iterator[str], field: str, quoting: bool) -> _Header | N
                 "skipinitialspace": 0 < line.count(separator) == line.count(f"{separator} "),
             }
             names = _cells(line, dialect)
+            columns = _columns_named(field, names)
             # In a table of one column, commas and tabs are part of the text.
-            if field not in names or (len(names) == 1 and separator != _NO_SEPARATOR):
+            if not columns or (len(names) == 1 and separator != _NO_SEPARATOR):
                 continue
             most = 1 if len(names) > 1 else 0
             if all(sum(map(bool, _cells(title, dialect))) <= most for title in above):
-                if names.count(field) > 1:
+                if len(columns) > 1:
                     raise DamagedFileError(f"the header has several columns named {field!r}")
-                return _Header(len(above) + 1, names, dialect)
+                return _Header(len(above) + 1, names, columns[0], dialect)
         above.append(line)
     first = next(filter(None, map(str.strip, itertools.chain(above, lines))), None)
     if first is None:
@@ -91,16 +93,24 @@ def _find_header(lines: Iterator[str], field: str, quoting: bool) -> _Header | N
     )
 
 
+def _columns_named(field: str, names: list[str]) -> list[int]:
+    """Spreadsheets and databases change the case of names, so that counts only to break a tie."""
+    alike = [index for index, name in enumerate(names) if name.casefold() == field.casefold()]
+    return [index for index in alike if names[index] == field] or alike
+
+
 def _cells(line: str, dialect: dict[str, Any]) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], **dialect), [])]
 
 
 def _cell(
-    row: list[str], names: list[str], field: str, encoding: str | None
+    row: list[str], header: _Header, field: str, encoding: str | None
 ) -> dict[str, str] | BadRecordError:
+    names = header.names
     # Any other count of cells means that a separator or a line break is not quoted, and so that
     # the text may be cut or in another column. Separators at the end of a line do not count.
     if len(row) != len(names) and any(map(str.strip, row[len(names) :] + names[len(row) :])):
         return BadRecordError(f"the row has {len(row)} cells, but the header has {len(names)}")
-    cell = row[names.index(field)]
+    if not (cell := row[header.column]):  # A table has no other way to write a missing value.
+        return BadRecordError(f"{field!r} is empty")
     return undecodable(encoding) if UNDECODED in cell else {field: cell}

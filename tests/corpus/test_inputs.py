@@ -52,6 +52,7 @@ SAME = {
     "bars.csv": table(TEXTS, ("text", "a,b"), delimiter="|"),
     "one_column.csv": table(TEXTS, ["text"]),
     "spaces.csv": table(TEXTS, quoting=csv.QUOTE_ALL).replace(",", ", "),
+    "capitals.csv": table(TEXTS).replace("text", "TEXT"),
     "title.csv": "Export,,\n\n" + table(TEXTS) + ",,\n",
     "joined.csv": table(TEXTS[:9]) + table(TEXTS[9:]),
     "streams.jsonl.xz": bytes(4).join(map(lzma.compress, HALVES)),
@@ -149,6 +150,7 @@ BAD_RECORDS = {
     "half.json": (rb'[{"text":"a"},{"text":"\ud83d"},{"text":"b"}]', "item 2: .* half of a"),
     "latin.json": (b'[{"text":"a"},{"text":"\xe9"},{"text":"b"}]', "item 2: invalid UTF-8"),
     "cells.csv": (b'id,text\n1,"a\n"\n2,a, b\n3,b', "line 4: the row has 3 cells"),
+    "total.csv": (b"id,text\n1,a\nTotal,\n2,b", "line 3: 'text' is empty"),
     "latin.csv": (b"id,text\n1,a\n2,\xe9\n\xe9,b", "line 3: invalid UTF-8.*--encoding"),
     "null.parquet": (parquet(["a", None, "b"]), "row 2: 'text' is null"),
     "latin.parquet": (parquet([b"a", b"\xe9", b"b"]), "row 2: invalid UTF-8"),
@@ -262,7 +264,7 @@ def cells(content, **options):
 
 
 def test_a_cell_is_read_exactly():
-    texts = [' a,"b";\t', "a\r\nb\n\nc\r", "", "text", "é" * 200_000]
+    texts = [' a,"b";\t', "a\r\nb\n\nc\r", " ", "text", "é" * 200_000]
     for separator in ",;\t":
         assert cells(table(texts, delimiter=separator)) == texts
     assert cells('text\na, b; c\n"a, b"\n') == ["a, b; c", "a, b"]
