@@ -34,14 +34,17 @@ define environment
 	$(or $(PYTHON),$(error jaxops needs Python 3.11 or later)) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet "pip>=25.1"
 	$(1)/bin/python -m pip install --quiet --editable "$(PACKAGE)" $(2)
-	touch $(1)/installed
 endef
 
 $(DEMO)/installed: pyproject.toml
 	$(call environment,$(DEMO),--group examples)
+	touch $@
 
+# The tests read trl's copies of chat templates. They never import it, so PyTorch is left out.
 $(VENV)/installed: pyproject.toml
 	$(call environment,$(VENV),$(addprefix --group ,$(GROUPS)) $(PINS))
+	$(VENV)/bin/python -m pip install --quiet --no-deps trl==1.20.0
+	touch $@
 
 # The benchmarks' newer peers, kept apart from the tokenizers 0.23 that the tests compare with.
 .venv/peers: | $(VENV)/installed

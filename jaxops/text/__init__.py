@@ -2,6 +2,7 @@
 
 from jaxops.text.decode import decode
 from jaxops.text.encode import encode
+from jaxops.text.host.chat import ChatEncoding, ConversationError, render_chat, tokenize_chat
 from jaxops.text.host.detokenize import detokenize
 from jaxops.text.host.strings import from_strings, to_strings
 from jaxops.text.host.tokenize import tokenize, tokenize_ragged
@@ -10,6 +11,8 @@ from jaxops.text.tokenizer import Tokenizer
 from jaxops.text.types import Encoding, TextBatch
 
 __all__ = [
+    "ChatEncoding",
+    "ConversationError",
     "Encoding",
     "TextBatch",
     "Tokenizer",
@@ -18,7 +21,9 @@ __all__ = [
     "encode",
     "from_strings",
     "load_tokenizer",
+    "render_chat",
     "to_strings",
     "tokenize",
+    "tokenize_chat",
     "tokenize_ragged",
 ]

@@ -1,0 +1,105 @@
+"""Finding the assistant's turns in a rendered conversation, for the assistant mask.
+
+A turn is what the template wrote for an assistant's message. The model does not write its header,
+which is the template's generation prompt, nor the whitespace after the token that ends it.
+"""
+
+import re
+
+import numpy as np
+
+from jaxops.text.host.chat.messages import Message, Rendering
+from jaxops.text.host.chat.rendering import Chat
+from jaxops.text.host.chat.special_tokens import SpecialTokens
+from jaxops.text.host.chunks import HostFields
+
+_ASSISTANT_ROLES = "assistant", "model"
+# Headers are compared in these units, so that "<think>" and "<tool_call>" share no "<t".
+_UNITS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|[^\s<\[]+|.", re.DOTALL)
+_PROBE = "Qzxj"  # A message that no template would write by itself.
+
+Span = tuple[int, int]
+
+
+def assistant_spans(
+    chat: Chat, rendering: Rendering, disguised: str, special: SpecialTokens
+) -> list[Span]:
+    """The ranges of the text that the assistant wrote. Raises `ValueError` if one is not found.
+
+    Args:
+        disguised: the text, in which only the template's own special tokens are spelled.
+    """
+    messages = chat.messages
+    indices = [index for index, each in enumerate(messages) if each["role"] in _ASSISTANT_ROLES]
+    if not indices:
+        return []
+    header = _header(messages[: indices[0]] or [{"role": "user", "content": "Hello"}], chat)
+    spans = []
+    for index in indices:
+        turn = list(rendering.spans[index]) or _turn_by_prefixes(chat, index, rendering.text)
+        start, stop = turn[0]
+        turn[0] = start + _shared_length(header, rendering.text[start:stop]), stop
+        turn[-1] = turn[-1][0], _end_of_turn(disguised, turn[-1], header, special.spellings)
+        spans += [(start, stop) for start, stop in turn if start < stop]
+    return spans
+
+
+def _header(before: list[Message], chat: Chat) -> str:
+    """What the template writes between the messages `before` and the assistant's own words."""
+    plain, prompted = (chat.render_other(before, prompt).text for prompt in (False, True))
+    if prompt := prompted[_shared_length(plain, prompted) :]:
+        return prompt
+    # The template has no generation prompt, or writes it always.
+    answered = chat.render_other([*before, {"role": "assistant", "content": _PROBE}], False)
+    spans = answered.spans[-1]
+    start = spans[0][0] if spans else _shared_length(plain, answered.text)
+    stop = max(answered.text.find(_PROBE, start), start)
+    return answered.text[start:stop].rstrip(" ")  # A space belongs to the word after it.
+
+
+def _shared_length(first: str, second: str) -> int:
+    """The length of the longest run of whole units that both texts begin with."""
+    if second.startswith(first):
+        return len(first)
+    units = _UNITS.finditer(first)
+    return next(unit.start() for unit in units if not second.startswith(unit[0], unit.start()))
+
+
+def _turn_by_prefixes(chat: Chat, index: int, text: str) -> list[Span]:
+    """For a template whose loop cannot be traced: what the message adds to those before it."""
+    before = chat.render_other(chat.messages[:index], False).text if index else ""
+    is_last = index + 1 == len(chat.messages) and not chat.add_generation_prompt
+    through = text if is_last else chat.render_other(chat.messages[: index + 1], False).text
+    if before == through or not through.startswith(before) or not text.startswith(through):
+        raise ValueError(
+            f"the assistant's message {index} cannot be found in the template's text. If you need "
+            "no mask, pass return_assistant_mask=False."
+        )
+    return [(len(before), len(through))]
+
+
+def _end_of_turn(text: str, span: Span, header: str, special_tokens: tuple[str, ...]) -> int:
+    start, stop = span
+    turn = text[start:stop].rstrip()
+    if turn.endswith(special_tokens):
+        return start + len(turn)
+    # Some models, such as GLM, end their turn by writing the next one's header.
+    following = [token for token in special_tokens if text.startswith(token, stop)]
+    return stop + max((len(token) for token in following if token not in header), default=0)
+
+
+def mask_of(tokens: HostFields, spans: list[Span], text: str, special: SpecialTokens) -> np.ndarray:
+    """`bool[tokens]`: true for each token that has a character in one of `spans`."""
+    inside = np.zeros(len(text) + 1, np.int32)
+    for start, stop in spans:
+        inside[start + 1 : stop + 1] = 1
+    counts, starts, ends = inside.cumsum(), tokens["start"].copy(), tokens["end"].copy()
+    for at in special.positions(tokens):
+        # A special token's span also has the whitespace that it stripped from its neighbours.
+        spelled = text[starts[at] : ends[at]]
+        if spelled.strip():
+            starts[at], ends[at] = (
+                ends[at] - len(spelled.lstrip()),
+                starts[at] + len(spelled.rstrip()),
+            )
+    return counts[ends] > counts[starts]
