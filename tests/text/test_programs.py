@@ -1,7 +1,6 @@
 """Keeping compiled programs in memory and on disk, and `warm_up`."""
 
 import dataclasses
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -39,7 +38,7 @@ def test_a_program_is_compiled_once_for_all_threads_and_processes(store):
     with ThreadPoolExecutor(4) as pool:
         assert [each.tolist() for each in pool.map(first.run, [None] * 8)] == [[2] * 4] * 8
     assert second.run().tolist() == [2] * 4
-    assert (first.traced, second.traced, len(os.listdir(store))) == (1, 0, 1)
+    assert (first.traced, second.traced, len([*store.glob("program-*")])) == (1, 0, 1)
 
 
 def test_all_that_decides_a_program_is_in_its_key(store, monkeypatch):
@@ -72,7 +71,7 @@ def test_switched_off_it_reads_and_writes_nothing(store, monkeypatch):
     monkeypatch.setenv("JAXOPS_TOKENIZER_CACHE", "0")
     process = Process()
     process.run(), process.run(size=8)
-    assert (process.traced, len(os.listdir(store))) == (2, 1)
+    assert (process.traced, len([*store.glob("program-*")])) == (2, 1)
 
 
 def test_a_program_from_jax_s_own_cache_is_never_stored(store, tmp_path):
@@ -90,7 +89,7 @@ def test_a_program_from_jax_s_own_cache_is_never_stored(store, tmp_path):
     apply(settings)
     try:
         Process().run()
-        next(store.iterdir()).unlink()
+        next(store.glob("program-*")).unlink()
         Process().run()
         assert Process().run().tolist() == [2] * 4
     finally:

@@ -21,6 +21,7 @@ from jax.experimental import serialize_executable
 from jax.tree_util import PyTreeDef
 
 from jaxops import _checks, _disk_cache, _jax_compat
+from jaxops.text.core.struct import on_device
 from jaxops.text.stages.pipeline import Pipeline
 
 # JAX's settings that reach the compiler. Those that change tracing, such as x64, are either fixed
@@ -47,15 +48,14 @@ _tables: weakref.WeakKeyDictionary[Pipeline, dict[jax.Device, Tables]] = weakref
 
 
 def tables_on(device: jax.Device, pipeline: Pipeline) -> Tables:
-    """The tables on `device`. They are copied there once, and stay while the pipeline lives."""
+    """The pipeline's lasting copy on `device`, flattened once and not in every call."""
     by_device = _tables.setdefault(pipeline, {})
     if device not in by_device:
-        with jax.enable_x64(False), jax.ensure_compile_time_eval():
-            leaves, structure = jax.tree.flatten(pipeline)
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-                rule, fix = "be used outside jit", "Inside jit, use encode."
-                raise TypeError(_checks.message("tokenize", "tokenizer", "is traced", rule, fix))
-            arrays = jax.device_put(leaves, device)
+        with jax.enable_x64(False):
+            arrays, structure = jax.tree.flatten(on_device(pipeline, device))
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            rule, fix = "be used outside jit", "Inside jit, use encode."
+            raise TypeError(_checks.message("tokenize", "tokenizer", "is traced", rule, fix))
         types = tuple((array.shape, array.dtype.name) for array in arrays)
         by_device[device] = Tables(structure, types, device, arrays)
     return by_device[device]
