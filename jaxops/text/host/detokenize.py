@@ -41,9 +41,12 @@ def detokenize(
 
 def _rows(name: str, values: Iterable[IntArrayLike]) -> list[np.ndarray]:
     if type(values) is not list:
-        # One transfer, where iterating over a JAX array would make one for each row.
-        on_host = jax.device_get(values) if isinstance(values, jax.Array | Ragged) else values
-        values = as_list("detokenize", name, on_host, "rows")
+        # One transfer, where iterating over JAX arrays would make one for each row.
+        if isinstance(values, jax.Array):
+            values = np.asarray(values)
+        elif isinstance(values, Ragged):
+            values = jax.device_get(values)
+        values = as_list("detokenize", name, values, "rows")
     rows = list(map(np.asarray, values))
     for row in rows:
         if row.ndim != 1:
