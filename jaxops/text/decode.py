@@ -19,7 +19,7 @@ from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, neighbours, put, take
 from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import last_marked
-from jaxops.text.core.struct import Array
+from jaxops.text.core.struct import Array, on_device
 from jaxops.text.layout import INT32_MAX
 from jaxops.text.stages.decoders import REPLACEMENT, DecoderTables, Strip, are_shown
 from jaxops.text.stages.decoders.edits import POSITIONS, apply_rules
@@ -64,7 +64,7 @@ def decode(
         jax.ShapeDtypeStruct((), jnp.int32),
         jax.ShapeDtypeStruct((), jnp.bool_),
     )
-    return map_rows(function, tokenizer._decoder, ids, result, ids.ndim - 1)
+    return map_rows(function, on_device(tokenizer._decoder), ids, result, ids.ndim - 1)
 
 
 def known_ids(

@@ -2,6 +2,9 @@
 
 import pickle
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import chex
 import jax
@@ -193,6 +196,27 @@ def test_a_stream_takes_any_integer_scalar_and_survives_a_bad_one():
             stream.push(bad)
     ids = -100, 1 << 70, 50256, np.uint8(102), np.array(64), jax.numpy.int32(65)
     assert streamed(stream, ids) == ["", "", "", "é", "a", "b", ""]
+
+
+WITHOUT_A_BACK_END = """
+import sys, numpy as np
+from jaxops import _jax_compat, batching, text
+from jaxops.text.host.stream_decoder import StreamDecoder
+
+tokenizer = text.load_tokenizer(sys.argv[1])
+ids = np.array([[1, 1]])
+for rows in ids, ids.tolist(), batching.Ragged(ids[0], np.array([0, 2])):
+    assert text.detokenize(tokenizer, rows, ids > 0) == ["b b"]
+assert "".join(map(StreamDecoder(tokenizer).push, ids[0])) == "b b"
+print(_jax_compat.backends_have_started())
+"""
+
+
+def test_decoding_on_the_host_starts_no_back_end(tmp_path):
+    with_decoder(DECODERS["ByteFallback, Metaspace"])[1].save(str(tmp_path / "tokenizer.json"))
+    command = [sys.executable, "-c", WITHOUT_A_BACK_END, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.stdout == "False\n", done.stderr
 
 
 def test_a_tokenizer_that_has_decoded_can_be_pickled():
