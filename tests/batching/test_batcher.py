@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import math
+import os
 import queue
 import sys
 import threading
@@ -158,16 +159,99 @@ def test_a_broken_fn_fails_its_items_and_not_the_batcher(fn, kind):
             assert type(batcher.submit(item).exception(TIMEOUT)) is kind
 
 
-def test_a_tuple_of_batches_is_never_mistaken_for_results():
-    def futures_of(fn):
-        with DynamicBatcher(fn, timeout_ms=math.inf) as batcher:
-            return [batcher.submit(item) for item in range(4)]
+def one_batch(fn, count, **options):
+    with DynamicBatcher(fn, timeout_ms=math.inf, **options) as batcher:
+        return [batcher.submit(item) for item in range(1, count + 1)]
 
-    for future in futures_of(lambda items: (np.array(items), -np.array(items))):
-        with pytest.raises(ValueError, match=r"returned 2 results for 4 items.*zip"):
+
+@pytest.mark.parametrize(
+    "layout", [list, tuple, np.stack, jax.numpy.stack, lambda outputs: np.stack(outputs).tolist()]
+)
+@pytest.mark.parametrize(
+    ("count", "sizes"), [(8, None), (4, None), (4, [4]), (3, [4]), (1, [4]), (4, [4, 8])]
+)
+def test_four_outputs_are_never_mistaken_for_four_results(layout, count, sizes):
+    def fn(items):
+        return layout([np.array(items) * 10**power for power in range(4)])
+
+    for future in one_batch(fn, count, batch_sizes=sizes):
+        with pytest.raises(ValueError, match=r"`fn` returned 4 results.*zip"):
             future.result(0)
-    futures = futures_of(lambda items: tuple(np.full(4, item) for item in items))
-    assert [future.result(0).tolist() for future in futures] == [[item] * 4 for item in range(4)]
+
+
+def test_halving_after_an_error_does_not_end_in_swapped_answers():
+    def fn(items):
+        if 1 in items:
+            raise KeyError
+        return [np.array(items), -np.array(items)]
+
+    kinds = [type(future.exception(0)) for future in one_batch(fn, 4)]
+    assert kinds == [KeyError, ValueError, ValueError, ValueError]
+
+
+@pytest.mark.parametrize("sizes", [None, [4], [2, 4]])
+def test_square_results_in_the_right_layout_cost_one_more_call(sizes):
+    seen = []
+
+    def fn(items):
+        seen.append(len(items))
+        return np.outer(items, [1, 10, 100, 1000]).squeeze()
+
+    for item, future in enumerate(one_batch(fn, 12, max_batch_size=4, batch_sizes=sizes), 1):
+        assert future.result(0).tolist() == [item, 10 * item, 100 * item, 1000 * item]
+    assert seen == [4, sizes[0] if sizes else 1, 4, 4]
+
+
+def test_nothing_that_a_caller_does_to_its_future_harms_the_others(caplog):
+    def fn(items):
+        futures[0].set_exception(TimeoutError())  # A watchdog, while the item runs.
+        return double(items)
+
+    with DynamicBatcher(fn, timeout_ms=math.inf) as batcher:
+        futures = [batcher.submit(item) for item in range(4)]
+        futures[1].set_result("while it waits")
+        futures[2].add_done_callback(lambda _: sys.exit())
+    assert [future.result(0) for future in futures[1:]] == ["while it waits", 4, 6]
+    assert "SystemExit" in caplog.text
+
+
+def test_a_callback_that_exits_does_not_stop_the_cancelling():
+    with DynamicBatcher(double, timeout_ms=math.inf) as batcher:
+        futures = [batcher.submit(item) for item in range(3)]
+        futures[0].add_done_callback(lambda _: sys.exit())
+        with pytest.raises(SystemExit):
+            batcher.close(cancel_pending=True)
+    assert not concurrent.futures.wait(futures, 0).not_done
+
+
+def test_a_dead_thread_fails_running_waiting_and_later_items(monkeypatch):
+    def out_of_memory(*args, **kwargs):
+        raise MemoryError
+
+    with busy_batcher(max_batch_size=1) as (batcher, release, _):
+        first, *futures = [batcher.submit(item) for item in (1, 2, 3)]
+        first.add_done_callback(
+            lambda _: monkeypatch.setattr(stats_module.Recorder, "record_answers", out_of_memory)
+        )
+        release.set()
+        for future in futures:
+            with pytest.raises(RuntimeError, match="died of MemoryError"):
+                future.result(TIMEOUT)
+        with pytest.raises(RuntimeError, match="died of MemoryError"):
+            batcher.submit(4)
+
+
+def test_a_fork_is_refused_and_leaves_the_parents_items_alone(monkeypatch):
+    with DynamicBatcher(double, timeout_ms=math.inf) as batcher:
+        future = batcher.submit(1)
+        with monkeypatch.context() as child:  # A real fork is unsafe once JAX has started.
+            child.setattr(os, "getpid", lambda: -1)
+            with pytest.raises(RuntimeError, match="forked"):
+                batcher.submit(2)
+            with pytest.raises(RuntimeError, match="forked"):
+                asyncio.run(batcher.submit_async(2))
+            batcher.close(cancel_pending=True)
+    assert future.result(0) == 2
 
 
 def test_the_queue_is_bounded_and_cancelling_frees_a_place():

@@ -3,36 +3,32 @@
 import asyncio
 import atexit
 import inspect
+import math
+import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from numbers import Real
-from typing import Any, Self
-
-import jax
-import numpy as np
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from jaxops import _checks
-from jaxops.batching.ragged import is_list_like, type_name
-from jaxops.batching.serving.request_queue import Request, RequestQueue
+from jaxops.batching.serving.request_queue import Request, RequestQueue, answer
+from jaxops.batching.serving.results import ResultsChecker, ResultsError
 from jaxops.batching.serving.stats import Recorder, Stats
 
-# Not type variables, which a type checker could not infer from a lambda.
-Item = Any
-Result = Any
+if TYPE_CHECKING:  # The defaults are for a lambda, from which a type checker can infer neither.
+    from typing_extensions import TypeVar
+
+    Item = TypeVar("Item", default=Any)
+    Result = TypeVar("Result", default=Any)
+else:
+    from typing import TypeVar
+
+    Item, Result = TypeVar("Item"), TypeVar("Result")
 
 _NAME = "DynamicBatcher"
 
 
-class _TupleOfBatchesError(ValueError):
-    """`fn` returned a tuple of whole batches, such as `(logits, values)`.
-
-    Such a batch is not retried in halves: at a size equal to the tuple's length, the tuple's
-    members would be mistaken for the items' results.
-    """
-
-
-class DynamicBatcher:
+class DynamicBatcher(Generic[Item, Result]):
     """Gathers items into batches, and calls `fn` on them from a background thread.
 
     >>> with DynamicBatcher(lambda items: [2 * item for item in items]) as batcher:
@@ -40,7 +36,8 @@ class DynamicBatcher:
     42
 
     When `fn` raises, each half of the batch is retried, and so on, until the error is traced to
-    single items. So `fn` may see an item more than once, and must not modify it.
+    single items. So `fn` may see an item more than once, and must not modify it. A wrong number of
+    results fails the whole batch. A batcher works only in the process that made it.
 
     Args:
         fn: takes a list of items and returns one result per item, as a list or an array.
@@ -65,7 +62,6 @@ class DynamicBatcher:
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             rule = "be a synchronous function of a list of items"
             raise TypeError(_checks.message(_NAME, "fn", f"is {fn!r}", rule))
-        self._fn = fn
         self._sizes = _check_sizes(batch_sizes)
         largest = _checks.integer(_NAME, "max_batch_size", max_batch_size, least=1)
         self._largest = min([largest, *self._sizes[-1:]])
@@ -76,7 +72,9 @@ class DynamicBatcher:
             self._largest,
             _check_timeout(_NAME, "timeout_ms", timeout_ms) / 1e3,
         )
+        self._checker = ResultsChecker(fn, self._sizes)
         self._recorder = Recorder()
+        self._process = os.getpid()
         # Python joins other threads before `atexit`, so only a daemon can be closed from there.
         self._thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
         atexit.register(self.close)
@@ -91,8 +89,9 @@ class DynamicBatcher:
 
         Raises:
             queue.Full: there was no room in that time.
-            RuntimeError: the batcher is closed.
+            RuntimeError: the batcher is closed, its thread has died, or this process is a fork.
         """
+        self._check_process()
         if timeout is not None:
             timeout = _check_timeout("submit", "timeout", timeout)
         # A future's callback runs on the batcher's thread, which must not wait for itself.
@@ -100,6 +99,7 @@ class DynamicBatcher:
 
     async def submit_async(self, item: Item) -> Result:
         """Await the item's result. A full queue suspends this task, not the event loop."""
+        self._check_process()
         return await asyncio.wrap_future(self._queue.put(item, None, block=False))
 
     def stats(self) -> Stats:
@@ -108,6 +108,8 @@ class DynamicBatcher:
 
     def close(self, *, cancel_pending: bool = False) -> None:
         """Stop taking items, and wait for the queued ones, or cancel them if `cancel_pending`."""
+        if os.getpid() != self._process:  # The items are the parent's, and a lock may be held.
+            return
         self._queue.close(cancel_pending)
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -125,15 +127,28 @@ class DynamicBatcher:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"this {_NAME} was made before the process forked, and its thread stayed in the "
+                "parent. Make one in each worker process, after it starts."
+            )
+
     def _serve(self) -> None:
-        while (batch := self._queue.take()) is not None:
-            if batch:  # All of it may have been cancelled.
-                self._run(batch)
-            del batch  # An idle batcher should not keep the last results alive.
+        batch: list[Request] | None = None
+        try:
+            while (batch := self._queue.take()) is not None:
+                if batch:  # All of it may have been cancelled.
+                    self._run(batch)
+                batch = None  # An idle batcher should not keep the last results alive.
+        except BaseException as error:  # Such as a `MemoryError`. No caller may be left waiting.
+            self._queue.fail(error, batch or [])
 
     def _run(self, batch: list[Request]) -> None:
         results, error = self._call([request.item for request in batch])
-        if error is not None and len(batch) > 1 and not isinstance(error, _TupleOfBatchesError):
+        if isinstance(error, ResultsError):
+            error = error.reported
+        elif error is not None and len(batch) > 1:
             del error  # Its traceback holds `fn`'s arrays, and it may have run out of memory.
             self._run(batch[: len(batch) // 2])
             self._run(batch[len(batch) // 2 :])
@@ -142,39 +157,19 @@ class DynamicBatcher:
             [request.arrival for request in batch], failed=error is not None
         )
         for index, request in enumerate(batch):
-            if error is None:
-                request.future.set_result(results[index])
-            else:
-                request.future.set_exception(error)
+            answer(request.future, results[index] if error is None else None, error)
 
     def _call(self, items: list[Item]) -> tuple[list[Result], BaseException | None]:
         size = next((size for size in self._sizes if size >= len(items)), len(items))
         self._recorder.record_call(len(items), size if self._sizes else self._largest)
         try:
-            return _as_results(self._fn(items + items[-1:] * (size - len(items))), size), None
+            return self._checker.results(items + items[-1:] * (size - len(items))), None
         except StopIteration as stop:  # asyncio cannot pass this one on, and its task would hang.
             error = RuntimeError("fn raised StopIteration")
             error.__cause__ = stop
             return [], error
         except BaseException as error:  # Even `SystemExit` goes to the item's future.
             return [], error
-
-
-def _as_results(returned: Iterable[Result], count: int) -> list[Result]:
-    if isinstance(returned, jax.Array):
-        returned = np.asarray(returned)  # One transfer, where indexing would make one per item.
-    rule = "return a list or an array with one result per item"
-    if not is_list_like(returned):
-        raise TypeError(_checks.message(_NAME, "fn", f"returned a {type_name(returned)}", rule))
-    results = list(returned)
-    if len(results) == count:
-        return results
-    found = f"returned {len(results)} results for {count} items"
-    lengths = {getattr(result, "shape", ())[:1] for result in results}
-    if isinstance(returned, tuple) and lengths == {(count,)}:
-        fix = "For several arrays, return list(zip(*arrays))."
-        raise _TupleOfBatchesError(_checks.message(_NAME, "fn", found, rule, fix))
-    raise ValueError(_checks.message(_NAME, "fn", found, rule))
 
 
 def _check_sizes(batch_sizes: Iterable[int] | None) -> list[int]:
@@ -194,9 +189,8 @@ def _check_sizes(batch_sizes: Iterable[int] | None) -> list[int]:
 
 
 def _check_timeout(function: str, name: str, value: object) -> float:
-    """Unlike `_checks.number` this accepts infinity, as the longest wait that a lock supports."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(_checks.message(function, name, f"is {value!r}", "be a number"))
-    if not float(value) >= 0:
-        raise ValueError(_checks.message(function, name, f"is {value}", "be at least 0"))
-    return min(float(value), threading.TIMEOUT_MAX / 2)
+    """Infinity stands for the longest wait that a lock supports."""
+    longest = threading.TIMEOUT_MAX / 2
+    if isinstance(value, float) and value == math.inf:
+        return longest
+    return min(_checks.number(function, name, value, least=0), longest)

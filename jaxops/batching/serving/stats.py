@@ -18,7 +18,7 @@ class Stats:
     Attributes:
         items: how many were answered, with a result or an error.
         failed: how many of those got an error.
-        batches: calls of `fn`, including those that failed.
+        batches: how many were run, including those that failed.
         fill: the fraction of the batches' slots that held a real item. A batch has as many slots as
             its padded size, or `max_batch_size` if there are no `batch_sizes`.
         latency_p50_ms: the median time from `submit` to the answer, of the last 10,000 items.
