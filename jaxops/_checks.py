@@ -192,12 +192,32 @@ def array(function: str, name: str, value: Any) -> jax.Array:
         or hasattr(value, "__array__")
         or hasattr(value, "__jax_array__")
     ):
+        integers_fit(function, name, value)
         with contextlib.suppress(TypeError):
             return jnp.asarray(value)
     kind = f"an array of {value.dtype}" if hasattr(value, "dtype") else type(value).__name__
     found = "is None" if value is None else f"is {kind}"
     fix = "Convert it with jnp.asarray." if isinstance(value, list | tuple) else ""
     raise TypeError(message(function, name, found, "be an array of numbers", fix))
+
+
+def integers_fit(function: str, name: str, value: Any) -> None:
+    """Refuse integers on the host that JAX would wrap, as it does int64 when x64 is off."""
+    if isinstance(value, int):
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+        least = most = value
+    else:
+        given: Any = getattr(value, "dtype", None)
+        is_wide = isinstance(given, np.dtype) and given.kind in "iu" and given.itemsize == 8
+        if not is_wide or jax.enable_x64.value or isinstance(value, jax.core.Tracer):
+            return
+        dtype, values = np.dtype(f"{given.kind}4"), np.asarray(value)
+        least, most = int(values.min(initial=0)), int(values.max(initial=0))
+    limits = np.iinfo(dtype)
+    if least < limits.min or most > limits.max:
+        found = f"holds {most if most > limits.max else least}"
+        fix = "" if jax.enable_x64.value else "For 64-bit integers, set jax_enable_x64."
+        raise ValueError(message(function, name, found, f"fit in {dtype}", fix))
 
 
 def float_array(function: str, name: str, value: object) -> jax.Array:

@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops.batching.ragged import Array, Fields, PadValue, Sequences, run_indices, unwrap_unnamed
+from jaxops.batching.ragged import (
+    Array,
+    EitherArray,
+    Fields,
+    PadValue,
+    Sequences,
+    run_indices,
+    unwrap_unnamed,
+)
 
 PadStrategy = Literal["longest", "power_of_two"] | int | Sequence[int]
 Strategy = PadStrategy | Literal["max_length"]  # What `text.tokenize` takes.
@@ -31,8 +39,8 @@ class Padded(Generic[Values]):
     """
 
     values: Values
-    mask: Array
-    truncated: Array | None = None
+    mask: EitherArray
+    truncated: EitherArray | None = None
 
     _iterates_over_fields: ClassVar[bool] = True  # So it is refused as a list of sequences.
 
@@ -178,6 +186,8 @@ def _as_lengths(lengths: ArrayLike) -> np.ndarray:
         raise TypeError(message(f"is {sizes.dtype}{list(sizes.shape)}", rule))
     if sizes.min(initial=0) < 0:
         raise ValueError(message(f"holds {sizes.min()}", "not be negative"))
+    if sizes.max(initial=0) > np.iinfo(np.int64).max:
+        raise ValueError(message(f"holds {sizes.max()}", "fit in int64"))
     return sizes.astype(np.int64)
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jaxops import _checks
 
 # Batching returns NumPy arrays, which become JAX arrays in `jit` or `device_put`.
 Array = np.ndarray | jax.Array
+# For a field that is NumPy's outside `jit` and JAX's inside. A union could be passed as neither.
+EitherArray: TypeAlias = Any
 ArrayT = TypeVar("ArrayT", bound=Array, covariant=True)
 
 
@@ -40,6 +42,7 @@ class Ragged(Generic[ArrayT]):
 
     @property
     def lengths(self) -> ArrayT:
+        """int `[rows]`, the length of each row."""
         return cast(ArrayT, self.row_splits[1:] - self.row_splits[:-1])
 
     def __len__(self) -> int:
@@ -57,6 +60,7 @@ class Ragged(Generic[ArrayT]):
         return cast("Iterator[ArrayT]", rows)
 
     def tolist(self) -> list[list[Any]]:
+        """The rows as Python lists."""
         return [row.tolist() for row in self]
 
 
@@ -173,6 +177,10 @@ def as_sequence(
     except ValueError:
         name, found = field_name(key, f"{name}[{index}]"), "has items that differ in shape"
         raise ValueError(_checks.message(function, name, found, rule)) from None
+    if sequence.dtype.kind == "f" and _was_rounded(item, sequence):
+        name, found = field_name(key, f"{name}[{index}]"), "mixes uint64 and signed integers"
+        fix = "Make it an array of one of them."
+        raise TypeError(_checks.message(function, name, found, "have one integer dtype", fix))
     if sequence.ndim and sequence.dtype.kind not in "OSU":
         return sequence
     if isinstance(item, Mapping):
@@ -185,6 +193,14 @@ def as_sequence(
         fix = ""
     name = field_name(key, f"{name}[{index}]")
     raise TypeError(_checks.message(function, name, f"is {item!r:.60}", rule, fix))
+
+
+def _was_rounded(item: object, sequence: np.ndarray) -> bool:
+    """Whether NumPy made floats of a list of integers, as it does of `[1, 2**63]`."""
+    if not isinstance(item, list | tuple) or not sequence.size:
+        return False
+    is_large = float(np.abs(sequence).max()) >= 2**53  # Below that, float64 holds every integer.
+    return bool(is_large) and all(map(_checks.is_integer, jax.tree.leaves(item)))
 
 
 def no_fields_error(function: str, name: str) -> ValueError:

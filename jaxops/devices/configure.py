@@ -1,9 +1,9 @@
 """`configure`: JAX's device settings in one call, with checks."""
 
-import numbers
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import jax
 import numpy as np
@@ -15,6 +15,14 @@ from jaxops.devices import discovery
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
+# JAX's names for precisions, and its dot algorithms that take float32.
+MatmulPrecision = Literal[
+    "default", "high", "highest", "bfloat16", "tensorfloat32", "float32",
+    "F16_F16_F16", "F16_F16_F32", "BF16_BF16_BF16", "BF16_BF16_F32",
+    "BF16_BF16_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9",
+    "TF32_TF32_F32", "TF32_TF32_F32_X3", "F32_F32_F32", "F64_F64_F64",
+]  # fmt: skip
+
 
 def configure(
     *,
@@ -22,7 +30,7 @@ def configure(
     preallocate: bool | None = None,
     visible_devices: Sequence[int] | None = None,
     cpu_devices: int | None = None,
-    matmul_precision: str | None = None,
+    matmul_precision: MatmulPrecision | None = None,
     compilation_cache_dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Set up JAX for this process. None leaves a setting alone, and a failed call changes nothing.
@@ -31,6 +39,7 @@ def configure(
 
     Args:
         memory_fraction: the fraction of each GPU's memory that JAX may take, above 0 and up to 1.
+            It is a hard cap: JAX's pool never grows past it, even if the GPU has room.
         preallocate: True allocates that memory at the start, and False as it is needed.
         visible_devices: the GPUs to use, as indices into `CUDA_VISIBLE_DEVICES` if that is set.
         cpu_devices: how many devices the CPU appears as.
@@ -43,7 +52,14 @@ def configure(
     """
     startup: dict[str, object] = {}
     if memory_fraction is not None:
-        startup["memory_fraction"] = _check_fraction(memory_fraction)
+        startup["memory_fraction"] = _checks.number(
+            "configure",
+            "memory_fraction",
+            memory_fraction,
+            above=0,
+            most=1,
+            fix="For 90%, pass 0.9.",
+        )
     if preallocate is not None:
         startup["preallocate"] = _checks.flag("configure", "preallocate", preallocate)
     if visible_devices is not None:
@@ -105,15 +121,6 @@ def _check_unchanged(wanted: dict[str, object]) -> None:
 
 def _message(name: str, value: object, rule: str, fix: str = "") -> str:
     return _checks.message("configure", name, f"is {value!r}", rule, fix)
-
-
-def _check_fraction(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(_message("memory_fraction", value, "be a number"))
-    if not 0 < float(value) <= 1:
-        rule = "be above 0 and at most 1, such as 0.9 for 90%"
-        raise ValueError(_message("memory_fraction", value, rule))
-    return float(value)
 
 
 def _check_visible_devices(value: Sequence[int]) -> str:

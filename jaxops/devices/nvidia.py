@@ -101,11 +101,14 @@ def installed(pattern: str) -> dict[str, str]:
 def card(ordinal: int | None) -> Card:
     """The usage of CUDA's device `ordinal`, from NVML. All None without nvidia-ml-py."""
     nvml = _nvml()
-    if nvml is None or ordinal is None or (name := _uuid(ordinal)) is None:
+    if nvml is None or ordinal is None or (identifier := _uuid(ordinal)) is None:
         return Card()
     total = free = utilization = None
     with contextlib.suppress(nvml.NVMLError):
-        handle = nvml.nvmlDeviceGetHandleByUUID(name)
+        try:
+            handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{identifier}")
+        except nvml.NVMLError:  # CUDA does not say whether the device is a MIG instance.
+            handle = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{identifier}")
         with contextlib.suppress(nvml.NVMLError):  # Raised by a GPU that shares the host's memory.
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
             total, free = memory.total, memory.free
@@ -113,13 +116,13 @@ def card(ordinal: int | None) -> Card:
     return Card(total, free, utilization)
 
 
-def _uuid(ordinal: int) -> str | None:
+def _uuid(ordinal: int) -> uuid.UUID | None:
     """NVML numbers the cards in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES."""
     driver, device, raw = _driver(), ctypes.c_int(), ctypes.create_string_buffer(16)
     if driver is None or driver.cuDeviceGet(ctypes.byref(device), ordinal):
         return None
     # For a MIG instance `_v2` gives its own UUID, so its parent's usage is not taken for its own.
-    return None if driver.cuDeviceGetUuid_v2(raw, device) else f"GPU-{uuid.UUID(bytes=raw.raw)}"
+    return None if driver.cuDeviceGetUuid_v2(raw, device) else uuid.UUID(bytes=raw.raw)
 
 
 @functools.cache

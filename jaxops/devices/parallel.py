@@ -3,7 +3,6 @@
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxops import _checks
-
-PyTree = Any
+from jaxops._types import PyTree
 
 _NAME = "data_parallel"
 
@@ -52,11 +50,19 @@ def data_parallel(
 
     def on_one_shard(batch: PyTree, keywords: dict[str, PyTree], length: jax.Array) -> PyTree:
         rows = jax.tree.leaves(batch)[0].shape[0]
+        mask = {}
         if mask_argument:
             positions = jax.lax.axis_index(axis_name) * rows + jnp.arange(rows, dtype=jnp.int32)
-            keywords = keywords | {mask_argument: positions < length}
-        results = fn(*batch, **keywords)
+            mask = {mask_argument: positions < length}
+        results = fn(*batch, **keywords, **mask)
         check_result_rows(_NAME, results, rows)
+
+        def on_twice_the_rows() -> PyTree:
+            doubled, doubled_mask = jax.tree.map(lambda x: jnp.concatenate([x, x]), (batch, mask))
+            return fn(*doubled, **keywords, **doubled_mask)
+
+        if (larger := types_if_it_traces(lambda: jax.eval_shape(on_twice_the_rows))) is not None:
+            check_result_rows(_NAME, larger, 2 * rows)
         return results
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -77,6 +83,10 @@ def data_parallel(
             found, rule = "is the mask, and was passed", "be left for data_parallel to pass"
             raise TypeError(_checks.message(_NAME, mask_argument, found, rule))
         _check_traceable(keywords)
+        for name, tree in [("arrays", batch), *keywords.items()]:
+            for leaf in jax.tree.leaves(tree):
+                if not isinstance(leaf, jax.Array):
+                    _checks.integers_fit(_NAME, name, leaf)
         active_mesh = _mesh_for(mesh, axis_name)
         padding = -length % active_mesh.shape[axis_name]
         if padding != 0:
@@ -185,6 +195,17 @@ def batch_length(function: str, batch: Sequence[PyTree]) -> int:
             fix = "Bind what is not batched, such as parameters, with functools.partial."
             raise ValueError(_checks.message(function, name, found, rule, fix))
     return length
+
+
+def types_if_it_traces(trace: Callable[[], PyTree]) -> PyTree:
+    """The result types for a second batch size, or None if `fn` is written for one size only.
+
+    One size cannot show that results have a row for each row: `x.sum(0)` of a square `x` seems to.
+    """
+    try:
+        return trace()
+    except Exception:
+        return None
 
 
 def check_result_rows(function: str, results: PyTree, rows: int) -> None:

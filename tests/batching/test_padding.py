@@ -165,3 +165,9 @@ def test_a_seed_shuffles_groups_reproducibly():
 def test_bad_lengths(lengths, message):
     with pytest.raises((TypeError, ValueError), match=message):
         group_by_length(lengths, 8)
+
+
+def test_integers_that_no_one_dtype_holds_are_not_rounded():
+    with pytest.raises(TypeError, match=r"`sequences\[0\]` mixes uint64 and signed"):
+        pad([[-1, 2**63 + 1]])
+    assert pad([[0.5, 2**63]]).values.tolist() == [[0.5, 2**63]]

@@ -30,7 +30,7 @@ def test_any_length(length):
     np.testing.assert_array_equal(y["id"], np.arange(length))
 
 
-def test_each_device_takes_its_part_and_it_traces_once():
+def test_each_device_takes_its_part_and_a_second_call_traces_nothing():
     traces = []
 
     @data_parallel
@@ -40,7 +40,7 @@ def test_each_device_takes_its_part_and_it_traces_once():
 
     np.testing.assert_array_equal(where_it_ran(X[:7, 0]), [0, 0, 1, 1, 2, 2, 3])
     assert len(where_it_ran(X[:8, 0]).sharding.device_set) == 4
-    assert traces == [(2,)]
+    assert traces == [(2,), (4,)]
 
 
 def test_arrays_that_are_committed_elsewhere():
@@ -78,6 +78,12 @@ def test_one_axis_of_an_explicit_mesh(in_context):
     [
         (lambda: data_parallel(None), TypeError, "`fn` is None, but must be a function"),
         (lambda: data_parallel(jnp.sin, mesh=jax.devices()), TypeError, "`mesh` is"),
+        (
+            lambda: data_parallel(lambda x: x.sum(0))(np.ones((8, 2))),
+            ValueError,
+            "one row for each",
+        ),
+        (lambda: data_parallel(abs)(np.array([1, 2**32])), ValueError, "holds 4294967296"),
         (lambda: data_parallel(jnp.sum)(X), ValueError, "one row for each row"),
         (lambda: data_parallel(jnp.dot)(X, WEIGHT), ValueError, r"`arrays\[1\]` has 3 rows"),
         (lambda: data_parallel(jnp.sin)(x=X), ValueError, "holds no array.*positional"),

@@ -204,27 +204,31 @@ def test_host_memory(files, expected, tmp_path, monkeypatch):
 
 
 def test_nvml_finds_a_card_by_its_uuid(monkeypatch):
-    names = [uuid.UUID(int=11), uuid.UUID(int=22)]
+    names = [uuid.UUID(int=11), uuid.UUID(int=22), uuid.UUID(int=33)]
 
     def store(target, field, value):
         setattr(target, field, value)
         return 0
 
     def handle_of(name):
-        return {f"GPU-{names[1]}": "second"}[name]
+        return {f"GPU-{names[1]}": "second", f"MIG-{names[2]}": "instance"}[name]
 
     driver = SimpleNamespace(
         cuDriverGetVersion=lambda out: store(out._obj, "value", 12040),
-        cuDeviceGet=lambda out, ordinal: store(out._obj, "value", ordinal) if ordinal < 2 else 101,
+        cuDeviceGet=lambda out, ordinal: store(out._obj, "value", ordinal) if ordinal < 3 else 101,
         cuDeviceGetUuid_v2=lambda out, device: store(out, "raw", names[device.value].bytes),
     )
     nvml = SimpleNamespace(
         NVMLError=KeyError,
         nvmlDeviceGetHandleByUUID=handle_of,
-        nvmlDeviceGetMemoryInfo={"second": SimpleNamespace(total=80, free=30)}.__getitem__,
+        nvmlDeviceGetMemoryInfo={
+            "second": SimpleNamespace(total=80, free=30),
+            "instance": SimpleNamespace(total=10, free=7),
+        }.__getitem__,
         nvmlDeviceGetUtilizationRates={"second": SimpleNamespace(gpu=45)}.__getitem__,
     )
     monkeypatch.setattr(nvidia, "_driver", lambda: driver)
     monkeypatch.setattr(nvidia, "_nvml", lambda: nvml)
     assert nvidia.driver_cuda_version() == (12, 4)
-    assert [nvidia.card(ordinal) for ordinal in range(3)] == [Card(), Card(80, 30, 0.45), Card()]
+    cards = [nvidia.card(ordinal) for ordinal in range(4)]
+    assert cards == [Card(), Card(80, 30, 0.45), Card(10, 7), Card()]

@@ -327,6 +327,17 @@ def test_from_file_to_file_with_progress(mode, tmp_path, capsys):
         (lambda: run_batched(double, np.array(["a"])), TypeError, "array of <U1.*from_strings"),
         (lambda: run_batched(double, np.ma.array(X)), TypeError, "a masked array"),
         (lambda: run_batched(jnp.add, X, X[:3]), ValueError, "has 3 rows, but must have 300"),
+        (
+            lambda: run_batched(lambda x: x.sum(0), np.ones((200, 32))),
+            ValueError,
+            "one row for each",
+        ),
+        (
+            lambda: run_batched(lambda x: x @ x.T, np.ones((64, 3))),
+            ValueError,
+            "another batch size",
+        ),
+        (lambda: run_batched(double, np.array([1, -(2**32)])), ValueError, "holds -4294967296"),
         (lambda: run_batched(jnp.sum, X), ValueError, r"shape \(\).*one row for each row"),
         (lambda: run_batched(double, X, strategy="gpu"), ValueError, "`strategy` is 'gpu'"),
         (lambda: run_batched(double, X, batch_size=0), ValueError, "`batch_size` is 0"),

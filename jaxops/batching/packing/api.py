@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, overload
+from typing import Generic, overload
 
 import jax
 import numpy as np
 
 from jaxops import _checks
+from jaxops._types import PyTree
 from jaxops.batching.packing import placement
 from jaxops.batching.packing.placement import Overflow, PackingStrategy, Pieces, aranges
 from jaxops.batching.padding import Values, random_generator, round_up
 from jaxops.batching.ragged import (
     Array,
+    EitherArray,
     FieldArrays,
     Fields,
     PadValue,
@@ -21,8 +23,6 @@ from jaxops.batching.ragged import (
     run_indices,
     unwrap_unnamed,
 )
-
-PyTree = Any
 
 # Rows are filled this many tokens at a time: few enough that the indices stay in the CPU's cache.
 _BLOCK_TOKENS = 1 << 15
@@ -47,8 +47,8 @@ class Packed(Generic[Values]):
     """
 
     values: Values
-    segment_ids: Array
-    positions: Array
+    segment_ids: EitherArray
+    positions: EitherArray
     truncated: np.ndarray | None = None
     sources: np.ndarray | None = None
     _pieces: Pieces | None = dataclasses.field(default=None, repr=False)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 
 class Request(NamedTuple):
-    item: object
+    item: Any
     future: Future[Any]
     arrival: float  # By `time.monotonic`.
 

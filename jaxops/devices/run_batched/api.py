@@ -8,9 +8,9 @@ from typing import get_args
 import jax
 
 from jaxops import _checks
+from jaxops._types import PyTree
 from jaxops.devices.discovery import DeviceInfo, list_devices, preference
 from jaxops.devices.memory import is_local
-from jaxops.devices.parallel import PyTree
 from jaxops.devices.run_batched.program import Program
 from jaxops.devices.run_batched.rows import Rows
 from jaxops.devices.run_batched.scheduling import Scheduler, Strategy

@@ -9,6 +9,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxops import _checks
 from jaxops.devices.memory import format_bytes
+from jaxops.devices.parallel import types_if_it_traces
 from jaxops.devices.run_batched.rows import Rows, bytes_of
 
 CHUNKS_IN_FLIGHT = 2  # On each device: one is computed while the other is transferred.
@@ -42,7 +43,12 @@ class Program:
         self.size, self._types = size, rows.types(size)
         traced = jitted.trace(*self._types)
         results = traced.out_info
+        is_first = rows.results is None
         rows.prepare_results(results, size)
+        if is_first:
+            larger = types_if_it_traces(lambda: jitted.trace(*rows.types(2 * size)).out_info)
+            if larger is not None:
+                rows.prepare_results(larger, 2 * size)
         self._closed_jaxpr: Any = traced.jaxpr
         self.constants = list(self._closed_jaxpr.consts)
         self.transfer_bytes = bytes_of((self._types, results))

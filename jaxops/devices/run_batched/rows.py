@@ -13,7 +13,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from jaxops import _checks
-from jaxops.devices.parallel import PyTree, batch_length, check_result_rows
+from jaxops._types import PyTree
+from jaxops.devices.parallel import batch_length, check_result_rows
 
 # Anything with a shape, a dtype and slicing: a NumPy or JAX array, or a lazy one such as Zarr's.
 Sliceable = Any
@@ -100,6 +101,8 @@ class Rows:
         """
         start = span.stop - size
         chunk = [leaf[max(start, 0) : span.stop] for leaf in self._inputs]
+        for rows in chunk:
+            _checks.integers_fit("run_batched", "arrays", rows)
         chunk = [
             rows if isinstance(rows, jax.Array) else np.asarray(rows, dtype)
             for rows, dtype in zip(chunk, self._dtypes, strict=True)
