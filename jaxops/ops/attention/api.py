@@ -13,12 +13,11 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops.arrays import accumulator_dtype, cast, with_rank
-from jaxops.ops.attention import layouts
+from jaxops.ops.attention import integers, layouts
 from jaxops.ops.attention.op import ATTENTION, check_interpreter
 from jaxops.ops.attention.options import AttentionOptions
 
 _OP = "attention"
-_MAX_WINDOW = 2**30  # Wider than any sequence, and still safe to add to a position in int32.
 _message = functools.partial(_checks.message, _OP)
 
 
@@ -188,7 +187,7 @@ def apply(
     options: AttentionOptions, implementation: str | None, operands: dispatch.Operands
 ) -> list[jax.Array]:
     """The output, and the log-sum-exp if `options.residual`, from checked operands of full rank."""
-    query = operands["query"]
+    query, operands = operands["query"], integers.as_int32(options, operands)
     aligned = dispatch.align(ATTENTION, options, **layouts.group_heads(operands))
     check_interpreter(options, implementation, aligned)
     output, *residual = dispatch.bind(ATTENTION, options, implementation, **aligned)
@@ -252,22 +251,22 @@ def _broadcastable_to_scores(name: str, x: jax.Array, shape: tuple[int, ...]) ->
 
 
 def _per_row(name: str, value: object, batch: int) -> jax.Array:
-    """A scalar or `[batch]` of integers, as `int32[1]` or `int32[batch]`."""
-    integers = _int32_array(name, value)
-    if integers.shape not in ((), (batch,)):
+    """A scalar or `[batch]` of integers, as `[1]` or `[batch]`."""
+    values = _integer_array(name, value)
+    if values.shape not in ((), (batch,)):
         rule = f"be a scalar or have shape ({batch},): one value for each row of the batch"
-        raise ValueError(_message(name, f"has shape {integers.shape}", rule))
-    return with_rank(integers, 1)
+        raise ValueError(_message(name, f"has shape {values.shape}", rule))
+    return with_rank(values, 1)
 
 
 def _segment_ids(value: object, batch: int, queries: int, keys: int) -> list[jax.Array]:
-    """The ids of the queries and of the keys, as `int32[batch or 1, length]`."""
+    """The ids of the queries and of the keys, as `[batch or 1, length]`."""
     given = value if isinstance(value, tuple | list) else (value, value)
     if len(given) != 2:
         found = f"is a {type(value).__name__} of {len(given)}"
         rule = "be one array or a (query, key) pair of arrays"
         raise ValueError(_message("segment_ids", found, rule))
-    pair = [_int32_array("segment_ids", each) for each in given]
+    pair = [_integer_array("segment_ids", each) for each in given]
     for ids, length, side in zip(pair, (queries, keys), ("queries", "keys"), strict=True):
         if ids.shape not in ((length,), (1, length), (batch, length)):
             rule = f"have shape ({batch}, {length}) or ({length},) for the {side}"
@@ -277,14 +276,16 @@ def _segment_ids(value: object, batch: int, queries: int, keys: int) -> list[jax
     return [with_rank(ids, 2) for ids in pair]
 
 
-def _int32_array(name: str, value: object) -> jax.Array:
+def _integer_array(name: str, value: object) -> jax.Array:
     if isinstance(value, list | tuple):  # `jax.nn` takes lengths as a list.
+        for each in jax.tree.leaves(value):
+            _checks.integers_fit(_OP, name, each)
         value = jnp.asarray(value)
-    integers = _checks.array(_OP, name, value)
-    if not jnp.issubdtype(integers.dtype, jnp.integer):
+    values = _checks.array(_OP, name, value)
+    if not jnp.issubdtype(values.dtype, jnp.integer):
         fix = "Cast it with .astype(jnp.int32)."
-        raise TypeError(_message(name, f"has dtype {integers.dtype}", "hold integers", fix))
-    return cast(integers, jnp.int32)
+        raise TypeError(_message(name, f"has dtype {values.dtype}", "hold integers", fix))
+    return values
 
 
 def _window(value: Any) -> tuple[int, int] | tuple[None, None]:
@@ -301,7 +302,7 @@ def _window(value: Any) -> tuple[int, int] | tuple[None, None]:
     if before < 0 or after < 0:
         fix = "For no limit on one side, give the length of the sequence."
         raise ValueError(_message(name, f"is {value!r}", "not be negative", fix))
-    return min(before, _MAX_WINDOW), min(after, _MAX_WINDOW)
+    return min(before, integers.UNLIMITED_WINDOW), min(after, integers.UNLIMITED_WINDOW)
 
 
 def _scale(value: object, head_size: int) -> float | jax.Array:

@@ -127,6 +127,26 @@ def _transpose(
     return [summed(name) if ad.is_undefined_primal(each) else None for name, each in named.items()]
 
 
+def _transpose_in_values(
+    cotangents: Sequence[jax.Array | ad.Zero], *operands: Any, call: Call
+) -> list[jax.Array | None]:
+    """The output is linear in the values, so its transpose is their gradient at any point."""
+    named = call.named(operands)
+    linear = [name for name, each in named.items() if ad.is_undefined_primal(each)]
+    if linear != ["value"] or not all(isinstance(each, ad.Zero) for each in cotangents[1:]):
+        raise NotImplementedError("attention can be transposed only from its output to `value`")
+
+    def attend(value: jax.Array) -> jax.Array:
+        return call.vmapped(
+            lambda each: bind(ATTENTION, call.options, call.implementation, **each)[0],
+            named | {"value": value},
+        )
+
+    _, pull_back = jax.vjp(attend, ad.instantiate_zeros(ad.Zero(named["value"].aval)))
+    (gradient,) = pull_back(ad.instantiate_zeros(cotangents[0]))
+    return [gradient if name == "value" else None for name in named]
+
+
 # Three packed sequences and padding. The ids are equal in their low bits, so a kernel that compares
 # them in a narrower type fails autotuning.
 _SEGMENT_IDS = (5, 5 + 2**8, 5 + 2**16, -1)
@@ -201,7 +221,14 @@ def _with_kernels(op: Op, *kernels: Kernel) -> Op:
 
 
 ATTENTION = _with_kernels(
-    Op("attention", _forward_signature, xla.forward, _jvp, compared=_compared),
+    Op(
+        "attention",
+        _forward_signature,
+        xla.forward,
+        _jvp,
+        transpose_rule=_transpose_in_values,
+        compared=_compared,
+    ),
     masked_fill.guarded_forward(pallas.FORWARD),
     masked_fill.guarded_forward(cudnn.FORWARD),
 )

@@ -8,6 +8,7 @@ Within a tile heads come first: queries are `[batch, k, g, t, d]`, keys and valu
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -383,10 +384,18 @@ class Tile:
         key, cap = self.take("key"), self.options.soft_cap
         factor = self.options.scale / (cap or 1)
         # Scaling the keys saves a pass over the scores, but in half precision it would round them.
-        if key.dtype == accumulator_dtype(key.dtype) and self.keys.start is not None:
+        can_scale_operands = key.dtype == accumulator_dtype(key.dtype)
+        if can_scale_operands and self.keys.start is not None:
             products = self.dot(self.query, key * factor)
+        elif cap is not None or abs(math.frexp(factor)[0]) == 0.5:  # A power of two is exact.
+            products = self.dot(self.query, key) * factor
+        # XLA fuses `product * factor - row_max` into one FMA, which skips the rounding that went
+        # into `row_max`. For large logits that difference ruins the weights, so avoid the pair.
+        elif can_scale_operands:
+            products = self.dot(self.query * factor, key)
         else:
             products = self.dot(self.query, key) * factor
+            products = jnp.where(jnp.isnan(products), jnp.nan, products)
         return products if cap is None else jnp.tanh(products) * cap
 
     def logits(self) -> jax.Array:

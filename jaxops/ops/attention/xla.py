@@ -157,11 +157,12 @@ def _recompute_weights(
     def weights_of(tile: Tile) -> jax.Array:
         return jnp.exp(tile.logits() - shift)
 
-    if "bias" not in strip.operands and strip.options.fill is None:
+    if strip.keys.count > 1 and "bias" not in strip.operands and strip.options.fill is None:
         return query, weights_of, zero_empty_rows
 
-    # With a bias or a fill such as -1e9 on a whole row, `row_max + log(row_sum)` rounds to
-    # `row_max`, and the weights add up to the number of keys. An extra pass renormalises them.
+    # For large logits, as with a bias or a fill of -1e9 on a whole row, `row_max + log(row_sum)`
+    # rounds to `row_max`, and the weights add up to more than 1. An extra pass renormalises them.
+    # With a single tile it shares the logits with the main pass, and so is always worth taking.
     def add_up(row_sum: jax.Array, tile: Tile) -> jax.Array:
         return row_sum + weights_of(tile).sum(-1, keepdims=True)
 
