@@ -9,17 +9,13 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxops import _checks, _jax_compat
-from jaxops.dispatch.autotuning import hosts
-from jaxops.dispatch.autotuning.choice import choose, request_for
+from jaxops._types import PyTree
+from jaxops.dispatch.autotuning.tune import tune_logged_calls
 from jaxops.dispatch.call import Call, describe_types, shape_of
 from jaxops.dispatch.lowering import Decision, Log, logging_choices
 from jaxops.fusion.graph.dataflow import Aval, open_jaxpr
-from jaxops.fusion.mutation import PyTree
 from jaxops.fusion.notes import FUSED_ATTRIBUTE, FusedGroup, NearMiss, notes_on
 from jaxops.fusion.report import Language, Report, draw_reports
-
-# Part of the jit cache's key. Incrementing it makes every jitted function choose its kernels again.
-_tuning_generation = jax.make_user_context(0)
 
 
 @dataclass(frozen=True)
@@ -115,27 +111,12 @@ def _inspect(
     if not all(log.decisions.values()):
         lowered.compile(_jax_compat.no_gpu_autotuning_options())
     if log.tuning:
-        _autotune(log)
+        tune_logged_calls(log)
 
     reports: dict[Report, None] = {}  # An ordered set.
     groups = tuple(_groups_in(open_jaxpr(traced.jaxpr), log, reports))
     misses = tuple(miss for report in reports for miss in report.near_misses())
     return Explanation(groups, misses, tuple(reports))
-
-
-def _autotune(log: Log) -> None:
-    """Autotune the calls in `log`, and update its decisions with the results."""
-    made = [decision for decisions in log.decisions.values() for decision in decisions]
-    requests = [request_for(each.call, each.types, each.target) for each in made]
-    if any(requests) and hosts.run(list(dict.fromkeys(filter(None, requests)))):
-        _tuning_generation.set_global(_tuning_generation.get_global() + 1)
-
-    def choose_again(decision: Decision) -> Decision:
-        choice = choose(decision.call, decision.types, decision.target, measure=False)
-        return replace(decision, choice=choice or decision.choice)
-
-    for decisions in log.decisions.values():
-        decisions[:] = map(choose_again, decisions)
 
 
 def _bind_static_arguments(

@@ -7,7 +7,7 @@ from jaxops.dispatch.autotuning.accuracy import sample_mask
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.implementation import Implementation, requested, use_implementation
 from jaxops.dispatch.op import Kernel, Op, Operands, Results, Signature
-from jaxops.dispatch.primitive import bind, result_types
+from jaxops.dispatch.primitive import bind, result_types, show_to_checkify
 from jaxops.dispatch.sharding import align, align_labelled, broadcast_alike, vary_alike, vary_over
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "requested",
     "result_types",
     "sample_mask",
+    "show_to_checkify",
     "use_implementation",
     "vary_alike",
     "vary_over",

@@ -100,7 +100,8 @@ class Op:
             those that are not zero. It may bind other ops. None differentiates `xla`.
         transpose: for an op with one result that is linear in one operand, returns the op that is
             its transpose. That one takes the same options and operands, with the result's cotangent
-            in place of the linear operand.
+            in place of the linear operand. With neither this nor `transpose_rule`, `xla` is
+            transposed.
         linear_operand: the name of that operand. By default it is the first in the signature.
         transpose_rule: for an op that is linear in several operands, JAX's own kind of rule:
             `(cotangents, *operands, call) -> a cotangent or None for each operand`.

@@ -25,7 +25,21 @@ def bind(
 ) -> Results:
     """Apply `op`. The operands' shardings must agree, which `align` sees to; None means absent."""
     call, present = Call.of(op, options, implementation, operands)
-    return _bind(call, *present)
+    return show_to_checkify(_bind(call, *present))
+
+
+def show_to_checkify(results: Results) -> Results:
+    """Let `checkify.nan_checks` see NaN in an op's results. It checks only JAX's own primitives.
+
+    So each result is added to itself. Nothing reads the sum: it is dead code, which is never run
+    unless `checkify` makes use of it.
+    """
+    # An eager `grad` or `vmap` has tracers too, but would compute the sum at once.
+    if isinstance(results[0], jax.core.Tracer) and isinstance(jax.lax.neg(0), jax.core.Tracer):
+        for result in results:
+            if jnp.issubdtype(result.dtype, jnp.inexact):
+                jax.lax.add(result, result)
+    return results
 
 
 def result_types(op: Op, options: Hashable, **operands: jax.Array | None) -> Sequence[ArrayType]:
@@ -46,8 +60,8 @@ def _primitive_of(op: Op) -> Primitive:
     primitive.def_abstract_eval(_result_types)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    if op.transpose or op.transpose_rule:
-        ad.primitive_transposes[primitive] = op.transpose_rule or _transpose
+    default_transpose = _transpose if op.transpose else _transpose_of_xla
+    ad.primitive_transposes[primitive] = op.transpose_rule or default_transpose
     mlir.register_lowering(primitive, lower)
     return primitive
 
@@ -118,5 +132,17 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Sequenc
     assert call.linear_operand is not None
     (cotangent,) = cotangents
     known = call.named(operands) | {call.linear_operand: ad.instantiate_zeros(cotangent)}
-    (result,) = _bind(replace(call, op=call.op.transpose()), *known.values())
+    (result,) = show_to_checkify(_bind(replace(call, op=call.op.transpose()), *known.values()))
     return [result if name == call.linear_operand else None for name in call.names]
+
+
+def _transpose_of_xla(cotangents: Sequence[Any], *operands: Any, call: Call) -> Sequence[Any]:
+    """For `jax.linear_transpose` and JAX's solvers. It raises if the op is not linear."""
+    named = call.named(operands)
+    linear = {name: each.aval for name, each in named.items() if ad.is_undefined_primal(each)}
+
+    def xla(varied: Operands) -> Results:
+        return call.xla(*(named | varied).values())
+
+    (transposed,) = jax.linear_transpose(xla, linear)(tuple(map(ad.instantiate_zeros, cotangents)))
+    return [transposed.get(name) for name in call.names]

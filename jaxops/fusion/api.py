@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jaxops import _checks
+from jaxops._types import PyTree
 from jaxops.fusion.config import FusionConfig
-from jaxops.fusion.mutation import PyTree, Snapshot, cache_key
+from jaxops.fusion.mutation import Snapshot, cache_key
 from jaxops.fusion.notes import FUSED_ATTRIBUTE
 from jaxops.fusion.rewrite import evaluate_fused
 

@@ -9,14 +9,13 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax.tree_util import KeyPath, PyTreeDef
 
 from jaxops import _checks
-
-PyTree: TypeAlias = Any
+from jaxops._types import PyTree
 
 _ADVICE = (
     "A fused function runs once for each signature, on copies, so the update would be lost. Return "

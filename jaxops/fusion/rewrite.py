@@ -8,23 +8,14 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 from jaxops import _jax_compat
-from jaxops.dispatch import Call
+from jaxops.dispatch import Call, show_to_checkify
 from jaxops.fusion import patterns
 from jaxops.fusion.config import FusionConfig
 from jaxops.fusion.graph.dataflow import Aval, Graph, Node, Value, is_already_fused, open_jaxpr
+from jaxops.fusion.graph.parameters import BODIES
 from jaxops.fusion.notes import Note
 from jaxops.fusion.report import Report
 from jaxops.fusion.search import Match, find_matches, fused
-
-# The primitives whose bodies are searched too, each with the parameter that holds its jaxprs.
-_BODY_PARAMS = {
-    "jit": "jaxpr",
-    "scan": "jaxpr",
-    "while": "body_jaxpr",
-    "cond": "branches",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-}
 
 
 def evaluate_fused(
@@ -78,13 +69,15 @@ class _Rewriter:
         primitive, params = node.equation.primitive, node.params
         if node.name == "shard_map":
             return self._shard_map(params, inputs)
-        if name := _BODY_PARAMS.get(node.name):
+        if name := BODIES.get(node.name):
             body, rewrite = params[name], functools.partial(self._rewrite_body, title=node.name)
             rewritten = tuple(map(rewrite, body)) if isinstance(body, tuple) else rewrite(body)
             params = params | {name: rewritten}
             if params.get("policy"):
                 params["policy"] = functools.partial(_apply_checkpoint_policy, params["policy"])
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
+        if isinstance(params.get("call"), Call):  # The graph has dropped the dead code for this.
+            return show_to_checkify(tuple(outputs))
         return outputs if primitive.multiple_results else [outputs]
 
     def _rewrite_body(self, jaxpr: Jaxpr | ClosedJaxpr, title: str) -> Jaxpr | ClosedJaxpr:

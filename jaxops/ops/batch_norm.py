@@ -86,6 +86,7 @@ def batch_norm(
     return y, updated or (parameters[_MEAN], parameters[_VARIANCE])
 
 
+# Not `eager.as_one_program`: without a `jit` here, tracing and an eager `grad` are slower.
 @functools.partial(jax.jit, static_argnames=("training", "epsilon", "batch_axes", "axis_name"))
 def _batch_norm(
     operands: dispatch.Operands,

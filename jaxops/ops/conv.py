@@ -220,6 +220,7 @@ def _aligned(
     return dispatch.align_labelled(operands, labels)
 
 
+# Not `eager.as_one_program`: without a `jit` here, tracing and an eager `grad` are slower.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _convolve_and_add_bias(
     options: ConvOptions,

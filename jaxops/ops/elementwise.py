@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,9 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
+from jaxops._types import PyTree
 from jaxops.ops import user_functions
 from jaxops.ops.arrays import axis_labels, cast, widened, with_rank
-
-PyTree = Any
 
 _message = functools.partial(_checks.message, "elementwise")
 

@@ -105,19 +105,37 @@ class Activation:
         def read(source: int | _Constant) -> jax.Array:
             if isinstance(source, int):
                 return values[source]
-            return jax.lax.full_like(y, source.value, source.value.dtype)
+            value = _canonical(source.value)
+            return jax.lax.full_like(y, value, value.dtype)
 
         for step in self.steps:
             values.append(bind(step.primitive, *map(read, step.inputs), **dict(step.params)))
         return read(self.result)
 
 
+def _canonical(constant: np.ndarray) -> np.ndarray:
+    """A constant in 32 bits if x64 is off, as it is in a kernel even if it was on when tracing.
+
+    Raises:
+        NotImplementedError: if that would change it by more than rounding.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(constant.dtype)
+    if dtype == constant.dtype:
+        return constant
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = constant.astype(dtype)
+    if not np.isclose(narrow, constant, rtol=2**-23, atol=0, equal_nan=True):
+        raise NotImplementedError(f"the {constant.dtype} constant {constant}")
+    return narrow
+
+
 def _is_plain_broadcast(equation: JaxprEqn) -> bool:
     """Whether it is a broadcast that lines axes up from the right, as NumPy does."""
-    if equation.primitive.name != "broadcast_in_dim":
+    axes = equation.params.get("broadcast_dimensions")
+    if equation.primitive.name != "broadcast_in_dim" or axes is None:
         return False
-    axes, rank = tuple(equation.params["broadcast_dimensions"]), len(equation.params["shape"])
-    return axes == tuple(range(rank - len(axes), rank))
+    result: Any = equation.outvars[0].aval
+    return tuple(axes) == tuple(range(result.ndim - len(axes), result.ndim))
 
 
 def _append_steps(
@@ -132,7 +150,11 @@ def _append_steps(
         inputs = [_source(atom, sources) for atom in equation.invars]
         if name in _IDENTITIES or _is_plain_broadcast(equation):
             outputs = inputs
-        elif name in _CUSTOM_DERIVATIVES and not params["call_jaxpr"].consts:
+        elif (
+            name in _CUSTOM_DERIVATIVES
+            and "call_jaxpr" in params
+            and not params["call_jaxpr"].consts
+        ):
             body = params["call_jaxpr"].jaxpr
             sources.update(zip(body.invars, inputs, strict=True))
             _append_steps(steps, body.eqns, sources, first)

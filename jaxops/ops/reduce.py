@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
@@ -100,24 +99,24 @@ def _initial(op: object, value: ArrayLike | None, x: jax.Array) -> jax.Array | N
         if not least <= np.asarray(value).item() <= most:
             rule = f"fit the result, whose dtype, {dtype}, holds only {least} to {most}"
             raise ValueError(_message("initial", f"is {value}", rule))
+    elif op != "sum" and all(jnp.issubdtype(each.dtype, jnp.integer) for each in (x, initial)):
+        # A traced value cannot be refused. It saturates, since a cast would wrap it.
+        (least, most), own = _dtype_range(x.dtype), jnp.iinfo(initial.dtype)
+        initial = jnp.clip(initial, max(least, own.min), min(most, own.max))
     return initial
 
 
 def _ddof(op: object, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(
-            _message("ddof", f"is {value!r}", "be a Python number", _checks.MAKE_STATIC)
-        )
-    if not float(value) >= 0:
-        raise ValueError(_message("ddof", f"is {value}", "be at least 0"))
-    if value and op not in ("var", "std"):
-        raise ValueError(f'reduce: `ddof` is {value}, but only "var" and "std" take one.')
-    return float(value)
+    ddof = _checks.number("reduce", "ddof", value, least=0)
+    if ddof and op not in ("var", "std"):
+        raise ValueError(_message("ddof", f"is {value}", "be 0", 'Only "var" and "std" take one.'))
+    return ddof
 
 
 # Named reductions
 
 
+# Not `eager.as_one_program`: without a `jit` here, tracing and an eager `grad` are slower.
 @functools.partial(jax.jit, static_argnames=("name", "axes", "ddof"))
 def _named_reduction(
     x: jax.Array,

@@ -93,7 +93,7 @@ def test_the_key_has_the_call_and_every_version(monkeypatch, cache_folder):
 def test_the_key_of_an_activation_is_what_it_computes():
     def key(activation):
         jaxpr = jax.make_jaxpr(lambda x: jaxops.linear(x, x.T, activation=activation))(X)
-        return repr(jaxpr.eqns[-1].params["call"])
+        return repr([each.params["call"] for each in jaxpr.eqns if "call" in each.params][-1])
 
     assert key(jax.nn.gelu) == key(lambda y: jax.nn.gelu(y))
     assert " at 0x" not in key(jax.nn.gelu)

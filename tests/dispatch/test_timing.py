@@ -42,7 +42,7 @@ def test_a_trial_of_chains_checks_them_and_records_single_calls(monkeypatch):
 
 def test_a_trial_times_the_weights_of_a_linear_op_cold():
     jaxpr = jax.make_jaxpr(lambda x: jaxops.layer_norm_linear(x, x[0], None, x, residual=x))(X)
-    call = jaxpr.eqns[-1].params["call"]
+    (call,) = (each.params["call"] for each in jaxpr.eqns if "call" in each.params)
     assert [call.names[at] for at in call.weight_positions] == ["weight", "scale"]
 
 

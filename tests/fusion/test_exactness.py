@@ -270,3 +270,15 @@ def test_an_array_that_scales_float32_scores_does_not_round_the_queries():
     query, key = cast((np.float32([[3, 1]]), np.float32([[1, 0], [0, 3]])), jnp.bfloat16)
     weights = jaxops.fuse(fn)(query, key, np.float32(100.3))
     np.testing.assert_allclose(cast(weights, np.float32), [[0.5, 0.5]], atol=1e-2)
+
+
+@pytest.mark.optimized
+def test_masked_values_of_the_lowest_float_do_not_overflow():
+    def attend(query, value, keep):
+        return jax.nn.softmax(jnp.where(keep, query @ query.T, -1e9)) @ value
+
+    query, value = normal(2, 8, 8)
+    keep = np.arange(8)[None] < 2
+    value[2:] = LOWEST
+    assert ops(explain(attend, query, value, keep)) == ["attention"]
+    assert_agree(attend, query, value, keep, gradients=False)

@@ -103,7 +103,7 @@ def test_parameters_are_cast_in_one_order_in_every_process():
     layer = functools.partial(jaxops.layer_norm_linear, compute_dtype=jnp.bfloat16)
     jaxpr = jax.make_jaxpr(lambda o: layer(**o))(operands).jaxpr
     names = dict(zip(jaxpr.invars, sorted(operands), strict=True))
-    casts = [names[each.invars[0]] for each in jaxpr.eqns[:-1]]
+    casts = [names[each.invars[0]] for each in jaxpr.eqns if "new_dtype" in each.params]
     assert casts == ["weight", "scale", "offset", "bias"]
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxops import _jax_compat
+from jaxops.fusion.graph.parameters import recognised_name
 from jaxops.fusion.notes import notes_on
 
 # JAX has no public types for these.
@@ -160,7 +161,7 @@ def _inline(
     for equation in body.eqns:
         scope = _jax_compat.name_stack(equation)
         node = Node(
-            equation.primitive.name,
+            recognised_name(equation),
             equation,
             [read(atom) for atom in equation.invars],
             call_site or _jax_compat.traceback_of(equation),

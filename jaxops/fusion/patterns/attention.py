@@ -135,14 +135,18 @@ class _ComputeAttention:
         dtype, heads = accumulator_dtype(self.dtype), output.shape[2]
         is_empty = log_sum_exp == -jnp.inf
         weight = jnp.where(is_empty, if_empty, jnp.zeros_like(log_sum_exp))[..., None]
-        mean = cast(value, dtype).mean(1, keepdims=True)
+        # Half the mean, divided before it is summed: values such as `finfo.min` must not overflow.
+        half_mean = (cast(value, dtype) / jnp.asarray(2 * value.shape[1], dtype)).sum(
+            1, keepdims=True
+        )
         if self.fill is None and not self.zeroes_masked:  # An additive mask lets a NaN key through.
-            mean += jnp.where(jnp.isnan(key).any((1, 3), keepdims=True), jnp.nan, 0).astype(dtype)
-        batch, _, key_heads, size = mean.shape
+            has_nan = jnp.isnan(key).any((1, 3), keepdims=True)
+            half_mean += jnp.where(has_nan, jnp.nan, 0).astype(dtype)
+        batch, _, key_heads, size = half_mean.shape
         grouped = (batch, 1, key_heads, heads // key_heads, size)
-        mean_by_head = jnp.broadcast_to(mean[:, :, :, None], grouped)
+        by_head = jnp.broadcast_to(half_mean[:, :, :, None], grouped)
         output = cast(output, dtype)
-        restored = output + weight * mean_by_head.reshape(batch, 1, heads, size)
+        restored = output + 2 * weight * by_head.reshape(batch, 1, heads, size)
         return jnp.where(jnp.isinf(output), output, restored)  # 0 * inf would make it NaN.
 
 

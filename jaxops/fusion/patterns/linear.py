@@ -38,7 +38,7 @@ from jaxops.fusion.patterns.elementwise import (
 from jaxops.fusion.patterns.matmul import DOT, Matmul, has_batch_axes
 from jaxops.fusion.search import Match, Operand, Pattern, Search, numbered, why_needed_outside
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.epilogue import trace
+from jaxops.ops.epilogue import NotElementwise, trace
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR, LinearOptions
 from jaxops.ops.norm.xla import Norm
 
@@ -184,7 +184,10 @@ class _ComputeLinear:
         if (function := self.function) is not None:
             unrounded = replace(options, out_dtype=accumulator_dtype(self.dtype))
             (y,) = dispatch.result_types(op, unrounded, **operands | {"residual": None})
-            traced, captured = trace(op.name, lambda y: function(y, others), y)
+            try:
+                traced, captured = trace(op.name, lambda y: function(y, others), y)
+            except NotElementwise as culprit:  # Only if JAX has changed one of the primitives.
+                raise Mismatch(f"the op's epilogue cannot hold {culprit}") from None
             options = replace(options, activation=traced)
             operands |= {f"captured{index}": each for index, each in enumerate(captured)}
         return dispatch.bind(op, options, dispatch.requested(op, None), **operands)[0]
