@@ -20,7 +20,13 @@ MAY_IMPORT = {
     "jaxops.corpus": ["jaxops.text", "jaxops.batching"],
     "jaxops.cli": ["jaxops", "pallas_kernels"],
 }
-FOR_ALL = ("jaxops._checks", "jaxops._disk_cache", "jaxops._fork", "jaxops._jax_compat")
+FOR_ALL = (
+    "jaxops._checks",
+    "jaxops._disk_cache",
+    "jaxops._fork",
+    "jaxops._jax_compat",
+    "jaxops._types",
+)
 
 
 def imported_by(path):
