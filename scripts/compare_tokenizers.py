@@ -1,19 +1,25 @@
-"""Compare jaxops with `tokenizers` 0.23 on any tokenizer and text. Exits with 1 if a row differs.
+"""Compare jaxops with its reference on any tokenizer and text. Exits with 1 if a row differs.
+
+The reference is `sentencepiece` for its models, `mistral-common` for tekken.json, and otherwise
+`tokenizers` 0.23.
 
 python -m scripts.compare_tokenizers google-t5/t5-small book.txt --random 20000 --offsets
 """
 
 import argparse
 import random
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from benchmarks.documents import read_documents
 from jaxops import text
+from jaxops.text.load.sentencepiece import is_model
 from jaxops.text.load.source import locate
 
 # Characters and strings at which tokenizers tend to go wrong, by kind.
@@ -86,24 +92,80 @@ def differences(
                 yield _describe(f"text of {ids[row]}", decoded[row], wanted_text)
 
 
+class PlainReference(NamedTuple):
+    """A library that adds no tokens, and finds no special ones in text."""
+
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+    special: list[str]
+
+
+def load_plain_reference(path: Path) -> PlainReference | None:
+    """The reference for a SentencePiece model or a tekken.json, or None for another file."""
+    if is_model(path.read_bytes()):
+        from sentencepiece import SentencePieceProcessor
+
+        model = SentencePieceProcessor(model_file=str(path))
+        pieces = model.id_to_piece(list(range(model.get_piece_size())))
+        special = [piece for piece in pieces if piece[0] in "<[" and len(piece) > 2]
+        return PlainReference(model.encode, model.decode, special)
+    if "tekken" in path.name:
+        from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+        tekken = Tekkenizer.from_file(path)
+        special = list(map(tekken.id_to_piece, range(tekken.num_special_tokens)))
+        return PlainReference(lambda s: tekken.encode(s, False, False), tekken.decode, special)
+    return None
+
+
+def plain_differences(
+    ours: text.Tokenizer, reference: PlainReference, strings: list[str], decode: bool = True
+) -> Iterator[str]:
+    """A description of each row that differs in ids or in decoded text."""
+    expected = list(map(reference.encode, strings))
+    found = text.tokenize_ragged(ours, strings, add_special_tokens=False).ids
+    for row, wanted in enumerate(expected):
+        if (got := found[row].tolist()) != wanted:
+            yield _describe(f"ids of {strings[row]!a}", got, wanted)
+    if decode:
+        yield from text_differences(ours, reference, expected)
+
+
+def text_differences(
+    ours: text.Tokenizer, reference: PlainReference, rows: list[list[int]]
+) -> Iterator[str]:
+    for ids, found in zip(rows, text.detokenize(ours, rows), strict=True):
+        if found != (wanted := reference.decode(ids) if ids else ""):
+            yield _describe(f"text of {ids}", found, wanted)
+
+
 def _describe(what: str, found: object, expected: object) -> str:
     return f"{what}:\n  jaxops    {found!a}\n  reference {expected!a}"
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tokenizer", help="a Hub name, a folder or a tokenizer.json")
+    parser.add_argument("tokenizer", help="a Hub name, a folder or a tokenizer's file")
     parser.add_argument("files", nargs="*", type=Path, help="UTF-8 text")
     parser.add_argument("--random", type=int, default=2000, metavar="N", help="random strings")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--offsets", action="store_true", help="compare offsets and word ids too")
     args = parser.parse_args(argv)
 
-    ours, reference = text.load_tokenizer(args.tokenizer), load_reference(args.tokenizer)
-    added = [token.content for token in reference.get_added_tokens_decoder().values()]
     strings = [document for path in args.files for document in read_documents(path)]
-    strings += random_strings(args.random, added, args.seed)
-    found = list(differences(ours, reference, strings, args.offsets))
+    path = Path(args.tokenizer)
+    if path.is_file() and (plain := load_plain_reference(path)):
+        if args.offsets:
+            parser.error("--offsets needs a tokenizer.json")
+        with tempfile.TemporaryDirectory() as folder:  # The reference reads no config beside it.
+            ours = text.load_tokenizer(shutil.copy(path, folder))
+        strings += random_strings(args.random, plain.special, args.seed)
+        found = list(plain_differences(ours, plain, strings))
+    else:
+        ours, reference = text.load_tokenizer(args.tokenizer), load_reference(args.tokenizer)
+        added = [token.content for token in reference.get_added_tokens_decoder().values()]
+        strings += random_strings(args.random, added, args.seed)
+        found = list(differences(ours, reference, strings, args.offsets))
     for description in sorted(found, key=len)[:5]:
         print(description)
     print(f"{args.tokenizer}: {len(found)} differences in {len(strings)} rows")

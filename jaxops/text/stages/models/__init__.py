@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jaxops.text.load.spec import Spec
-from jaxops.text.stages.models import bpe, unigram, word_level, word_piece
+from jaxops.text.stages.models import bpe, sentencepiece, unigram, word_level, word_piece
 from jaxops.text.stages.models.vocab import Model, with_type
 
 __all__ = ["LOADERS", "with_type"]
@@ -12,6 +12,7 @@ __all__ = ["LOADERS", "with_type"]
 # the raw bytes, and the `SpellBytes` stage is left out.
 LOADERS: dict[str, Callable[[Spec, bool], Model]] = {
     "BPE": bpe.load,
+    "SentencePiece": sentencepiece.load,
     "Tiktoken": bpe.load_tiktoken,
     "Unigram": unigram.load,
     "WordLevel": word_level.load,

@@ -232,14 +232,38 @@ def load(spec: Spec, byte_level: bool) -> Model:
 def load_tiktoken(spec: Spec, byte_level: bool) -> Model:
     """tiktoken lists no merges: any two tokens merge into a third, whose id is the rank."""
     vocab = read_vocab(spec["vocab"])
+    listed = [] if spec["control"].value is None else spec["control"]
+    control = frozenset(token.expect(str) for token in listed)
+    ordinary = {token: id_ for token, id_ in vocab.items() if token not in control}
+    if not ordinary:
+        spec["vocab"].refuse("has only control tokens")
+    merges = all_merges(ordinary)
+    model = _build(spec, ordinary, merges, merges[:, 2], byte_level)
+    return model._replace(vocab=vocab, size=len(vocab), control=control)
+
+
+def all_merges(vocab: dict[str, int]) -> np.ndarray:
+    """int64[merges, 3]: the ids of every two tokens that spell a third, and of that third."""
     triples = [
         (vocab[token[:cut]], vocab[token[cut:]], token_id)
         for token, token_id in vocab.items()
         for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab
     ]
-    merges = np.array(triples, np.int64).reshape(-1, 3)
-    return _build(spec, vocab, merges, merges[:, 2], byte_level)
+    return np.array(triples, np.int64).reshape(-1, 3)
+
+
+def of_characters(
+    vocab: dict[str, int], merges: np.ndarray, ranks: np.ndarray, unknown: int
+) -> Bpe:
+    """BPE with no options, in which each character that is not in `vocab` becomes `unknown`."""
+    table, ids = Merges.build(merges, ranks), _symbol_ids(vocab, "", "", reads_bytes=False)
+    words = {token.encode(): token_id for token, token_id in vocab.items()}
+    lookup = PieceLookup.build(_single_token_words(words, ids, table, reads_bytes=False))
+    may_join = _joinable_pairs(merges, ids[ids >= 0], max(vocab.values()) + 1)
+    characters = CharacterTable.build(ids, marker=_DROPPED)
+    alphabet = Alphabet((characters,), None, may_join, False, unknown, fuse_unknown=False)
+    return Bpe(alphabet, table, lookup, ignore_merges=False, has_affixes=False)
 
 
 def _read_merges(spec: Spec, vocab: dict[str, int], prefix: str) -> np.ndarray:
@@ -304,9 +328,7 @@ def _build(
     # If a pair is listed twice, the later merge wins.
     _, from_end = np.unique((merges[:, 0] << 32 | merges[:, 1])[::-1], return_index=True)
     merges, ranks = merges[::-1][from_end], ranks[::-1][from_end]
-    results = np.zeros(ranks.max(initial=0) + 1, np.int32)
-    results[ranks] = merges[:, 2]
-    table = Merges(HashTable.build(merges[:, :2], ranks, missing=NO_MERGE), results)
+    table = Merges.build(merges, ranks)
 
     spell = byte_alphabet.to_bytes if reads_bytes else str.encode
     words = {key: token_id for token, token_id in vocab.items() if (key := spell(token))}
@@ -368,9 +390,13 @@ def _single_token_words(
             ranks = merges.ranks.get_numpy(symbols[:, :-1], symbols[:, 1:])
             alive = ranks.min(axis=1) != NO_MERGE
             owners, symbols, ranks = owners[alive], symbols[alive], ranks[alive]
-            at = ranks.argmin(axis=1)
+            rows, at = np.arange(len(ranks)), ranks.argmin(axis=1)
+            if isinstance(merges.results, HashTable):
+                results = merges.results.get_numpy(symbols[rows, at], symbols[rows, at + 1])
+            else:
+                results = np.asarray(merges.results)[ranks[rows, at]]
             symbols = np.where(np.arange(length - 1) < at[:, None], symbols[:, :-1], symbols[:, 1:])
-            symbols[np.arange(len(at)), at] = merges.results[ranks.min(axis=1)]
+            symbols[rows, at] = results
     merged = zip(owners.tolist(), symbols[:, 0].tolist(), strict=True)
     return {keys[owner]: token_id for owner, token_id in merged if token_id >= 0}
 

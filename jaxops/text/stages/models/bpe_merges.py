@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops.text.core.arrays import materialize, on_cpu, put, read_slice, reduce_by_halves, take
@@ -23,7 +24,26 @@ _ID_MASK = (1 << ID_BITS) - 1
 @struct
 class Merges:
     ranks: HashTable  # Two ids to their rank.
-    results: Array  # int32[ranks]: the id that each merge makes
+    # The id that each merge makes: int32[ranks], or by its two ids if one rank makes several.
+    results: Array | HashTable
+
+    @classmethod
+    def build(cls, merges: np.ndarray, ranks: np.ndarray) -> "Merges":
+        """`merges` is [merges, 3]: the ids of a pair, which is listed once, and of its result."""
+        table = HashTable.build(merges[:, :2], ranks, missing=NO_MERGE)
+        results = np.zeros(ranks.max(initial=0) + 1, np.int32)
+        results[ranks] = merges[:, 2]
+        if (results[ranks] == merges[:, 2]).all():
+            return cls(table, results)
+        return cls(table, HashTable.build(merges[:, :2], merges[:, 2], missing=0))
+
+    def result(
+        self, rank: jax.Array, parts: Callable[[], tuple[jax.Array, jax.Array]]
+    ) -> jax.Array:
+        """The id that a merge makes. `parts` gives its two ids, which most tables do not need."""
+        if isinstance(self.results, HashTable):
+            return materialize(self.results.get(*materialize(parts())))
+        return take(self.results, rank)
 
 
 # Short pieces, in parallel. Arrays are [slots, lanes]: a lane is a piece and a slot is one of its
@@ -116,9 +136,12 @@ def _merge_cells(merges: Merges, cells: jax.Array, ranks: jax.Array) -> jax.Arra
         left = ~_min_over_slots(
             jnp.where((slots < at[None]) & active[None], ~cells, 0)
         )  # A maximum.
-        absorbed = cell_after(at) >> ID_BITS
+        second = cell_after(at)
+        absorbed = second >> ID_BITS
         right = cell_after(absorbed)
-        merged = take(merges.results, best >> _RANK_SHIFT)
+        merged = merges.result(
+            best >> _RANK_SHIFT, lambda: (cell_after(at - 1) & _ID_MASK, second & _ID_MASK)
+        )
         firsts = jnp.stack([left & _ID_MASK, merged])
         seconds = jnp.stack([merged, right & _ID_MASK])
         left_rank, right_rank = materialize(merges.ranks.get(*materialize((firsts, seconds))))
@@ -259,7 +282,7 @@ def merge_piece(
         left, right = take(before, at), take(after, absorbed)
         return (
             rank != NO_MERGE,
-            take(merges.results, rank),
+            merges.result(rank, lambda: (take(ids, at), take(ids, absorbed))),
             (at, absorbed, left, right),
             (take(ids, left), take(ids, right)),
             Workspace(ids, before, after, queue),

@@ -5,6 +5,7 @@ A token's cost is its negated score.
 
 import functools
 import reprlib
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +32,10 @@ from jaxops.text.tables.byte_alphabet import ALPHABET
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 from jaxops.text.tables.trie import DEAD, NO_VALUE, ROOT, Trie
 
-# A *choice* of token is `id << _SIZE_BITS | size in bytes`. In the trie, the size of an unknown
+# A *choice* of token is `id << SIZE_BITS | size in bytes`. In the trie, the size of an unknown
 # character is 0, and is filled in from the text.
-_SIZE_BITS = 9
-MAX_TOKEN_BYTES = (1 << _SIZE_BITS) - 1
+SIZE_BITS = 9
+MAX_TOKEN_BYTES = (1 << SIZE_BITS) - 1
 _UNKNOWN_PENALTY = 10.0  # How much more an unknown character costs than the costliest token.
 _NO_ENTRY = 2 * MAX_ID  # A placeholder id for unknown text, above those of added tokens too.
 
@@ -109,7 +110,7 @@ class Unigram:
         def step_back(carry: tuple) -> tuple:
             end, before_unknown, tokens = carry
             choice, active = take(choices, end - 1), end > starts
-            token, start = choice >> _SIZE_BITS, end - (choice & MAX_TOKEN_BYTES)
+            token, start = choice >> SIZE_BITS, end - (choice & MAX_TOKEN_BYTES)
             is_unknown = (token == self.unknown) | (token == _NO_ENTRY)
             fuses = active & is_unknown & before_unknown
             tokens = put(tokens, end, NO_TOKEN, where=fuses)
@@ -174,10 +175,8 @@ def load(spec: Spec, byte_level: bool) -> Model:
     lengths, sizes = np.fromiter(map(len, keys), np.int64), np.fromiter(map(len, encoded), np.int64)
     if not keys or sizes.max() > MAX_TOKEN_BYTES:
         spec["vocab"].refuse(f"expected tokens of 1 to {MAX_TOKEN_BYTES} bytes")
-    points = np.frombuffer("".join(keys).encode("utf-32-le"), "<u4")
-    in_use = np.bincount(points, minlength=CODE_POINTS) > 0
-    label_of = (in_use.cumsum() * in_use).astype(np.int32)
-    labels, alphabet = label_of[points], int(label_of.max()) + 1
+    label_of, labels = label_characters(keys)
+    alphabet = int(label_of.max()) + 1
 
     # Each single label comes first, as an unknown character, so that a real token overrides it.
     # Reversing all the labels spells each token backwards.
@@ -185,12 +184,12 @@ def load(spec: Spec, byte_level: bool) -> Model:
         np.concatenate([np.arange(alphabet), labels[::-1]]),
         np.concatenate([np.ones(alphabet, np.int64), lengths[::-1]]),
         np.concatenate(
-            [np.full(alphabet, _NO_ENTRY << _SIZE_BITS), (ids << _SIZE_BITS | sizes)[::-1]]
+            [np.full(alphabet, _NO_ENTRY << SIZE_BITS), (ids << SIZE_BITS | sizes)[::-1]]
         ),
         alphabet,
     )
     costs = np.append(costs, costs.max() + _UNKNOWN_PENALTY)
-    node_ids = np.minimum(trie.values >> _SIZE_BITS, len(tokens))
+    node_ids = np.minimum(trie.values >> SIZE_BITS, len(tokens))
     node_costs = np.where(trie.values == NO_VALUE, np.inf, costs[node_ids])
 
     words: dict[bytes, int] = {}  # The short tokens whose best split is the token itself.
@@ -213,6 +212,14 @@ def load(spec: Spec, byte_level: bool) -> Model:
     )
     shadowed = tuple((id_, token) for id_, token in enumerate(tokens) if vocab[token] != id_)
     return Model(stage, vocab, len(tokens), shadowed=shadowed)
+
+
+def label_characters(tokens: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Number the characters in use from 1: each code point's label, and all the tokens' labels."""
+    points = np.frombuffer("".join(tokens).encode("utf-32-le"), "<u4")
+    in_use = np.bincount(points, minlength=CODE_POINTS) > 0
+    label_of = (in_use.cumsum() * in_use).astype(np.int32)
+    return label_of, label_of[points]
 
 
 def _read_entries(spec: Spec) -> tuple[list[str], np.ndarray]:

@@ -22,6 +22,8 @@ class Model(NamedTuple):
     size: int  # The first id that `tokenizers` gives to an added token.
     reads_bytes: bool = False  # It takes raw bytes instead of letters of the byte alphabet.
     shadowed: tuple[tuple[int, str], ...] = ()  # (id, token) for tokens that also have a later id.
+    control: frozenset[str] = frozenset()  # Special tokens that are never found in text.
+    roles: tuple[tuple[str, str], ...] = ()  # Those that the model names, as ("eos", "</s>").
 
 
 def with_type(spec: Spec) -> Spec:
