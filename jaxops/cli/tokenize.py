@@ -31,11 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a file")
     add("--out", required=True, metavar="FOLDER", help="where to write")
     add_reading_arguments(parser)
+    add(
+        "--chat",
+        action="store_true",
+        help="store conversations with their assistant masks; --field is then messages by default",
+    )
+    add("--chat-template", metavar="FILE", help="a Jinja template (default: the tokenizer's)")
     add("--begin", metavar="TOKEN", help="begins each document, such as '<s>' (default: none)")
     add(
         "--separator",
         metavar="TOKEN",
-        help="ends each document; '' for none (default: the tokenizer's end token)",
+        help="ends each document; '' for none (default: the end token, or with --chat none)",
     )
     add(
         "--parse-special-tokens",
@@ -105,6 +111,8 @@ def run(args: argparse.Namespace) -> int:
             args.files,
             args.out,
             **reading_options(args),
+            chat=args.chat,
+            chat_template=args.chat_template and _read_template(args.chat_template),
             begin=args.begin,
             separator=args.separator,
             split_special_tokens=not args.parse_special_tokens,
@@ -122,6 +130,13 @@ def run(args: argparse.Namespace) -> int:
         return 1
     _report(summary)
     return 0
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
 
 
 def _explain(error: Exception, out: str) -> str:

@@ -43,6 +43,7 @@ def check_reader(
     max_document_bytes: int,
     encoding: str | None,
     quoting: bool,
+    chat: bool = False,
 ) -> RecordReader:
     if format is not None:
         _checks.choice("tokenize_files", "format", format, typing.get_args(Format))
@@ -52,7 +53,15 @@ def check_reader(
     name, most = "max_document_bytes", _LARGEST_DOCUMENT_BYTES
     limit = _checks.integer("tokenize_files", name, max_document_bytes, least=1, most=most)
     quoting = _checks.flag("tokenize_files", "quoting", quoting)
-    return RecordReader(str(field), unit, limit, _check_encoding(encoding), quoting)
+    if chat := _checks.flag("tokenize_files", "chat", chat):
+        field = "messages" if isinstance(field, Default) else field
+    return RecordReader(str(field), unit, limit, _check_encoding(encoding), quoting, chat)
+
+
+def check_chat_template(chat: bool, chat_template: object) -> None:
+    if chat_template is not None and not chat:
+        rule = "be None without `chat`"
+        raise ValueError(_checks.message("tokenize_files", "chat_template", "is given", rule))
 
 
 def _check_encoding(encoding: str | None) -> str | None:
@@ -117,6 +126,11 @@ def warn_of_missing_begin(tokenizer: text.Tokenizer) -> None:
             f"this tokenizer begins every text with {token!r}, but these documents will not. Pass "
             f"--begin {token!r} to add it, or --begin '' if that is what you want."
         )
+
+
+def warn_of_rejections(skipped: int, documents: int) -> None:
+    if skipped > max(1, documents):
+        _warn(f"{skipped:,} of {skipped + documents:,} conversations were skipped.")
 
 
 def warn_of_unused_field(field: str, inputs: list[Input]) -> None:

@@ -69,7 +69,7 @@ class RecordReader:
         return (record for record in lines if not _is_blank(record[1]))
 
     def document(self, content: Content, format: Format) -> bytes:
-        """A record's text, as valid UTF-8."""
+        """A record's text as valid UTF-8; with `chat`, the JSON of `[messages, tools]`."""
         if not isinstance(content, bytes):
             try:
                 content = self._text(content, format).encode()
@@ -95,14 +95,42 @@ class RecordReader:
         if isinstance(content, BadRecordError):
             raise content
         if self.field not in content:
-            raise BadRecordError(f"there is no field {self.field!r}, only {list(content)!s:.200}")
+            is_chat = not self.chat and isinstance(content.get("messages"), list)
+            fix = "; for conversations, pass --chat" if is_chat else ""
+            raise BadRecordError(
+                f"there is no field {self.field!r}, only {list(content)!s:.200}{fix}"
+            )
+        if self.chat:
+            return self._conversation(content)
         if not isinstance(text := content[self.field], str):
             raise BadRecordError(f"{self.field!r} must be a string, found {_describe(text)}")
         return text
 
+    def _conversation(self, record: dict[str, Json]) -> str:
+        if not isinstance(messages := record[self.field], list):
+            found = _describe(messages)
+            raise BadRecordError(f"{self.field!r} must be a list of messages, found {found}")
+        tools = record.get("tools")
+        try:
+            if tools and isinstance(tools, str):  # As Parquet often holds schemas that differ.
+                tools = json.loads(tools)
+            conversation = json.dumps(
+                [messages, tools or None], ensure_ascii=False, default=_as_text
+            )
+        except (ValueError, RecursionError) as error:
+            raise BadRecordError(f"the messages or the 'tools' are not JSON ({error})") from None
+        if tools and not isinstance(tools, list):
+            raise BadRecordError(f"'tools' must be a list, found {_describe(tools)}")
+        return conversation
+
     def _too_long(self, size: str) -> str:
         limit = self.max_document_bytes
         return f"a document may have {limit:,} bytes (--max-document-bytes), and this has {size}"
+
+
+def _as_text(value: object) -> str:
+    """A value that Parquet has and JSON lacks, such as a message's timestamp."""
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _describe(value: Json) -> str:

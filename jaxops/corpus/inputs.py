@@ -61,6 +61,9 @@ class Batch:
     skipped: list[Mapping[str, object]] = dataclasses.field(default_factory=list)
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
     bytes_read: int = 0
+    # A conversation may yet be rejected, so each has its file, its number there, and how many of
+    # `skipped` came before it.
+    places: list[tuple[Input, int, int]] = dataclasses.field(default_factory=list)
 
 
 def find_inputs(
@@ -118,17 +121,17 @@ def read_batches(
                 try:
                     batch.texts.append(text := reader.document(content, format))
                     size = len(text)
+                    if reader.chat:
+                        batch.places.append((source, number, len(batch.skipped)))
                 except BadRecordError as problem:
                     if not skip_bad:
-                        later = _are_good(records, format, reader)
+                        earlier, later = records_read - 1, _next_documents(records, format, reader)
                         if format == "text" and reader.unit == "file":  # A record a file.
-                            earlier, later = index, _first_are_good(inputs[index + 1 :], reader)
-                        else:
-                            earlier = records_read - 1
-                        raise _bad_record_error(source, number, problem, earlier, later) from None
+                            earlier, later = index, _starts(inputs[index + 1 :], reader)
+                        are_good = (each is not None for each in later)
+                        raise bad_record_error(source, number, problem, earlier, are_good) from None
                     skipped += 1
-                    entry = {"file": str(source.path), "line": number, "reason": str(problem)}
-                    batch.skipped.append(entry)
+                    batch.skipped.append(skipped_entry(source, number, problem))
                     size = 1 << 9  # About what the entry takes in memory.
                 memory += size + _DOCUMENT_OVERHEAD
                 if memory >= batch_bytes:
@@ -179,35 +182,41 @@ def _own_records(source: Input, format: Format, reader: RecordReader) -> tuple[i
     return count * source.share.start // source.size, count * source.share.stop // source.size
 
 
-def has_good_record(inputs: list[Input], reader: RecordReader, format: Format | None) -> bool:
-    """Whether any file has one near its start, even a file of another process."""
+def some_documents(inputs: list[Input], reader: RecordReader, format: Format | None) -> list[bytes]:
+    """A few of the good records near the files' starts, even in the files of other processes."""
     detected = (
         dataclasses.replace(each, format=each.format or detect_format(each.path, format, reader))
         for each in inputs
         if each.size
     )
-    return any(_first_are_good(detected, reader))
+    good = (each for each in _starts(detected, reader) if each is not None)
+    return list(itertools.islice(good, _NEIGHBOURS if reader.chat else 1))
 
 
-def _first_are_good(inputs: Iterable[Input], reader: RecordReader) -> Iterator[bool]:
+def _starts(inputs: Iterable[Input], reader: RecordReader) -> Iterator[bytes | None]:
     for source in inputs:
-        if source.format is not None:
+        if (format := source.format) is not None:
             with source.path.open("rb") as file:
-                yield from _are_good(reader.records(file, source.format), source.format, reader)
+                yield from _next_documents(reader.records(file, format), format, reader)
 
 
-def _are_good(records: Iterator[Record], format: Format, reader: RecordReader) -> Iterator[bool]:
+def _next_documents(
+    records: Iterator[Record], format: Format, reader: RecordReader
+) -> Iterator[bytes | None]:
+    """Those of the next few records, with None for a bad one."""
     for _, content in itertools.islice(records, _NEIGHBOURS):
         try:
-            reader.document(content, format)
+            yield reader.document(content, format)
         except BadRecordError:
-            yield False
-        else:
-            yield True
+            yield None
 
 
-def _bad_record_error(
-    source: Input, number: int, problem: Exception, earlier: int, later: Iterator[bool]
+def skipped_entry(source: Input, number: int, problem: object) -> Mapping[str, object]:
+    return {"file": str(source.path), "line": number, "reason": str(problem)}
+
+
+def bad_record_error(
+    source: Input, number: int, problem: object, earlier: int, later: Iterator[bool]
 ) -> ValueError:
     """Skipping is advised only for a stray: of a file in another form it would leave little.
 
@@ -220,7 +229,7 @@ def _bad_record_error(
     if any(around) and bad <= max(1, len(around) // _RECORDS_PER_STRAY):
         advice = "With --skip-bad it is listed and left out."
     elif len(around) == 1:
-        advice = "It is the file's only record."
+        advice = "No good record is near it."
     else:
         advice = f"{bad} of the {len(around)} records here are bad, so it is not a stray one."
     counted = {"parquet": "row", "json": "item"}.get(source.format or "", "line")

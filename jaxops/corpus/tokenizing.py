@@ -11,7 +11,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -23,18 +23,18 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from jaxops import _checks, text
 from jaxops.batching import Ragged
 from jaxops.corpus import arguments
-from jaxops.corpus.formats import Format, RecordReader, Unit
+from jaxops.corpus.conversations import ChatOptions
+from jaxops.corpus.formats import Format, Unit
 from jaxops.corpus.inputs import (
     Batch,
-    Input,
     find_inputs,
     first_documents,
-    has_good_record,
     read_batches,
+    some_documents,
 )
 from jaxops.corpus.messages import printable_errors
 from jaxops.corpus.storage import SKIPPED, Manifest, dtype_for, part_counts, part_folder
-from jaxops.corpus.writer import PartWriter
+from jaxops.corpus.writer import PartWriter, Tokens
 from jaxops.text.host.chunks import core_count
 from jaxops.text.host.tokenize import tokenize_documents
 from jaxops.text.load.reading import Json
@@ -85,6 +85,8 @@ def tokenize_files(
     unit: Unit = "line",
     encoding: str | None = None,
     quoting: bool = True,
+    chat: bool = False,
+    chat_template: str | None = None,
     begin: str | None = None,
     separator: str | None = None,
     split_special_tokens: bool = True,
@@ -103,10 +105,15 @@ def tokenize_files(
             compressed with gzip, zstd, xz or bzip2.
         folder: where to write.
         format: the format of every file. By default it is detected by name and first bytes.
-        field: the JSON field, or the table's column, that holds the text.
+        field: the JSON field, or the table's column, that holds the text. With `chat` the
+            default is `"messages"`.
         unit: what a document is in a text file: a `"line"`, a `"paragraph"` or the `"file"`.
         encoding: of files that have no byte order mark, such as `"cp1252"`; by default UTF-8.
         quoting: False for CSV or TSV in which quotation marks are ordinary characters.
+        chat: each record's field is a list of messages, and it may have `tools`. They are stored as
+            `text.tokenize_chat` gives them, with their assistant masks, and by default with no
+            begin token and no separator: the template writes its own.
+        chat_template: as for `text.render_chat`.
         begin: the token that begins each document, as Llama, Gemma and Mistral need. By default
             there is none, with a warning if the tokenizer's template has one. `""` silences it.
         separator: the token that ends each document: by default the tokenizer's end token, and
@@ -123,12 +130,17 @@ def tokenize_files(
     Raises:
         ValueError: a record or file is bad, every record was skipped, or `folder` was begun with
             other inputs or settings.
-        ImportError: a file needs the `parquet` or the `zstd` extra.
+        ImportError: a file needs the `parquet` or the `zstd` extra, or `chat` its own.
         OSError: a file cannot be read, or the disk is full.
     """
     started = time.perf_counter()
     check_tokenizer("tokenize_files", tokenizer)
-    reader = arguments.check_reader(format, field, unit, max_document_bytes, encoding, quoting)
+    reader = arguments.check_reader(
+        format, field, unit, max_document_bytes, encoding, quoting, chat
+    )
+    arguments.check_chat_template(chat, chat_template)
+    chats = ChatOptions(chat_template, bool(split_special_tokens), skip_bad) if chat else None
+    separator = "" if chat and separator is None else separator
     shard = arguments.check_shard(shard, Path(folder))
     settings: dict[str, Json] = {
         "field": reader.field,
@@ -143,17 +155,18 @@ def tokenize_files(
         "begin_id": (begin_id := arguments.token_id(tokenizer, "begin", begin)),
         "encoding": reader.encoding,
         "quoting": None if reader.quoting else False,
+        "chat_template": chats and chats.template_hash(tokenizer),
     }
     settings |= {name: value for name, value in optional.items() if value is not None}
     devices = arguments.choose_devices(devices)
     is_begun = bool(part_counts(Path(folder)))
     inputs = find_inputs(arguments.check_files(files), shard, reader, format, is_begun=is_begun)
-    if begin is None:
+    if begin is None and not chat:
         arguments.warn_of_missing_begin(tokenizer)
     arguments.warn_of_unused_field(field, inputs)
 
     total = sum(len(each.share) for each in inputs)
-    if total >= _SLOW_TO_HASH_BYTES:
+    if total >= _SLOW_TO_HASH_BYTES and not chat:
         start_compiling(tokenizer, devices[0], split_special_tokens)
 
     def bar(label: str, **options: object) -> tqdm:
@@ -173,28 +186,45 @@ def tokenize_files(
         resume={"file": 0, "records": 0, "skipped_bytes": 0},
     )
 
+    def tokenize(
+        placed: text.Tokenizer, batch: Batch, device: jax.Device, usual_bytes: int
+    ) -> Tokens:
+        if chats:
+            return chats.tokenize(placed, batch, device).wrapped(begin_id, separator_id)
+        ids = tokenize_documents(
+            placed,
+            batch.texts,
+            device,
+            separator_id=separator_id,
+            split_special_tokens=split_special_tokens,
+            usual_bytes=usual_bytes,
+        )
+        return Tokens(ids).wrapped(begin_id, None)
+
+    def others_have_documents() -> bool:
+        """One process of many may have a small share of nothing but strays, which is no error."""
+        found = some_documents(inputs, reader, format) if shard[1] > 1 else []
+        return bool(len(chats.try_each(tokenizer, found, devices[0])[0].ids) if chats else found)
+
     with closing(PartWriter(part_folder(Path(folder), *shard), wanted)) as writer:
         manifest, earlier_tokens = writer.manifest, writer.manifest.total("tokens")
         if writer.cursor is not None:
             size = batch_bytes(devices[0])
             batches = read_batches(inputs, reader, writer.cursor, size, skip_bad)
-            tokenized = tokenize_batches(
-                tokenizer, batches, devices, separator_id, split_special_tokens
-            )
-            first_skipped = None
+            tokenized = tokenize_batches(tokenizer, batches, devices, tokenize)
             try:
                 with closing(batches), closing(tokenized), bar("tokenizing") as written:
-                    for batch, documents in tokenized:
-                        first_skipped = first_skipped or next(iter(batch.skipped), None)
-                        is_last = batch.cursor.file == len(inputs)
-                        if is_last and first_skipped and not (manifest.shards or len(documents)):
-                            _refuse_empty_part(first_skipped, shard, inputs, reader, format)
-                        writer.append(batch, _with_begin(documents, begin_id), None)
+                    for batch, tokens in _unless_all_skipped(
+                        tokenized, manifest, others_have_documents
+                    ):
+                        writer.append(batch, tokens)
                         written.update(batch.bytes_read - written.n)
             except ValueError:
                 if not manifest.shards:  # Nothing to resume, so allow a run with corrected inputs.
                     writer.abandon()
                 raise
+    if chat:
+        arguments.warn_of_rejections(manifest.skipped, manifest.total("documents"))
 
     return Summary(
         documents=manifest.total("documents"),
@@ -224,26 +254,18 @@ def sample_documents(
     return first_documents(inputs, reader, size, skip_bad)
 
 
-def _with_begin(documents: Ragged[np.ndarray], begin_id: int | None) -> Ragged[np.ndarray]:
-    if begin_id is None:
-        return documents
-    splits = documents.row_splits
-    return Ragged(
-        np.insert(documents.values, splits[:-1], begin_id), splits + np.arange(len(splits))
-    )
-
-
-def _refuse_empty_part(
-    first_skipped: Mapping[str, object],
-    shard: tuple[int, int],
-    inputs: list[Input],
-    reader: RecordReader,
-    format: Format | None,
-) -> None:
-    """Every record was skipped. That is no error only for a small share of files that are good."""
-    if shard[1] == 1 or not has_good_record(inputs, reader, format):
-        first = "{file}:{line}: {reason}".format_map(first_skipped)
-        raise ValueError(f"every record is bad, so nothing was written. The first is {first}")
+def _unless_all_skipped(
+    tokenized: Iterator[tuple[Batch, Tokens]], manifest: Manifest, is_allowed: Callable[[], bool]
+) -> Iterator[tuple[Batch, Tokens]]:
+    """Raise before the last batch would complete a part in which every record was skipped."""
+    first: Mapping[str, object] | None = None
+    for batch, tokens in tokenized:
+        first = first or next(iter(batch.skipped), None)
+        is_empty = not (manifest.shards or len(tokens.ids))
+        if first and is_empty and batch.cursor.file == len(manifest.inputs) and not is_allowed():
+            cause = "{file}:{line}: {reason}".format_map(first)
+            raise ValueError(f"every record is bad, so nothing was written. The first is {cause}")
+        yield batch, tokens
 
 
 def batch_bytes(device: jax.Device) -> int:
@@ -273,32 +295,28 @@ def tokenize_batches(
     tokenizer: text.Tokenizer,
     batches: Iterator[Batch],
     devices: list[jax.Device],
-    separator_id: int | None,
-    split_special_tokens: bool,
-) -> Generator[tuple[Batch, Ragged[np.ndarray]], None, None]:
-    """Each batch with its documents' ids, in order. A few batches are in memory at a time."""
+    tokenize: Callable[[text.Tokenizer, Batch, jax.Device, int], Tokens],
+) -> Generator[tuple[Batch, Tokens], None, None]:
+    """Each batch with its tokens, in order. A few batches are in memory at a time.
+
+    Args:
+        tokenize: takes the tokenizer on a device, a batch, that device and a batch's usual size.
+    """
     tokenizers = {device: jax.device_put(tokenizer, device) for device in devices}
     locks = {device: threading.Lock() for device in devices}
 
-    def tokenize(batch: Batch, device: jax.Device, usual_bytes: int) -> Ragged[np.ndarray]:
+    def run(batch: Batch, device: jax.Device, usual_bytes: int) -> Tokens:
         is_large = max(map(len, batch.texts), default=0) > _LARGE_DOCUMENT_BYTES
         with locks[device] if is_large else contextlib.nullcontext():
-            return tokenize_documents(
-                tokenizers[device],
-                batch.texts,
-                device,
-                separator_id=separator_id,
-                split_special_tokens=split_special_tokens,
-                usual_bytes=usual_bytes,
-            )
+            return tokenize(tokenizers[device], batch, device, usual_bytes)
 
     workers = _BATCHES_PER_DEVICE * len(devices)
     pool = ThreadPoolExecutor(workers, "jaxops.corpus")
-    running: collections.deque[tuple[Batch, Future[Ragged[np.ndarray]]]] = collections.deque()
+    running: collections.deque[tuple[Batch, Future[Tokens]]] = collections.deque()
     usual_bytes = 0  # The first batch's size, so that the small last batch reuses its program.
     try:
         for batch, device in zip(batches, itertools.cycle(devices)):
-            running.append((batch, pool.submit(tokenize, batch, device, usual_bytes)))
+            running.append((batch, pool.submit(run, batch, device, usual_bytes)))
             usual_bytes = usual_bytes or sum(map(len, batch.texts))
             if len(running) > workers:
                 yield running[0][0], running.popleft()[1].result()

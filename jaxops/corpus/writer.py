@@ -12,7 +12,7 @@ import sys
 import time
 import zlib
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,23 @@ from jaxops.corpus.storage import (
 )
 
 SAVE_SECONDS = 5.0  # About the most work that a kill loses. Each save waits for the disk.
+
+
+class Tokens(NamedTuple):
+    """The ids of a batch's documents. Conversations also have a mask, with a value for each id."""
+
+    ids: Ragged[np.ndarray]
+    mask: np.ndarray | None = None
+
+    def wrapped(self, begin_id: int | None, end_id: int | None) -> "Tokens":
+        """With these tokens around each document, outside the mask."""
+        values, splits, mask = self.ids.values, self.ids.row_splits, self.mask
+        for token, edges in (begin_id, slice(None, -1)), (end_id, slice(1, None)):
+            if token is not None:
+                values = np.insert(values, splits[edges], token)
+                mask = None if mask is None else np.insert(mask, splits[edges], False)
+                splits = splits + np.arange(len(splits))
+        return Tokens(Ragged(values, splits), mask)
 
 
 class PartWriter:
@@ -57,8 +74,8 @@ class PartWriter:
         resume = self.manifest.resume
         return None if resume is None else Cursor(resume["file"], resume["records"])
 
-    def append(self, batch: Batch, documents: Ragged[np.ndarray], mask: np.ndarray | None) -> None:
-        """Write a batch, whose tokens are `documents`. A mask has a value for each of them."""
+    def append(self, batch: Batch, tokens: Tokens) -> None:
+        documents, mask = tokens
         splits, first = documents.row_splits, 0
         limit = self.manifest.settings["shard_tokens"]
         while first < len(documents):
@@ -66,11 +83,11 @@ class PartWriter:
             # A shard ends with the document that brings it to the limit.
             ends = splits[first + 1 :] - splits[first] + shard["tokens"]
             ends = ends[: np.searchsorted(ends, limit) + 1]
-            tokens = slice(splits[first], splits[first + len(ends)])
-            self._arrays["ids"].append(documents.values[tokens])
+            taken = slice(splits[first], splits[first + len(ends)])
+            self._arrays["ids"].append(documents.values[taken])
             self._arrays["splits"].append(ends)
             if mask is not None:
-                self._arrays["mask"].append(mask[tokens])
+                self._arrays["mask"].append(mask[taken])
             shard["documents"] += len(ends)
             shard["tokens"] = int(ends[-1])
             first += len(ends)

@@ -238,7 +238,7 @@ def test_compiling_can_overlap_with_hashing(tmp_path, monkeypatch):
 def test_reading_keeps_only_a_few_batches_ahead():
     taken = []
     batches = (taken.append(None) or tokenizing.Batch([b"a"]) for _ in range(20))
-    encoded = tokenizing.tokenize_batches(tiny(), batches, jax.devices()[:1], None, True)
+    encoded = tokenizing.tokenize_batches(tiny(), batches, jax.devices()[:1], lambda *_: None)
     assert max(len(taken) - done for done, _ in enumerate(encoded)) == 3
 
 

@@ -49,3 +49,23 @@ def test_shards_with_no_checksum_are_verified_as_far_as_they_can_be(tmp_path):
     np.load(next(folder.glob("*/00000.ids.npy")), mmap_mode="r+")[0] = 6
     with pytest.raises(ValueError, match="id 6 in a vocabulary of 6"):
         corpus.Corpus(folder).verify()
+
+
+def test_shards_of_version_2_open_with_their_masks_and_checksums():
+    stored = corpus.Corpus(HERE / "shards-v2")
+    assert [
+        (row["ids"].tolist(), row["assistant_mask"].tolist()) for row in stored.with_masks()
+    ] == [
+        ([0, 1, 2, 5, 4, 3, 5], [0, 0, 0, 0, 0, 1, 1]),
+        ([3, 0, 0, 5, 4, 1, 1, 5], [0, 0, 0, 0, 0, 1, 1, 1]),
+        ([0, 3, 5, 4, 2, 5], [0, 0, 0, 0, 1, 1]),
+    ]
+    assert vars(stored.verify()) == {"shards": 2, "without_checksum": 0}
+
+
+def test_an_unfinished_run_of_version_2_resumes_to_the_same_folder(tmp_path):
+    folder = shutil.copytree(HERE / "unfinished-v2", tmp_path / "shards")
+    tokenizer, files = text.load_tokenizer(HERE / "tokenizer.json"), [HERE / "chats.jsonl"]
+    options = {"chat": True, "chat_template": (HERE / "chats.jinja").read_text("utf-8")}
+    summary = corpus.tokenize_files(tokenizer, files, folder, shard_tokens=10, **options)
+    assert (summary.new_tokens, contents(folder)) == (14, contents(HERE / "shards-v2"))
