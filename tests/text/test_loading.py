@@ -173,7 +173,7 @@ def sequence(members, *components):
 
 
 BERT_PROCESSING = {"type": "BertProcessing", "cls": ["a", 0], "sep": ["b", 1]}
-UNCLOSED = {"type": "Split", "pattern": {"Regex": "(ab"}, "behavior": "Isolated"}
+LOOKBEHIND = {"type": "Split", "pattern": {"Regex": "(?<=ab)c"}, "behavior": "Isolated"}
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ UNCLOSED = {"type": "Split", "pattern": {"Regex": "(ab"}, "behavior": "Isolated"
             "normalizer.precompiled_charsmap: is cut off",
         ),
         ("pre_tokenizer", {"type": "UnicodeScripts"}, "pre_tokenizer.type: 'UnicodeScripts'"),
-        ("pre_tokenizer", UNCLOSED, "pre_tokenizer.pattern: "),
+        ("pre_tokenizer", LOOKBEHIND, "pre_tokenizer.pattern: a lookbehind"),
         (
             "post_processor",
             sequence("processors", BERT_PROCESSING, BERT_PROCESSING),

@@ -7,7 +7,7 @@ files beside it list, as `transformers` adds them, and last those of `Tokenizer.
 import dataclasses
 from collections.abc import Collection, Container, Iterable, Mapping
 
-from jaxops.text.load.config import Config, content
+from jaxops.text.load.config import ROLES, Config, content
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.added_tokens import AddedToken
 from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes
@@ -26,11 +26,13 @@ def read_added_tokens(
     """
     described = _read_described(spec["added_tokens"], model, renumber)
     is_bare = spec["tokenizer_class"].value is not None
-    added = _Adder(model, dict(described))
-    _add_listed(added, config, keep_ids=not (renumber or is_bare))
-    listed = {token.content: token for token, _ in _listed(config) if token.content}
+    listed = _listed(config)
+    with_flags = {} if config.is_legacy else {token.content: token for token, _ in listed}
     # A bare vocabulary's converter gave its special tokens the usual flags, which files override.
-    _add_special(added, config, described.keys() - listed.keys() if is_bare else ())
+    usual = {text: described[text] for text in described if text not in with_flags}
+    added = _Adder(model, usual.copy() if is_bare else described.copy())
+    _add_listed(added, listed, config, keep_ids=not (renumber or is_bare))
+    _add_special(added, config, usual if is_bare else {})
     for token in extra:
         if earlier := added.tokens.get(token.content):
             token = dataclasses.replace(earlier, special=token.special)
@@ -38,8 +40,8 @@ def read_added_tokens(
     check_sizes(Spec(None, "the added tokens"), added.tokens)
 
     # The fingerprint of the files alone stands for these tokens.
-    if is_bare and not config.is_legacy:
-        described |= listed
+    if is_bare:
+        described |= {text: token for text, token in with_flags.items() if text}
     if not _match_alike(described, added.tokens, spec["normalizer"].value is not None):
         config.corrections["added_tokens"] = sorted(map(dataclasses.astuple, added.tokens.values()))
     return list(added.tokens.values())
@@ -124,7 +126,7 @@ def _listed(config: Config) -> list[tuple[AddedToken, Spec]]:
     found = []
     if config.is_legacy:
         listed = config.legacy_file("added_tokens.json")
-        special = {*map(content, [*config.named.values(), *config.extra_tokens(False)])}
+        special = {*map(config.token, ROLES), *map(content, config.extra_tokens(False))}
         for text in listed.value:
             token = _read_token(Spec(text), listed.count(text, MAX_ID), text in special)
             found.append((token, listed[text]))
@@ -138,10 +140,12 @@ def _listed(config: Config) -> list[tuple[AddedToken, Spec]]:
     return sorted(found, key=lambda pair: pair[0].id)
 
 
-def _add_listed(added: _Adder, config: Config, keep_ids: bool) -> None:
+def _add_listed(
+    added: _Adder, listed: list[tuple[AddedToken, Spec]], config: Config, keep_ids: bool
+) -> None:
     """With `keep_ids`, as for rank files, a new token gets its listed id even after a gap."""
     moved, described_ids = [], set(added.added_ids)
-    for token, field in _listed(config):
+    for token, field in listed:
         # `added_tokens.json` has no flags, and yields to what the main file says of a token or id.
         yields = config.is_legacy and (token.content in added.tokens or token.id in described_ids)
         if yields or not token.content:
@@ -158,22 +162,24 @@ def _add_listed(added: _Adder, config: Config, keep_ids: bool) -> None:
 
 
 def _add_special(added: _Adder, config: Config, with_usual_flags: Container[str]) -> None:
-    for key, field in config.named.items():
+    """Add the named tokens, then the others. The last mention of a new one gives its flags."""
+    settled = set(added.tokens)
+    for key, field in (*config.named.items(), *(("", each) for each in config.extra_tokens())):
         if not (text := content(field)):
             continue
         is_new = not added.has(text)
-        token = added.tokens.get(text)
-        if token is None or (text in with_usual_flags and isinstance(field.value, dict)):
+        if text not in settled or (text in with_usual_flags and isinstance(field.value, dict)):
             token = _read_token(field, NO_ID, special=True)
+        elif key:
+            token = added.tokens[text]
+        else:
+            continue
         token_id = added.add(dataclasses.replace(token, special=True), field)
         if is_new and key in config.overrides:
             config.warnings.append(
                 f"{key}={text!r} is not in the vocabulary, so it is added with the id {token_id}. "
                 "The model's embeddings must have a row for it."
             )
-    for field in config.extra_tokens():
-        if (text := content(field)) and text not in added.tokens:
-            added.add(_read_token(field, NO_ID, special=True), field)
 
 
 def _match_alike(

@@ -81,7 +81,7 @@ def build_tokenizer(
     named_ids = {key: ids[token] for key, token in named.items()}
     bos, eos, pad = map(named_ids.get, ("bos_token", "eos_token", "pad_token"))
     settings = Settings(
-        tuple(named.items()),
+        tuple(sorted(named.items())),
         config.model_max_length(),
         config.padding_side(),
         config.chat_template(),

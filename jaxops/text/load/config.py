@@ -114,7 +114,7 @@ class Config:
         return [
             {"content": token, "id": vocab[token], "special": True}
             for token in dict.fromkeys(named)
-            if token is not None and token in vocab
+            if token and token in vocab
         ]
 
     def named_tokens(self, special: Container[str], defaults: Mapping[str, str]) -> dict[str, str]:
@@ -128,8 +128,8 @@ class Config:
         for role, usual in _USUAL_NAMES.items():
             if (key := f"{role}_token") in tokens:
                 continue
-            if defaults.get(role) in special:
-                tokens[key] = defaults[role]
+            if (default := defaults.get(role)) is not None and (default in special or not default):
+                tokens[key] = default
             elif not (names_some and role in ("bos", "eos", "pad")):
                 fitting = [name for name in usual if name in special]
                 tokens[key] = next(iter(fitting), "")

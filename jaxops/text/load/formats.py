@@ -34,12 +34,12 @@ _CLASS_OF_MODEL = {
     "clip": _CLIP,
 }
 _END = "<|endoftext|>"
-# The special tokens of each class, where the files name no others.
+# The special tokens of each class, where the files name no others. "" is for none.
 _TOKENS = {
     _GPT2: {"bos": _END, "eos": _END, "unk": _END},
     _ROBERTA: {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
     | {"cls": "<s>", "sep": "</s>"},
-    _QWEN: {"eos": _END, "unk": _END, "pad": _END},
+    _QWEN: {"bos": "", "eos": _END, "unk": _END, "pad": _END},
     _CLIP: {"bos": "<|startoftext|>", "eos": _END, "unk": _END, "pad": _END},
     _BERT: {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"},
 }
@@ -182,7 +182,7 @@ def _class_of_model(config: Config) -> str:
 def _in_use(role: str, spec: JsonObject, config: Config) -> str:
     """The token for a role that the model or its template needs."""
     name = spec["tokenizer_class"]
-    token = config.token_in_use(role, _TOKENS[name].get(role, _END))
+    token = config.token_in_use(role, _TOKENS[name][role])
     if token not in spec["model"]["vocab"]:
         Spec(None, f"{role}_token").refuse(
             f"a {name} needs {token!r}, which is not in the vocabulary; "

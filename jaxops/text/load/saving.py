@@ -24,6 +24,8 @@ _COMPONENTS = "normalizer", "pre_tokenizer", "post_processor", "decoder", "model
 _MODELS = None, "BPE", "Unigram", "WordLevel", "WordPiece"  # Those that `tokenizers` has.
 # Fields of the config that only `transformers` reads, and that hold for a `tokenizer.json` too.
 _KEPT_FIELDS = "model_input_names", "truncation_side", "clean_up_tokenization_spaces"
+# An escape, a class, a count, or any other character.
+_PATTERN_PART = re.compile(r"\\[pPx]\{[^}]*\}|\\.|\[(?:\\.|[^]\\])*\]|\{[\d,]+\}\+?|.", re.DOTALL)
 _TEMPLATE_NAME = re.compile(r"\w[\w .-]{0,100}")
 
 
@@ -126,14 +128,17 @@ def _merges_of_ranks(ranks: dict[str, int]) -> list[list[str]]:
 
 def _in_oniguruma(pattern: Spec) -> JsonObject:
     """A tiktoken pattern in the dialect of `tokenizers`, checked to compile to the same tables."""
-    # There `{1,3}+` repeats the count instead of being possessive, and `$` ends any line.
-    rewritten = re.sub(
-        r"(\\[pP]\{[^}]*\}|\\.|\[(?:\\.|[^]\\])*\])|(\{[\d,]+\})\+|\$",
-        lambda match: match[1] or match[2] or r"\z",
-        pattern.get("Tiktoken", str),
-    )
-    regex = Spec({"Regex": rewritten}, pattern.path)
-    ours, theirs = (jax.tree.leaves(load_pattern(each)) for each in (pattern, regex))
+    parts, depth = _PATTERN_PART.findall(pattern.get("Tiktoken", str)), 0
+    for index, (part, following) in enumerate(zip(parts, [*parts[1:], "|"], strict=True)):
+        depth += (part == "(") - (part == ")")
+        # There `{1,3}+` repeats the count. Nothing backtracks into the end of a match, so at that
+        # place the possessive form equals the plain one.
+        if part.startswith("{") and depth == 0 and following == "|":
+            parts[index] = part.removesuffix("+")
+    # There `$` matches at the end of every line.
+    regex = Spec({"Regex": "".join(r"\z" if part == "$" else part for part in parts)}, pattern.path)
+    source = Spec({"Tiktoken": "".join(parts)}, pattern.path)
+    ours, theirs = (jax.tree.leaves(load_pattern(each)) for each in (source, regex))
     if len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs)):
         pattern.refuse("tokenizers would read it differently from tiktoken")
     return regex.value
