@@ -14,6 +14,7 @@ from scripts.compare_tokenizers import PlainReference, plain_differences
 from tests.fuzz.harness import SCALE, SEED, capped, fuzz, result_or_none
 from tests.fuzz.mutations import damaged_json, mutate_bytes
 from tests.text import sentencepiece_models as models
+from tests.text.reference import sample_texts
 from tests.text.test_rank_files import tekken
 from tests.text.test_sentencepiece import MAP, ODD_TEXTS, SMALL
 
@@ -70,6 +71,24 @@ def test_damaged_models_that_load_give_the_reference_s_ids(load):
             reference = PlainReference(theirs.encode, theirs.decode, [])
             assert not list(plain_differences(ours, reference, ODD_TEXTS[:100], False)), model
             compared += 1
+
+
+TRAINER_OPTIONS = [
+    {},
+    {"byte_fallback": True, "split_digits": True, "normalization_rule_name": "identity"},
+    {"add_dummy_prefix": False, "user_defined_symbols": "<x>,▁▁,ing", "control_symbols": "<c>"},
+    {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True, "unk_surface": "?"},
+    {"treat_whitespace_as_suffix": True, "split_by_whitespace": False},
+]
+
+
+@pytest.mark.skipif(SCALE < 10, reason="compiles each case; set JAXOPS_FUZZ to 10 or more")
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+@pytest.mark.parametrize("options", TRAINER_OPTIONS)
+def test_models_trained_with_each_option(model_type, options):
+    ours, reference = models.paired(models.trained(model_type=model_type, **options))
+    strings = [string[:500] for string in sample_texts(["<x>", "<c>", "<s>"])]
+    assert not list(plain_differences(ours, reference, strings))
 
 
 def replaced_by(keys, replacements, string):

@@ -14,7 +14,7 @@ from sentencepiece import SentencePieceProcessor
 from jaxops import text
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.stream import ADDED, GAP, SEPARATOR, Stream, padded_width
-from jaxops.text.host import chunks
+from jaxops.text.host import chunks, programs
 from jaxops.text.stages.models.sentencepiece import BYTE, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from scripts.compare_tokenizers import plain_differences
 from tests.text.reference import PROSE, hub, one_jax, pieces_after, sample_texts
@@ -68,10 +68,10 @@ def test_real_models(model, tmp_path, monkeypatch):
     assert not list(plain_differences(ours, reference, strings, decode=False))
     if jax.default_backend() == "cpu":
         assert_loops_are_whole(lambda: text.tokenize_ragged(ours, long[:1]).ids[0], tmp_path)
-    if jax.default_backend() == "cpu" and model is t5_model:
-        chunk = np.zeros(1 << 16, np.uint8)
-        program = chunks._program("cpu").lower(ours._pipeline, chunk, "cpu", False, False)
-        assert max(copies_in_native_loops(program.compile().as_text()), default=0) <= 32
+        tables = programs.tables_on(jax.devices("cpu")[0], ours._pipeline)
+        options = {"platform": "cpu", "split_special_tokens": False, "offsets": False}
+        compiled = chunks._program("cpu").get(tables, 1 << 16, **options)
+        assert max(copies_in_native_loops(compiled.as_text()), default=0) <= 32
 
 
 def ids_on(platform, tokenizer, strings):
@@ -122,8 +122,7 @@ def test_a_trained_model_with_whitespace_as_suffix_and_pieces_that_span_words():
     ("platform", "options"),
     [
         ("cuda", {"suffix": True}),
-        ("cpu", {"dummy": False, "escape": False}),
-        ("cpu", {"remove_extra": False}),
+        ("cpu", {"remove_extra": False, "escape": False}),
     ],
 )
 def test_the_normalizer(platform, options):

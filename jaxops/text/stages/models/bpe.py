@@ -232,7 +232,7 @@ def load(spec: Spec, byte_level: bool) -> Model:
 def load_tiktoken(spec: Spec, byte_level: bool) -> Model:
     """tiktoken lists no merges: any two tokens merge into a third, whose id is the rank."""
     vocab = read_vocab(spec["vocab"])
-    listed = [] if spec["control"].value is None else spec["control"]
+    listed = [] if spec["control"].value is None else list(spec["control"])
     control = frozenset(token.expect(str) for token in listed)
     ordinary = {token: id_ for token, id_ in vocab.items() if token not in control}
     if not ordinary:
