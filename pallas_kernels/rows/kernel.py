@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import Frame, Ref, divide, launch, row_layout, store, swizzled
-from pallas_kernels.rows.plan import Columns, RowConfig, RowProgram, Statistics, merge_axes
+from pallas_kernels.rows.plan import (
+    Columns,
+    RowConfig,
+    RowProgram,
+    Statistics,
+    merge_axes,
+    shifted_pitch,
+)
 from pallas_kernels.rows.tile import Rows, Tile, chunk_tile, resident_tiles
 from pallas_kernels.support import WARPGROUP, ceil_div
 
@@ -35,9 +42,19 @@ def map_rows(
     output = jax.ShapeDtypeStruct(shapes[0], first.dtype)
     call = functools.partial(_launch, program, config, interpret, output)
     if first.shape[-1] % config.vector:
+        for name, view in views.items():
+            if view.shape != output.shape and view.shape[-1] > 1:
+                views[name] = _shifted_copies(view, config.vector)
         # The kernel computes each row's alignment from the shape, which omits a mapped axis.
         call = jax.custom_batching.sequential_vmap(call)
     return call(views).reshape(first.shape)
+
+
+def _shifted_copies(operand: jax.Array, vector: int) -> jax.Array:
+    """Each row `vector` times over, at the distance that `shifted_pitch` explains."""
+    *leading, length = operand.shape
+    padding = [(0, 0)] * len(leading) + [(0, shifted_pitch(length, vector) - length)]
+    return jnp.tile(jnp.pad(operand, padding), vector)
 
 
 def _launch(
@@ -51,10 +68,13 @@ def _launch(
     blocks = math.prod(groups) * (rows // config.rows_per_tile)
     chunks = Columns.of(length, config).chunks
     stash_shape = (ceil_div(chunks, config.cluster), config.rows_per_tile, config.chunk)
+    elements = {name: jax.ShapeDtypeStruct((), operand.dtype) for name, operand in operands.items()}
+    kept = tuple(jax.eval_shape(program.fold, **elements))
     stash = {
         name: plgpu.SMEM(stash_shape, operand.dtype)
         for name, operand in operands.items()
-        if config.stash and operand.shape == output.shape  # Broadcast operands stay cached.
+        # Broadcast operands stay cached.
+        if config.stash and name in kept and operand.shape == output.shape
     }
     scratch, options = {"stash": stash}, {}
     if config.cluster > 1:
@@ -62,7 +82,7 @@ def _launch(
         scratch |= _cluster_scratch(program, config.cluster)
 
     def body(operand_refs: dict[str, Ref], output_ref: Ref, **scratch: Ref) -> None:
-        _Block(program, config, operand_refs, output_ref, **scratch).run()
+        _Block(program, config, operand_refs, kept, output_ref, **scratch).run()
 
     return launch(
         body,
@@ -85,6 +105,7 @@ class _Block:
     program: RowProgram
     config: RowConfig
     operands: dict[str, Ref]
+    kept: tuple[str, ...]  # The operands that are left after `program.fold`.
     output: Ref  # `[*groups, rows, columns]`.
     stash: dict[str, Ref]  # Each is `[chunks, rows_per_tile, chunk]`.
     inbox: Ref = None
@@ -121,7 +142,10 @@ class _Block:
         parts = [self._summarise_chunks(rows)] if self.chunks else []
 
         def with_resident_tiles() -> Statistics:
-            resident = [(tile, self._load(tile)) for tile in resident_tiles(rows, self.config)]
+            resident = [
+                (tile, program.fold(**self._load(tile, self.operands)))
+                for tile in resident_tiles(rows, self.config)
+            ]
             own = [*parts, *(program.summarize(tile, **values) for tile, values in resident)]
             statistics = self._merge_across_cluster(functools.reduce(program.merge, own))
             for tile, values in resident:
@@ -137,24 +161,31 @@ class _Block:
                 self.rank == 0, with_resident_tiles, lambda: self._merge_across_cluster(*parts)
             )
 
-        def finish_chunk(tile: Tile, slot: jax.Array, _: None) -> None:
-            stashed = {name: tile.frame.load(ref.at[slot]) for name, ref in self.stash.items()}
-            tile.store(self.output, program.finish(tile, statistics, **self._load(tile, **stashed)))
-
         if self.chunks:
-            self._for_own_chunks(rows, finish_chunk, None)
+            self._finish_chunks(rows, statistics)
 
     def _summarise_chunks(self, rows: Rows) -> Statistics:
         program = self.program
 
-        def add_chunk(tile: Tile, slot: jax.Array, statistics: Statistics) -> Statistics:
-            values = self._load(tile)
+        def add_chunk(
+            tile: Tile, slot: jax.Array, values: Values, so_far: Statistics
+        ) -> Statistics:
+            values = program.fold(**values)
             for name, ref in self.stash.items():
                 store(ref.at[slot], values[name])
-            return program.merge(statistics, program.summarize(tile, **values))
+            return program.merge(so_far, program.summarize(tile, **values))
 
         empty = tuple(map(chunk_tile(rows, self.config, 0).frame.full_per_row, program.empty))
-        return self._for_own_chunks(rows, add_chunk, empty)
+        return self._for_own_chunks(rows, list(self.operands), add_chunk, empty)
+
+    def _finish_chunks(self, rows: Rows, statistics: Statistics) -> None:
+        def finish_chunk(tile: Tile, slot: jax.Array, values: Values, _: None) -> None:
+            stashed = {name: tile.frame.load(ref.at[slot]) for name, ref in self.stash.items()}
+            values = values | stashed if stashed else self.program.fold(**values)
+            tile.store(self.output, self.program.finish(tile, statistics, **values))
+
+        names = [name for name in self.kept if name not in self.stash]
+        self._for_own_chunks(rows, names if self.stash else list(self.operands), finish_chunk, None)
 
     def _merge_across_cluster(self, statistics: Statistics) -> Statistics:
         if self.config.cluster == 1:
@@ -162,18 +193,39 @@ class _Block:
         return _exchange_statistics(self.program, statistics, self.inbox, self.inbox_barrier)
 
     def _for_own_chunks(
-        self, rows: Rows, step: Callable[[Tile, jax.Array, Carry], Carry], carry: Carry
+        self,
+        rows: Rows,
+        names: list[str],
+        step: Callable[[Tile, jax.Array, Values, Carry], Carry],
+        carry: Carry,
     ) -> Carry:
-        """Thread `carry` through `step(tile, slot, carry)`. A cluster deals chunks round-robin."""
+        """Thread `carry` through `step(tile, slot, the named operands, carry)`.
+
+        A cluster deals chunks round-robin. Each chunk's loads start before the step of the one
+        before it, since few blocks share a multiprocessor and little else hides their latency.
+        """
         size = self.config.cluster
+        count = (self.chunks + size - 1 - self.rank) // size
+        with_columns = [name for name in names if self.operands[name].shape[-1] > 1]
 
-        def take_next(slot: jax.Array, carry: Carry) -> Carry:
-            return step(chunk_tile(rows, self.config, slot * size + self.rank), slot, carry)
+        def tile_at(slot: int | jax.Array) -> Tile:
+            return chunk_tile(rows, self.config, slot * size + self.rank)
 
-        return lax.fori_loop(0, (self.chunks + size - 1 - self.rank) // size, take_next, carry)
+        def take_next(slot: jax.Array, state: tuple[Values, Carry]) -> tuple[Values, Carry]:
+            values, carry = state
+            ahead = lax.cond(
+                slot + 1 < count,
+                lambda: self._load(tile_at(slot + 1), with_columns),
+                lambda: values,
+            )
+            return ahead, step(tile_at(slot), slot, constants | values, carry)
 
-    def _load(self, tile: Tile, **loaded: jax.Array) -> Values:
-        return loaded | {n: tile.load(ref) for n, ref in self.operands.items() if n not in loaded}
+        first = self._load(tile_at(0), with_columns)
+        constants = self._load(tile_at(0), [name for name in names if name not in first])
+        return lax.fori_loop(0, count, take_next, (first, carry))[1]
+
+    def _load(self, tile: Tile, names: Iterable[str]) -> Values:
+        return {name: tile.load(self.operands[name]) for name in names}
 
 
 # Clusters. Each block writes its statistics to an inbox in every block's shared memory.

@@ -26,6 +26,10 @@ LINE_BYTES = 128  # The threads of a row should cover a cache line with each loa
 DATA_REGISTERS = 128  # Of a thread's 255. Addresses and temporaries need the rest.
 MAX_CLUSTER = 8  # CUDA's largest portable cluster size.
 SHARED_RESERVE = 12 * 1024  # For reductions, a cluster's inboxes and alignment.
+END_COLUMNS = WARP  # Loaded at each end of an unaligned row. Under two vectors of them count.
+# Aligned loads take all of a block's threads. On shorter rows, too many would repeat another's.
+SHORTEST_REALIGNED = 1536
+SMALL_COPY_BYTES = 2**20  # Stays in any card's L2 cache.
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,15 @@ def merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
     return list(zip(*(merged or [(1,) * len(shapes)]), columns, strict=True))
 
 
+def shifted_pitch(length: int, vector: int) -> int:
+    """The distance between the `vector` copies of an operand that unaligned rows share.
+
+    It is one short of a multiple of `vector`, so column `k` of copy `k` is aligned. A row whose own
+    first aligned column is `k` reads that copy.
+    """
+    return ceil_div(length + 1, vector) * vector - 1
+
+
 def why_no_schedule(x: Shaped, gpu: Gpu) -> str | None:
     if gpu.compute_capability < (8, 0):
         return f"the row kernels need compute capability 8.0 or later, and this card has {gpu}"
@@ -90,24 +103,36 @@ def why_no_schedule(x: Shaped, gpu: Gpu) -> str | None:
     return None
 
 
-def schedules(operands: Sequence[Shaped], gpu: Gpu, *, live_values: int) -> tuple[RowConfig, ...]:
+def schedules(
+    operands: Sequence[Shaped],
+    gpu: Gpu,
+    *,
+    live_values: int,
+    folded: Sequence[Shaped] = (),
+    may_copy_shared: bool = False,
+) -> tuple[RowConfig, ...]:
     """The candidate configurations, best guess first. The first operand has the result's shape.
 
     Args:
         live_values: how many registers the kernel needs for each element that it holds.
+        folded: more operands, which the program's `fold` removes.
+        may_copy_shared: whether wide loads at odd lengths are worth an XLA launch, which makes
+            shifted copies of the operands that rows share.
     """
+    kept, operands = len(operands), [*operands, *folded]
     shapes = merge_axes([operand.shape for operand in operands])
     *_, rows, length = shapes[0]
-    with_columns = [
-        operand for operand, shape in zip(operands, shapes, strict=True) if shape[-1] == length
-    ]
-    full_size = [
-        operand for operand, shape in zip(operands, shapes, strict=True) if shape == shapes[0]
-    ]
+    pairs = list(zip(operands, shapes, strict=True))
+    stashed = [operand for operand, shape in pairs[:kept] if shape == shapes[0]]
+    shared = [operand for operand, shape in pairs if shape != shapes[0] and shape[-1] == length]
     widest_vector = VECTOR_BYTES // itemsize(operands[0])
     vector = math.gcd(length, widest_vector)
-    # Each row has its own alignment, which an operand that is shared between rows cannot match.
-    can_realign = len(with_columns) == len(full_size) and length >= 2 * 1024
+    # Each row has its own alignment, so an operand that rows share needs a copy for each.
+    copied_bytes = widest_vector * sum(map(_bytes, shared))
+    allowed_bytes = max(SMALL_COPY_BYTES, _bytes(operands[0]) // 2) if may_copy_shared else 0
+    can_realign = length >= SHORTEST_REALIGNED and copied_bytes <= min(
+        allowed_bytes, MAX_INDEX // 2
+    )
     most_per_thread = power_of_two_below(DATA_REGISTERS // live_values)
 
     configs = []
@@ -120,8 +145,12 @@ def schedules(operands: Sequence[Shaped], gpu: Gpu, *, live_values: int) -> tupl
     else:
         vector = widest_vector if can_realign else vector
         streamed = RowConfig(1, WARPGROUP, vector, chunk=most_per_thread // 2 * WARPGROUP)
-        configs += _for_long_rows(streamed, shapes[0], sum(map(itemsize, full_size)), gpu)
+        configs += _for_long_rows(streamed, shapes[0], sum(map(itemsize, stashed)), gpu)
     return tuple(dict.fromkeys(configs))
+
+
+def _bytes(operand: Shaped) -> int:
+    return math.prod(operand.shape) * itemsize(operand)
 
 
 def _in_registers(rows: int, length: int, vector: int, line: int, per_thread: int) -> RowConfig:
@@ -185,3 +214,5 @@ class RowProgram:
     finish: Callable[..., jax.Array]  # (tile, statistics, **operands)
     empty: tuple[float, ...]  # The statistics of no columns.
     merge: Callable[[Statistics, Statistics], Statistics] = _add  # Elementwise and associative.
+    # Combines operands as soon as they are loaded, so that the second pass needs fewer of them.
+    fold: Callable[..., dict[str, jax.Array]] = dict  # (**operands)

@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels.rows.plan import RowConfig, RowProgram, Statistics, schedules, why_no_schedule
 from pallas_kernels.support import Gpu, Shaped, why_no_kernel
 
-VERSION = 3
+VERSION = 4
 
 if TYPE_CHECKING:
     from pallas_kernels.rows.tile import Tile
@@ -40,11 +40,11 @@ def candidates(
     log: bool = False,
     gpu: Gpu,
 ) -> tuple[RowConfig, ...]:
-    mask = None if mask is None else jax.ShapeDtypeStruct(mask.shape, jnp.int8)
-    operands = list(_operands(x, mask, bias, scale, is_causal).values())
+    masks = [] if mask is None else [jax.ShapeDtypeStruct(mask.shape, jnp.int8)]
+    operands = list(_operands(x, None, bias, scale, is_causal).values())
     # Every operand that has columns is in registers at the same time as `x`.
-    with_columns = sum(operand.shape[-1:] == x.shape[-1:] for operand in operands)
-    return schedules(operands, gpu, live_values=max(with_columns, 2))
+    live_values = max(sum(each.shape[-1:] == x.shape[-1:] for each in operands + masks), 2)
+    return schedules(operands, gpu, live_values=live_values, folded=masks, may_copy_shared=True)
 
 
 def run(
@@ -78,6 +78,7 @@ def run(
         finish=functools.partial(_finish, log=log, **constants),
         empty=(-np.inf, 0.0),
         merge=_merge,
+        fold=_fold_mask,
     )
     return map_rows(program, _operands(x, mask, bias, scale, is_causal), config, interpret)
 
@@ -93,11 +94,16 @@ def _operands(x: Any, mask: Any, bias: Any, scale: Any, is_causal: bool) -> dict
     return {name: operand for name, operand in operands.items() if operand is not None}
 
 
+def _fold_mask(x: jax.Array, mask: jax.Array | None = None, **others: jax.Array) -> dict[str, Any]:
+    if mask is None:
+        return others | {"x": x}
+    return others | {"x": jnp.where(mask.astype(jnp.int32) != 0, x, -np.inf)}
+
+
 def _logits(
     tile: "Tile",
     x: jax.Array,
     scale: jax.Array | float,
-    mask: jax.Array | None = None,
     bias: jax.Array | None = None,
     last_visible: jax.Array | None = None,
 ) -> jax.Array:
@@ -107,12 +113,11 @@ def _logits(
         logits = x if scale == 1 else x * scale
     else:
         logits = x * scale.astype(jnp.float32)
-    if not (isinstance(scale, float) and scale > 0):  # Otherwise -inf would turn into NaN or +inf.
+    # Only a positive scale is sure to leave -inf as it is. A bias may be NaN or +inf there.
+    if bias is not None or not (isinstance(scale, float) and scale >= np.finfo(np.float32).tiny):
         conditions.append(x != -np.inf)
     if bias is not None:
         logits += bias.astype(jnp.float32)
-    if mask is not None:
-        conditions.append(mask.astype(jnp.int32) != 0)
     if last_visible is not None:
         conditions.append(tile.column_indices() <= last_visible)
     if not conditions:

@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels.rows.plan import RowConfig, RowProgram, Statistics, schedules, why_no_schedule
 from pallas_kernels.support import Gpu, Shaped, why_no_kernel
 
-VERSION = 3
+VERSION = 4
 
 if TYPE_CHECKING:
     from pallas_kernels.rows.tile import Tile

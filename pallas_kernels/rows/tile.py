@@ -15,8 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import Frame, Ref, columns_of, row_layout, store
-from pallas_kernels.rows.plan import Columns, RowConfig
-from pallas_kernels.support import WARPGROUP
+from pallas_kernels.rows.plan import END_COLUMNS, Columns, RowConfig, shifted_pitch
 
 Index = int | jax.Array
 
@@ -49,11 +48,16 @@ class Rows:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some spans of some rows, side by side as one `[rows, columns]` value."""
+    """Some spans of some rows, side by side as one `[rows, columns]` value.
+
+    Attributes:
+        shift: what to add to a column, to find it aligned in an operand's shifted copies.
+    """
 
     rows: Rows
     spans: tuple[Span, ...]
     layout: Any
+    shift: Index = 0
 
     @functools.cached_property
     def frame(self) -> Frame:
@@ -63,7 +67,8 @@ class Tile:
         """This tile of an operand, broadcast in registers along the axes that it lacks."""
         *group_sizes, height, length = ref.shape
         group = [i if size > 1 else 0 for i, size in zip(self.rows.group, group_sizes, strict=True)]
-        has_rows, has_columns = height == self.rows.shape[-2], length == self.rows.shape[-1]
+        has_rows, has_columns = height == self.rows.shape[-2], length >= self.rows.shape[-1]
+        shift = self.shift if length > self.rows.shape[-1] else 0
         rows = pl.ds(self.rows.start, self.rows.count) if has_rows else 0
         if not has_columns:
             if not has_rows or self.rows.count == 1:
@@ -71,10 +76,8 @@ class Tile:
             return self.per_row(self.frame.load_vector(ref.at[*group, rows, 0], axis=0))
 
         def load_span(span: Span) -> jax.Array:
-            frame, window = (
-                self._frame_of(span),
-                ref.at[*group, rows, pl.ds(span.start, span.width)],
-            )
+            frame = self._frame_of(span)
+            window = ref.at[*group, rows, pl.ds(span.start + shift, span.width)]
             if has_rows:
                 return frame.load(window)
             return frame.spread(frame.load_vector(window, axis=1), axis=1)
@@ -125,7 +128,7 @@ def _concatenate(parts: list[jax.Array]) -> jax.Array:
 
 def chunk_tile(rows: Rows, config: RowConfig, index: Index) -> Tile:
     start = _origin(rows, config) + index * config.chunk
-    return Tile(rows, (Span(start, config.chunk),), _layout(rows, config))
+    return _vector_tile(rows, config, Span(start, config.chunk))
 
 
 def resident_tiles(rows: Rows, config: RowConfig) -> list[Tile]:
@@ -140,11 +143,11 @@ def resident_tiles(rows: Rows, config: RowConfig) -> list[Tile]:
     spans = [Span(start, columns.rest - ragged)]
     if ragged:
         spans.append(Span(stop - config.stride, config.stride, counted=(stop - ragged, stop)))
-    tiles = [Tile(rows, tuple(spans), _layout(rows, config))]
+    tiles = [_vector_tile(rows, config, *spans)]
     if columns.has_ends:
-        head = Span(0, WARPGROUP, counted=(0, origin))
-        tail = Span(length - WARPGROUP, WARPGROUP, counted=(stop, length))
-        tiles.append(Tile(rows, (head, tail), row_layout(1, WARPGROUP, 1)))
+        head = Span(0, END_COLUMNS, counted=(0, origin))
+        tail = Span(length - END_COLUMNS, END_COLUMNS, counted=(stop, length))
+        tiles.append(Tile(rows, (head, tail), row_layout(1, END_COLUMNS, 1)))
     return tiles
 
 
@@ -152,5 +155,6 @@ def _origin(rows: Rows, config: RowConfig) -> Index:
     return rows.first_aligned_column(config.vector) if rows.shape[-1] % config.vector else 0
 
 
-def _layout(rows: Rows, config: RowConfig) -> Any:
-    return row_layout(rows.count, config.threads_per_row, config.vector)
+def _vector_tile(rows: Rows, config: RowConfig, *spans: Span) -> Tile:
+    shift = _origin(rows, config) * shifted_pitch(rows.shape[-1], config.vector)
+    return Tile(rows, spans, row_layout(rows.count, config.threads_per_row, config.vector), shift)

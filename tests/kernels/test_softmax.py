@@ -106,6 +106,14 @@ def test_a_cluster_with_uneven_shares_and_a_broadcast_mask():
     assert_matches(run(softmax, config, x, mask, bias), reference(x, mask, bias))
 
 
+@pytest.mark.parametrize("config", [RowConfig(1, 128, 8), RowConfig(1, 128, 8, 1024, stash=True)])
+def test_rows_at_every_alignment_share_a_mask_and_a_bias(config):
+    x, mask, bias = normal(3, 3, 2071, dtype=BF16), coin_flips(3, 1, 2071), normal(3, 2071, seed=1)
+    x = np.where(mask, x, np.asarray(np.nan, BF16))
+    bias[:, ~mask.any(axis=(0, 1))] = np.inf
+    assert_matches(run(softmax, config, x, mask, bias), reference(x, mask, bias))
+
+
 def test_the_interpreter_refuses_a_cluster():
     config = RowConfig(1, 128, 1, chunk=256, stash=True, cluster=2)
     with pytest.raises(NotImplementedError, match="other blocks' shared memory"):

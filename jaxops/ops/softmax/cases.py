@@ -82,10 +82,14 @@ def case(op: str, columns: int, *, masked: bool = False, elements: int = 2**24) 
     )
 
 
-# A mask that rows share keeps the kernel from realigning its loads on rows of odd length, so those
-# are checked both with one and without.
+# Rows of odd length read a mask that they share from shifted copies, so they are checked both with
+# one and without.
 CASES = {
-    "softmax": [case("softmax", 2001, masked=True), case("softmax", 197), case("softmax", 4099)],
+    "softmax": [
+        case("softmax", 2001, masked=True),
+        case("softmax", 197, masked=True),
+        case("softmax", 4099),
+    ],
     "softmax_long_rows": [case("softmax", 50257, masked=True), case("softmax", 50257)],
     "log_softmax": [case("log_softmax", 151936, masked=True), case("log_softmax", 2051)],
     "softmax_backward": [
