@@ -1,4 +1,4 @@
-"""FlashAttention's forward pass in one launch, on Hopper. `Problem` describes the arguments."""
+"""FlashAttention's forward pass, on Hopper. `Problem` describes the arguments."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from pallas_kernels.attention.plan import (
 )
 from pallas_kernels.support import Gpu
 
-VERSION = 3
+VERSION = 4
 
 
 def why_unsupported(*operands: Any, gpu: Gpu, residual: bool = False, **options: Any) -> str | None:

@@ -13,13 +13,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.pipeline import Consumer, per_query_type, run_sweep
+from pallas_kernels.attention.decoding import merge_splits, pack_query, unpack_output
+from pallas_kernels.attention.hidden_values import zero_hidden_values
+from pallas_kernels.attention.pipeline import PANEL_FRAME, Consumer, per_query_type, run_sweep
 from pallas_kernels.attention.plan import ROWS, FlashConfig, Problem
 from pallas_kernels.attention.sweep import Sweep
 from pallas_kernels.mosaic import Frame, Ref
 
 LOG2_E = math.log2(math.e)
-PANEL_FRAME = Frame((ROWS, 64), plgpu.Layout.WGMMA)
 
 
 def logit_unit(problem: Problem) -> float:
@@ -45,30 +46,10 @@ class Scores:
 
     @property
     def frame(self) -> Frame:
-        return Frame((ROWS, self.consumer.block.position.sweep.config.columns), plgpu.Layout.WGMMA)
+        return self.consumer.frame
 
     def load(self, name: str) -> jax.Array:
-        """This tile of an operand that `Sweep.pad_like_scores` laid out."""
-        position, frame = self.consumer.block.position, self.frame
-        array = self.consumer.block.arrays[name]
-        other_head, column = position.at(self.step)
-        wanted = (
-            position.batch,
-            other_head if position.sweep.owns_keys else position.head,
-            pl.ds(self.consumer.row, ROWS),
-            pl.ds(column, frame.shape[1]),
-        )
-        batch, head, rows, columns = (
-            index if size > 1 else 0 for index, size in zip(wanted, array.shape, strict=True)
-        )
-        match array.shape[2:]:
-            case (1, 1):
-                return frame.full(array[batch, head, 0, 0])
-            case (1, _):
-                return frame.spread(frame.load_vector(array.at[batch, head, 0, columns], 1), 1)
-            case (_, 1):
-                return frame.spread(frame.load_vector(array.at[batch, head, rows, 0], 0), 0)
-        return frame.load(array.at[batch, head, rows, columns])
+        return self.consumer.operand(name, self.step)
 
     def capped(self, products: jax.Array) -> jax.Array:
         """`tanh(products * scale / soft_cap)`, or `products` if there is no cap."""
@@ -80,6 +61,7 @@ class Scores:
         problem, position = self.problem, self.consumer.block.position
         factor = (problem.soft_cap or problem.scale) / logit_unit(problem)
         logits = capped if factor == 1 else capped * factor
+        self.consumer.wait_for_operands(self.step)
         if problem.bias is not None:
             bias = self.load("bias").astype(jnp.float32)
             logits = jnp.where(bias == -jnp.inf, -jnp.inf, logits + bias)  # Even if it was NaN.
@@ -88,14 +70,14 @@ class Scores:
         if problem.query_segments is not None:
             logits = jnp.where(self.load("query_ids") == self.load("key_ids"), logits, -jnp.inf)
 
-        top, (_, left), frame = self.consumer.row, position.at(self.step), self.frame
+        row, (_, left), frame = self.consumer.row, position.at(self.step), self.frame
 
         def mask_outside_band(logits: jax.Array) -> jax.Array:
-            row, column = frame.iota(0) + top, frame.iota(1) + left
-            return jnp.where(position.in_band(row, row, column, column), logits, -jnp.inf)
+            return jnp.where(position.band_mask(frame, row, left), logits, -jnp.inf)
 
         # Only the few tiles on an edge of the band pay for comparing positions.
-        inside = position.in_band(top, top + ROWS - 1, left, left + frame.shape[1] - 1)
+        top, bottom = position.sweep.positions(row, ROWS)
+        inside = position.in_band(top, bottom, left, left + frame.shape[1] - 1)
         return lax.cond(inside, lambda logits: logits, mask_outside_band, logits)
 
     def exponential(self, logits: jax.Array, shift: jax.Array) -> jax.Array:
@@ -110,8 +92,7 @@ def scale_rows(panels: list[jax.Array], factors: jax.Array) -> list[jax.Array]:
     return [panel * PANEL_FRAME.spread(factors, 0) for panel in panels]
 
 
-# Forward. Each step starts two products: its own scores, and the previous step's weights times
-# their values. It computes the softmax of the first while the tensor cores work on the second.
+# Forward.
 
 
 class _OnlineSoftmax(NamedTuple):
@@ -129,32 +110,100 @@ def forward(
     problem: Problem, config: FlashConfig, residual: bool, interpret: bool
 ) -> tuple[jax.Array, ...]:
     sweep = Sweep(problem, config)
-    types = {"output": jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)}
+    batch, queries, heads, size = problem.query.shape
+    query = pack_query(problem) if config.packs_heads else problem.query
+    if config.splits == 1:
+        types = {"output": jax.ShapeDtypeStruct(query.shape, query.dtype)}
+        types |= {"residual": per_query_type(sweep)} if residual else {}
+    else:
+        shape = (batch, sweep.heads * config.splits, sweep.rows, size)
+        types = {"sums": jax.ShapeDtypeStruct(shape, jnp.float32)}
+        types |= dict.fromkeys(_OnlineSoftmax._fields, per_query_type(sweep))
     results = run_sweep(
         sweep,
         _consume_forward,
         name="attention",
-        resident={"query": problem.query},
+        resident={"query": query},
         streamed={"key": problem.key, "value": problem.value},
-        others={},
-        results=types | ({"residual": per_query_type(sweep)} if residual else {}),
+        statistics={},
+        results=types,
         interpret=interpret,
     )
-    if not residual:
-        return (results["output"],)
-    return results["output"], results["residual"][..., : problem.query.shape[1]]
+
+    def by_split(name: str) -> jax.Array:
+        x = results[name][:, :, : sweep.rows]
+        return x.reshape(batch, sweep.heads, config.splits, *x.shape[2:])
+
+    if config.splits == 1:
+        output, log_sum_exp = results["output"], by_split("residual") if residual else None
+    else:
+        partial = map(by_split, ("sums", "row_max", "row_sum"))
+        output, log_sum_exp = merge_splits(*partial, logit_unit=logit_unit(problem))
+    if config.packs_heads or config.splits > 1:
+        output = unpack_output(problem, output.astype(query.dtype))
+    if log_sum_exp is None or not residual:
+        return (output,)
+    return output, log_sum_exp.reshape(batch, heads, queries)
 
 
 def _consume_forward(consumer: Consumer) -> None:
     position = consumer.block.position
+    if not position.sweep.config.overlaps:
+        return _attend(consumer)
+    pl.when(position.steps > 0)(lambda: _attend_overlapped(consumer))
+    pl.when(position.steps == 0)(lambda: _write_results(consumer, _no_keys_yet(), consumer.zeros()))
+
+
+def _no_keys_yet() -> _OnlineSoftmax:
+    return _OnlineSoftmax(PANEL_FRAME.full_per_row(-jnp.inf), PANEL_FRAME.full_per_row(0))
+
+
+def _products(consumer: Consumer, step: jax.Array) -> jax.Array:
+    """The queries times a step's keys, whose stage is then released."""
+
+    def multiply(products: Ref) -> jax.Array:
+        consumer.wait_for("key", step)
+        consumer.start_scores(products, "query", "key", step)
+        return products[...]
+
+    products = pl.run_scoped(multiply, plgpu.ACC(consumer.frame.shape, jnp.float32))
+    consumer.release("key", step)
+    return products
+
+
+def _attend(consumer: Consumer) -> None:
+    position = consumer.block.position
+
+    def take_step(step: jax.Array, carry: Any) -> tuple[_OnlineSoftmax, list[jax.Array]]:
+        softmax, sums = carry
+        products = _products(consumer, step)
+        softmax, weights, rescale = _accumulate_tile(Scores(consumer, step), products, softmax)
+        weights, sums = (
+            weights.astype(position.sweep.problem.query.dtype),
+            scale_rows(sums, rescale),
+        )
+        consumer.release_operands(step)
+        consumer.wait_for("value", step)
+        zero_hidden_values(consumer, step)
+        sums, _ = consumer.accumulate(
+            sums, lambda refs: consumer.start_weighted_sum(refs, weights, "value", step)
+        )
+        consumer.release("value", step)
+        return softmax, sums
+
+    initial = _no_keys_yet(), consumer.zeros()
+    _write_results(consumer, *lax.fori_loop(0, position.steps, take_step, initial))
+
+
+def _attend_overlapped(consumer: Consumer) -> None:
+    """Each step starts two products: its scores, and the last step's weights times their values.
+
+    It computes the softmax of the first while the tensor cores work on the second.
+    """
+    position = consumer.block.position
     problem, config = position.sweep.problem, position.sweep.config
     first, last = jnp.int32(0), position.steps - 1
-    products_type = plgpu.ACC(Scores(consumer, first).frame.shape, jnp.float32)
-
-    def first_products(products: Ref) -> jax.Array:
-        consumer.wait_for("key", first)
-        consumer.start_scores(products, "query", "key", first)
-        return products[...]
+    products_type = plgpu.ACC(consumer.frame.shape, jnp.float32)
 
     def take_step(step: jax.Array, carry: _ForwardCarry) -> _ForwardCarry:
         softmax, weights, sums = carry
@@ -177,13 +226,16 @@ def _consume_forward(consumer: Consumer) -> None:
 
         sums, (softmax, fresh_weights, rescale) = consumer.accumulate(sums, overlap, products_type)
         consumer.release("value", step - 1)
-        return softmax, fresh_weights.astype(problem.query.dtype), scale_rows(sums, rescale)
+        consumer.release_operands(step)
+        carry = softmax, fresh_weights.astype(problem.query.dtype), scale_rows(sums, rescale)
+        zero_hidden_values(consumer, step)
+        return carry
 
-    products = pl.run_scoped(first_products, products_type)
-    consumer.release("key", first)
-    initial = _OnlineSoftmax(PANEL_FRAME.full_per_row(-jnp.inf), PANEL_FRAME.full_per_row(0))
-    softmax, weights, _ = _accumulate_tile(Scores(consumer, first), products, initial)
+    products = _products(consumer, first)
+    softmax, weights, _ = _accumulate_tile(Scores(consumer, first), products, _no_keys_yet())
+    consumer.release_operands(first)
     consumer.wait_for("value", first)
+    zero_hidden_values(consumer, first)
 
     if config.take_turns:
         pl.when(consumer.index == 1)(lambda: _pass_turn(consumer))
@@ -216,6 +268,11 @@ def _accumulate_tile(
 
 
 def _write_results(consumer: Consumer, softmax: _OnlineSoftmax, sums: list[jax.Array]) -> None:
+    if "sums" in consumer.block.arrays:
+        consumer.write_sums(sums)
+        for name, values in softmax._asdict().items():
+            consumer.write_per_query(name, values)
+        return
     is_empty = PANEL_FRAME.spread(softmax.row_sum, 0) == 0
     output = [jnp.where(is_empty, 0.0, panel) for panel in scale_rows(sums, 1 / softmax.row_sum)]
     consumer.write("output", output, through="query")
@@ -280,7 +337,7 @@ def backward(
             name=f"attention_{'_'.join(names)}_gradient",
             resident=resident,
             streamed=streamed,
-            others={name: sweep.pad_like_scores(x[..., None]) for name, x in per_query.items()},
+            statistics=_statistics_for(names, per_query),
             results=types,
             interpret=interpret,
         )
@@ -294,6 +351,13 @@ def backward(
     else:
         results |= sweep_for("key") | sweep_for("value")
     return tuple(results[f"{name}_gradient"] for name in ("query", "key", "value"))
+
+
+def _statistics_for(
+    names: tuple[str, ...], per_query: dict[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """The values' gradient needs only the weights."""
+    return {name: x for name, x in per_query.items() if name != "mean" or names != ("value",)}
 
 
 def _consume_backward(consumer: Consumer, names: tuple[str, ...]) -> None:
@@ -316,6 +380,7 @@ def _consume_backward(consumer: Consumer, names: tuple[str, ...]) -> None:
                 consumer.start_weighted_sum(sums[name], factors[name], _SUM_OF[name], step)
 
         sums, _ = consumer.accumulate(sums, add)
+        consumer.release_operands(step)
         for streamed in sweep.own_first(("query", "cotangent"), ("key", "value"))[1]:
             consumer.release(streamed, step)
         return sums, row_sum

@@ -3,14 +3,16 @@
 import functools
 import operator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.attention import score_operands
+from pallas_kernels.attention.decoding import pack_like_scores
 from pallas_kernels.attention.plan import FlashConfig, Problem
-from pallas_kernels.mosaic import Ref, divide
+from pallas_kernels.mosaic import Frame, Ref, divide
 from pallas_kernels.support import ceil_div
 
 T = TypeVar("T")
@@ -38,43 +40,80 @@ class Sweep:
         return self.own_first(self.problem.query.shape[1], self.problem.key.shape[1])
 
     @property
+    def group(self) -> int:
+        """How many heads of the own sequence share a key head."""
+        return 1 if self.owns_keys or self.config.packs_heads else self.problem.group
+
+    @property
+    def heads(self) -> int:
+        return self.problem.key.shape[2] * self.group
+
+    @property
+    def rows(self) -> int:
+        """The rows of one head's score matrix."""
+        return self.lengths[0] * (self.problem.group if self.config.packs_heads else 1)
+
+    @property
     def tiles(self) -> int:
-        """The number of blocks along the own sequence."""
-        return ceil_div(self.lengths[0], self.config.rows)
+        """The number of blocks along those rows."""
+        return ceil_div(self.rows, self.config.rows)
 
     @property
     def blocks(self) -> int:
-        batch, _, heads, _ = self.own_first(self.problem.query, self.problem.key)[0].shape
-        return batch * heads * self.tiles
+        return self.problem.query.shape[0] * self.heads * self.tiles * self.config.splits
 
-    def mask_operands(self) -> dict[str, jax.Array]:
-        """The optional operands (lengths, offset, bias, mask, segments) in the kernel's layout."""
+    def positions(self, row: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """The least and the greatest position in the own sequence, of `count` rows from `row`."""
+        last = jnp.int32(self.lengths[0] - 1)
+        if self.config.packs_heads:
+            return jnp.int32(0), last
+        return row, jnp.minimum(row + count - 1, last)
+
+    def range_operands(self) -> dict[str, jax.Array]:
+        """The optional operands from which a block finds the range that it visits."""
         problem = self.problem
         lengths = self.own_first(problem.query_lengths, problem.key_lengths)
         operands = dict(zip(("own_length", "other_length"), lengths, strict=True))
         operands["offset"] = problem.query_offset
-        if problem.bias is not None:
-            operands["bias"] = self.pad_like_scores(problem.bias)
-        if problem.mask is not None:
-            operands["mask"] = self.pad_like_scores(problem.mask.astype(jnp.int8))
-        if problem.query_segments is not None:
-            # Negative ids become -1 and -2, so that a test for equality masks them too.
-            of_query = jnp.where(problem.query_segments < 0, -1, problem.query_segments)
-            of_key = jnp.where(problem.key_segments < 0, -2, problem.key_segments)
-            operands["query_ids"] = self.pad_like_scores(of_query[:, None, :, None])
-            operands["key_ids"] = self.pad_like_scores(of_key[:, None, None, :])
-            operands["spans"] = segment_spans(*self.own_first(of_query, of_key), self.config.rows)
+        if problem.query_segments is not None and not self.config.packs_heads:
+            operands["spans"] = segment_spans(*self.own_first(*self._ids()), self.config.rows)
+        if problem.used_keys is not None:
+            operands["used_range"] = _used_range(problem.used_keys)
+            padding = (0, -problem.key.shape[1] % self.config.columns)
+            flags = jnp.pad(problem.used_keys.astype(jnp.int8), ((0, 0), (0, 0), padding))
+            operands["used_keys"] = flags[..., None]
         return {name: rule for name, rule in operands.items() if rule is not None}
 
-    def pad_like_scores(self, x: jax.Array) -> jax.Array:
-        """`[batch, heads, queries, keys]` with the own sequence first, padded to whole tiles.
+    def score_operands(self, **more: jax.Array) -> dict[str, jax.Array]:
+        """The bias, mask and segment ids, and `more` like them, in the kernel's layout."""
+        problem, operands = self.problem, dict(more)
+        if problem.bias is not None:
+            operands["bias"] = problem.bias
+        if problem.mask is not None:
+            operands["mask"] = problem.mask.astype(jnp.int8)
+        if problem.query_segments is not None:
+            of_query, of_key = self._ids()
+            operands["query_ids"] = of_query[:, None, :, None]
+            operands["key_ids"] = of_key[:, None, None, :]
 
-        These are read by ordinary loads, which unlike TMA do not stop at an edge.
-        """
-        x = x.swapaxes(2, 3) if self.owns_keys else x
-        steps = (1, 1, self.config.rows, self.config.columns)
-        sizes = zip(x.shape, steps, strict=True)
-        return jnp.pad(x, [(0, 0 if size == 1 else -size % step) for size, step in sizes])
+        def lay_out(x: jax.Array) -> jax.Array:
+            x = pack_like_scores(problem, x) if self.config.packs_heads else x
+            return score_operands.pad(x.swapaxes(2, 3) if self.owns_keys else x, self.config)
+
+        return {name: lay_out(x) for name, x in operands.items()}
+
+    def _ids(self) -> tuple[jax.Array, jax.Array]:
+        """Negative ids become -1 and -2, so that a test for equality masks them too."""
+        of_query, of_key = self.problem.query_segments, self.problem.key_segments
+        return jnp.where(of_query < 0, -1, of_query), jnp.where(of_key < 0, -2, of_key)
+
+
+def _used_range(used: jax.Array) -> jax.Array:
+    """`int32[..., 3]`: the start, the stop and the count of the true entries on the last axis."""
+    index = lax.broadcasted_iota(jnp.int32, used.shape, used.ndim - 1)
+    start = jnp.where(used, index, used.shape[-1]).min(-1)
+    stop = jnp.where(used, index + 1, 0).max(-1)
+    return jnp.stack([start, stop, used.sum(-1, dtype=jnp.int32)], axis=-1)
 
 
 def segment_spans(own_ids: jax.Array, other_ids: jax.Array, rows: int) -> jax.Array:
@@ -94,25 +133,37 @@ def segment_spans(own_ids: jax.Array, other_ids: jax.Array, rows: int) -> jax.Ar
     return jnp.stack([first, jnp.where(matches, index + 1, 0).max(-1)], axis=-1)
 
 
+class UsedKeys(NamedTuple):
+    """The range of the keys that some query attends to, and whether it has others in it too."""
+
+    start: jax.Array
+    stop: jax.Array
+    has_gaps: jax.Array | bool
+
+
 @dataclass(frozen=True)
 class BlockPosition:
-    """One block's share of a sweep. Row `r` attends to the band from `r + low` to `r + high`.
+    """One block's share of a sweep. Position `p` attends to the band `p + low` to `p + high`.
 
     Attributes:
         head: the head of the own sequence.
         row: the block's first row.
-        first: the first step that is not fully masked.
-        count: how many steps follow from there, for each head of the other sequence. At least 1.
+        split: which share of the unmasked steps it takes.
+        used: None if no key can be hidden from every query.
+        first: the block's first step.
+        count: how many steps follow from there, for each head of the other sequence. It may be 0.
     """
 
     sweep: Sweep
     batch: jax.Array
     head: jax.Array
     row: jax.Array
+    split: jax.Array
     own_length: jax.Array | None
     other_length: jax.Array
     low: jax.Array | None
     high: jax.Array | None
+    used: UsedKeys | None
     first: jax.Array
     count: jax.Array
 
@@ -120,13 +171,18 @@ class BlockPosition:
     def steps(self) -> jax.Array:
         return self.count * (self.sweep.problem.group if self.sweep.owns_keys else 1)
 
+    @property
+    def result_head(self) -> jax.Array:
+        """Each split writes its results as a head of its own."""
+        return self.head * self.sweep.config.splits + self.split
+
     def at(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The head of the other sequence and the first column, at one of `steps`."""
-        group, columns = self.sweep.problem.group, self.sweep.config.columns
+        columns = self.sweep.config.columns
         if not self.sweep.owns_keys:
-            return divide(self.head, group)[0], (self.first + step) * columns
+            return divide(self.head, self.sweep.group)[0], (self.first + step) * columns
         member, step = divide(step, self.count)
-        return self.head * group + member, (self.first + step) * columns
+        return self.head * self.sweep.problem.group + member, (self.first + step) * columns
 
     def in_band(
         self, top: jax.Array, bottom: jax.Array, left: jax.Array, right: jax.Array
@@ -141,15 +197,29 @@ class BlockPosition:
             conditions.append(right <= top + self.high)
         return functools.reduce(operator.and_, conditions)
 
+    def band_mask(self, frame: Frame, row: jax.Array, left: jax.Array) -> jax.Array:
+        """`in_band` for each score of a tile. A row's limits merge first, to save comparisons."""
+        own, column = frame.iota(0) + row, frame.iota(1)
+        if self.sweep.config.packs_heads:
+            own = lax.rem(own, jnp.int32(self.sweep.lengths[0]))
+        stop = frame.full(self.other_length - left)
+        if self.high is not None:
+            stop = jnp.minimum(stop, own + (self.high + 1 - left))
+        if self.own_length is not None:
+            stop = jnp.where(own < self.own_length, stop, 0)
+        if self.low is None:
+            return column < stop
+        return (column < stop) & (column >= own + (self.low - left))
+
 
 def locate_block(sweep: Sweep, operands: dict[str, Ref]) -> BlockPosition:
     """The position of the block that is running."""
     problem, config = sweep.problem, sweep.config
     # Neighbouring blocks share a key head, and so find its keys in L2. Under a causal mask the last
     # queries and the first keys have the most work, and start first.
-    group = 1 if sweep.owns_keys else problem.group
-    rest, member = divide(lax.axis_index("block"), group)
+    rest, member = divide(lax.axis_index("block"), sweep.group)
     rest, tile = divide(rest, sweep.tiles)
+    rest, split = divide(rest, config.splits)
     batch, key_head = divide(rest, problem.key.shape[2])
     tile = tile if sweep.owns_keys else sweep.tiles - 1 - tile
     row = tile * config.rows
@@ -167,19 +237,34 @@ def locate_block(sweep: Sweep, operands: dict[str, Ref]) -> BlockPosition:
     if "other_length" in operands:
         other_length = jnp.minimum(other_length, of_batch("other_length"))
 
-    start, stop = jnp.int32(0), other_length
-    if low is not None:
-        start = jnp.maximum(start, row + low)
-    if high is not None:
-        stop = jnp.minimum(stop, jnp.minimum(row + config.rows, sweep.lengths[0]) + high)
-    if own_length is not None:
-        stop = jnp.where(row < own_length, stop, 0)
+    def seen_from(top: jax.Array, bottom: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The range of the other sequence that the positions `top` to `bottom` attend to."""
+        bottom = bottom if own_length is None else jnp.minimum(bottom, own_length - 1)
+        start = jnp.int32(0) if low is None else jnp.maximum(top + low, 0)
+        stop = other_length if high is None else jnp.minimum(other_length, bottom + high + 1)
+        return start, jnp.where(top <= bottom, stop, 0)
+
+    start, stop = seen_from(*sweep.positions(row, config.rows))
     if "spans" in operands:
         start = jnp.maximum(start, of_batch("spans", tile, 0))
         stop = jnp.minimum(stop, of_batch("spans", tile, 1))
-    # A fully masked block still takes one step, so that no loop is ever empty.
-    first = jnp.where(start < stop, divide(start, config.columns)[0], 0)
-    last = jnp.where(start < stop, divide(stop - 1, config.columns)[0], 0)
-    head = key_head * group + member
-    count = last - first + 1
-    return BlockPosition(sweep, batch, head, row, own_length, other_length, low, high, first, count)
+    used = None
+    if "used_range" in operands:
+        index = score_operands.of_head(operands["used_range"], batch, key_head)
+        least, most, total = (operands["used_range"][*index, field] for field in range(3))
+        used = UsedKeys(least, most, total < most - least)
+        start, stop = jnp.maximum(start, used.start), jnp.minimum(stop, used.stop)
+    elif problem.may_hide_keys:
+        used = UsedKeys(*seen_from(jnp.int32(0), jnp.int32(sweep.lengths[0] - 1)), has_gaps=False)
+
+    first = divide(start, config.columns)[0]
+    count = jnp.where(start < stop, divide(stop - 1, config.columns)[0] - first + 1, 0)
+    if config.splits > 1:
+        # The splits share the steps that are left, so a cache that is half full occupies them all.
+        share, extra = divide(count, config.splits)
+        first += split * share + jnp.minimum(split, extra)
+        count = jnp.where(split < extra, share + 1, share)
+    head = key_head * sweep.group + member
+    return BlockPosition(
+        sweep, batch, head, row, split, own_length, other_length, low, high, used, first, count
+    )

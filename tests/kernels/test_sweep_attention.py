@@ -1,12 +1,14 @@
 """Every candidate of the attention kernels on random calls. See `sweep.py`."""
 
 import functools
+import itertools
 import random
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from pallas_kernels import H100
 from pallas_kernels.attention import backward, forward
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import BF16, F16, F32, exact, needs_card_or_emulator
@@ -15,7 +17,7 @@ from tests.ops.attention import reference
 from tests.ops.reference import TOLERANCE, assert_close, float64
 
 HEAD_SIZES = (8, 64, 80, 128, 136, 256, 32)
-SEEDS = 2 * len(HEAD_SIZES)
+SEEDS, DECODING_SEEDS = 2 * len(HEAD_SIZES), 4 * len(HEAD_SIZES)
 
 
 def draw(seed):
@@ -51,13 +53,72 @@ def kernel_arguments(arrays, keywords):
     }
 
 
-def forward_case(seed):
+def draw_decoding(seed):
+    """A few queries, and a cache of odd length that each row fills to another depth."""
+    size, pick = HEAD_SIZES[seed % len(HEAD_SIZES)], random.Random(seed).choice
+    generator = np.random.default_rng(seed)
+    queries, group = pick([(1, 1), (1, 4), (1, 7), (1, 71), (2, 1), (3, 5), (9, 8), (40, 2)])
+    batch, key_heads = pick([(1, 2), (2, 1), (2, 2), (3, 1)])
+    keys, heads = max(pick([517, 1030]), 33 * queries * group), key_heads * group
+    arrays = reference.operands(batch, queries, keys, heads, key_heads, size, pick([BF16, F16]))
+
+    def broadcast_shape():
+        return (*(pick([1, n]) for n in (batch, heads, queries)), keys)
+
+    filled = generator.integers(0, keys, batch, np.int32)
+    bias = reference.normal(seed, broadcast_shape(), pick([F32, BF16]))
+    bias[bias < -1.5] = -np.inf
+    choices = {
+        "query_seq_lengths": generator.integers(0, 2 * queries + 1, batch, np.int32),
+        "key_value_seq_lengths": filled + 1,
+        "local_window_size": (pick([5, 300]), 1),
+        "scale": -0.5 * size**-0.5,
+        "soft_cap": 1.5,
+    }
+    if seed % 2 == 0:  # Only calls without these get the candidates with 128 columns.
+        ids = (
+            np.ones((batch, queries), np.int32),
+            generator.integers(-1, 3, (batch, keys), np.int32),
+        )
+        choices |= {"bias": bias, "mask": generator.random(broadcast_shape()) < 0.7}
+        choices |= {"segment_ids": ids}
+    keywords = {name: value for name, value in choices.items() if generator.random() < 0.4}
+    if "bias" in keywords:
+        arrays["bias"] = keywords.pop("bias")
+    return arrays, keywords | {"is_causal": True, "query_offset": filled}
+
+
+def with_hidden_keys_spoilt(operands, keywords):
+    """NaN and infinity in every key and value that no query attends to."""
+    (batch, queries, heads, _), (_, keys, key_heads, _) = (
+        operands[n].shape for n in ("query", "key")
+    )
+    rules = {name: rule for name, rule in keywords.items() if name not in ("scale", "soft_cap")}
+    visible = reference.visible(batch, queries, keys, **rules) & (
+        operands.get("bias", 0) != -np.inf
+    )
+    visible = np.broadcast_to(visible, (batch, heads, queries, keys))
+    used = visible.reshape(batch, key_heads, -1, keys).any(axis=2)
+    rubbish = np.resize([np.nan, np.inf, -np.inf], (keys, 1, 1)).astype(operands["key"].dtype)
+    keep = used.swapaxes(1, 2)[..., None]
+    spoilt = {name: np.where(keep, operands[name], rubbish) for name in ("key", "value")}
+    if any(operands.get(name) is not None for name in ("bias", "mask", "query_segments")):
+        spoilt["used_keys"] = used
+    return operands | spoilt
+
+
+def forward_case(seed, draw=draw, may_spill=True):
     arrays, keywords = draw(seed)
     operands, options = kernel_arguments(arrays, keywords)
+    operands = with_hidden_keys_spoilt(operands, keywords)
     output, residual = reference.attention(**float64(arrays), **keywords)
     check = functools.partial(assert_close, expected=(output, residual.swapaxes(1, 2)))
     options |= {"residual": True}
-    return Case(forward, (), options, check, named_operands=operands, may_spill=True)
+    return Case(forward, (), options, check, named_operands=operands, may_spill=may_spill)
+
+
+def decoding_case(seed):
+    return forward_case(seed, draw_decoding, may_spill=False)
 
 
 def backward_case(seed):
@@ -84,12 +145,30 @@ def test_every_candidate(make_case, seed, record_property):
     record_property(*check_every_candidate(make_case(seed), needs_hopper=True))
 
 
+@needs_card_or_emulator
+@pytest.mark.parametrize("seed", seeds(DECODING_SEEDS, by_default=[4]))
+def test_every_decoding_candidate(seed, record_property):
+    record_property(*check_every_candidate(decoding_case(seed), needs_hopper=True))
+
+
+def schedules_reached(draw, count, kernel, **more):
+    calls = (kernel_arguments(*draw(seed)) for seed in range(count))
+    return [
+        config
+        for operands, options in calls
+        for config in kernel.candidates(**operands, **options, **more, gpu=H100)
+    ]
+
+
 @needs_interpreter
-@pytest.mark.parametrize(
-    ("make_case", "widths"), [(forward_case, [64, 128]), (backward_case, [64])]
-)
-def test_the_full_sweep_reaches_every_schedule(make_case, widths):
-    configs = [config for seed in range(SEEDS) for config in make_case(seed).candidates((9, 0))]
-    expected = [[consumers, n, stages] for consumers in (1, 2) for n in widths for stages in (2, 3)]
-    reached = [(config.consumers, config.columns, config.stages) for config in configs]
-    assert np.unique(reached, axis=0).tolist() == expected
+def test_the_full_sweep_reaches_every_schedule():
+    def tiles(configs):
+        return {(config.consumers, config.columns, config.stages) for config in configs}
+
+    narrow = set(itertools.product((1, 2), [64], (2, 3)))
+    assert tiles(schedules_reached(draw, SEEDS, backward, saved=())) == narrow
+    assert tiles(schedules_reached(draw, SEEDS, forward)) >= narrow | {(2, 128, 2), (2, 128, 3)}
+    decoding = schedules_reached(draw_decoding, DECODING_SEEDS, forward)
+    reached = {(c.consumers, c.columns, c.packs_heads, c.splits > 1) for c in decoding}
+    every = itertools.product((1, 2), (64, 128), (False, True), (False, True))
+    assert reached == {each for each in every if each[0] == 1 or each[2]}

@@ -1,7 +1,7 @@
 """Adapters from the attention ops to the Mosaic GPU kernels.
 
-The kernels need finite operands even where masked, so the adapters zero the keys, values and
-queries that are fully masked.
+The forward kernel ignores the values that are fully masked. The backward kernels need finite
+operands even where masked, so their adapter zeroes those keys, values and queries.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,9 @@ def _forward(
 ) -> Results:
     flat = FlatOperands.of(options, operands)
     arguments = _arguments(flat)
-    arguments["value"] = flat.zero_unused_keys(arguments["value"])
+    if operands.keys() & {"bias", "mask", "query_segments"}:  # It finds the other rules' itself.
+        every_key = jnp.ones((1, arguments["key"].shape[1], 1, 1), jnp.int8)
+        arguments["used_keys"] = flat.zero_unused_keys(every_key)[..., 0].swapaxes(1, 2) != 0
     results = launch(**arguments, residual=options.residual)
     return tuple(map(flat.unflatten, results, ("query", "residual")))
 

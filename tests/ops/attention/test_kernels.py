@@ -108,8 +108,7 @@ def test_the_forward_is_one_launch_with_no_spills(size):
     report = absent_gpu.report("h100", causal, *grouped_heads(size))
     assert (len(report.launches), report.mosaic_launches, len(report.registers)) == (1, 1, 1)
     assert report.temp_bytes == 0
-    # JAX 0.11.2 leaves the widest head two registers short.
-    assert report.spill_bytes <= (8 if size == 256 and jax.__version_info__ < (0, 12) else 0)
+    assert report.spill_bytes == 0
     assert_products_overlap(report)
 
 
