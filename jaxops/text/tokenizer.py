@@ -194,7 +194,8 @@ def _flatten_with_keys(tokenizer: Tokenizer) -> tuple[list[tuple], tuple]:
 
 
 def _unflatten(fields: tuple, tables: Iterable) -> Tokenizer:
-    return Tokenizer(*(*tables, *fields, False))
+    values: tuple = *tables, *fields, False
+    return Tokenizer(*values)
 
 
 jax.tree_util.register_pytree_with_keys(Tokenizer, _flatten_with_keys, _unflatten, _flatten)

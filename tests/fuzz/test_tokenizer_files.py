@@ -105,6 +105,35 @@ def test_damaged_folders_of_every_format(load):
     fuzz(case, 80)
 
 
+SIBLINGS = {
+    "tokenizer_config.json": {
+        "eos_token": {"content": "</s>", "lstrip": True},
+        "extra_special_tokens": {"image_token": "<i>"},
+        "model_max_length": 8,
+        "padding_side": "left",
+        "chat_template": [{"name": "default", "template": "a"}],
+    },
+    "special_tokens_map.json": {"pad_token": "<p>", "additional_special_tokens": ["<x>"]},
+    "added_tokens.json": {"<x>": 300, "<y>": 301},
+    "chat_template.json": {"chat_template": "b"},
+    "config.json": {"model_type": "gpt2"},
+}
+
+
+def test_damaged_siblings_and_saving_what_loads(load, tmp_path):
+    def case(rng):
+        files = {name: content.encode() for name, content in rng.choice(FOLDERS[:2]).items()}
+        names = rng.sample(list(SIBLINGS), 3)
+        files |= {name: json.dumps(SIBLINGS[name]).encode() for name in names}
+        ours = load(files | {names[0]: damaged_json(rng, SIBLINGS[names[0]], TOKENS)})
+        if ours and result_or_none(lambda: ours.save(tmp_path / "saved") or True):
+            again = text.load_tokenizer(tmp_path / "saved")
+            assert (again.added_tokens, repr(again)) == (ours.added_tokens, repr(ours))
+        return ours
+
+    fuzz(case, 40)
+
+
 def test_damaged_precompiled_maps():
     whole = charsmap(MAPPING)
     assert read_charsmap(base64.b64encode(whole).decode(), 5) == MAPPING

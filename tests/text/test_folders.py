@@ -11,9 +11,10 @@ import transformers
 from jaxops import text
 from jaxops.text.tables import byte_alphabet
 from tests.fuzz.harness import SCALE
-from tests.text import patterns
+from tests.text import patterns, sentencepiece_models
 from tests.text.reference import BERT, CODE, GPT2, PROSE, hub, sample_texts
 from tests.text.test_loading import assert_same_tables, tiktoken_file
+from tests.text.test_rank_files import tekken
 
 pytestmark = pytest.mark.one_jax
 
@@ -368,6 +369,27 @@ def test_saved_ranks_give_tiktoken_s_ids_in_tokenizers(load, pattern, tmp_path):
     found = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode_batch(strings)
     assert [each.ids for each in found] == [peer.encode(s, allowed_special="all") for s in strings]
     assert text.load_tokenizer(tmp_path).special_ids == (3100, 3101)
+
+
+def test_tekken_is_saved_only_if_its_control_tokens_are_found_in_text(load, tmp_path):
+    files = {"tekken.json": tekken(pattern=r"\S+|\s")}
+    with pytest.raises(ValueError, match=r"no tokenizer\.json gives exactly.*never found in text"):
+        load(files).save(tmp_path)
+    ours = load(files | config()).with_tokens(["New"])
+    ours.save(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs("[X]abcNew").input_ids == [1, 3, 261, 5 + ord("c"), 262]
+    again = text.load_tokenizer(tmp_path)
+    assert (again.vocab, again._post_processor) == (ours.vocab, ours._post_processor)
+
+
+def test_a_sentencepiece_model_takes_new_tokens_but_is_not_saved(tmp_path):
+    pieces = [*sentencepiece_models.SPECIAL, ("▁", -1.0, 1), ("a", -1.0, 1)]
+    ours = sentencepiece_models.load(sentencepiece_models.written(pieces)).with_tokens(["<t>"])
+    assert (ours.token_to_id("<t>"), ours.id_to_bytes(5), ours.id_to_bytes(3)) == (5, b"<t>", b" ")
+    with pytest.raises(ValueError, match=r"no tokenizer\.json gives exactly.*SentencePiece"):
+        ours.save(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_save_leaves_alone_what_is_not_its_own(load, folder):

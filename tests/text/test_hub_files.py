@@ -7,6 +7,8 @@ import json
 import socket
 import threading
 import time
+import urllib.parse
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -41,10 +43,16 @@ class Hub(http.server.HTTPServer):
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, (*_, revision, file) = self.server, self.path.split("/")
+        path = urllib.parse.unquote(self.path.partition("?")[0])
+        action, revision, file = path.partition("some/model/")[2].split("/", 2)
+        hub = self.server
         hub.requests.append(file)
         commit = hub.main if revision == "main" else revision
         content = hub.commits.get(commit, {}).get(file, "").encode()
+        if action == "tree":
+            inside = [name for name in hub.commits[commit] if name.startswith(f"{file}/")]
+            entries = [{"type": "file", "path": name, "size": 1, "oid": ""} for name in inside]
+            content = json.dumps(entries).encode() if entries else b""
         if hub.faults.get(file):
             status, code = hub.faults[file].pop()
         elif commit not in hub.commits:
@@ -167,6 +175,52 @@ def test_offline_it_says_what_the_cache_does_not_know(hub, monkeypatch):
         assert load().eos_id is None
     with pytest.raises(FileNotFoundError, match="not in the Hub's cache, and HF_HUB_OFFLINE"):
         text.load_tokenizer("some/other")
+
+
+def test_a_mirror_s_plain_404_is_remembered(hub):
+    for file in ("added_tokens.json", "chat_template.jinja", "additional_chat_templates"):
+        hub.faults[file] = [(404, None)] * 9
+    load()
+    for record in Path(constants.HF_HUB_CACHE).glob("*/.no_exist/*/[!.]*"):
+        record.unlink()  # The client writes these only if the answer names its commit.
+    hub.requests.clear()
+    load()
+    assert hub.requests == []
+
+
+def test_a_subfolder_with_templates_in_another_cache(hub, tmp_path):
+    files = TOKENIZER | {"chat_template.jinja": "a", "additional_chat_templates/rag.jinja": "b"}
+    hub.commits[OLD] = {f"text/{name}": content for name, content in files.items()}
+    options = {"subfolder": "text", "cache_dir": tmp_path / "other"}
+    with pytest.raises(FileNotFoundError, match="not in the Hub's cache, and local_files_only"):
+        load(**options, local_files_only=True)
+    assert hub.requests == []
+    assert load(**options).chat_template == {"default": "a", "rag": "b"}
+    hub.requests.clear()
+    for only_local in (False, True):
+        assert load(**options, local_files_only=only_local).chat_template["rag"] == "b"
+    assert hub.requests == []
+    assert not (tmp_path / "models--some--model").exists()
+
+
+def test_a_cache_that_lacks_the_rare_files_loads_with_no_network(hub, monkeypatch):
+    hub.commits[OLD] |= {"added_tokens.json": '{"<a>": 3}'}
+    for file in TOKENIZER | CONFIG:
+        huggingface_hub.hf_hub_download("some/model", file)
+
+    def unreachable(*arguments, **keywords):
+        raise ConnectionRefusedError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "create_connection", unreachable)
+        huggingface_hub.close_session()
+        with pytest.warns(UserWarning, match="the Hub cannot be reached.*added_tokens.json"):
+            assert load().vocab_size == 3
+    hub.fail("added_tokens.json", 503)
+    with pytest.raises(FileNotFoundError, match=r"its added_tokens\.json could not be fetched"):
+        load()
+    hub.faults.clear()
+    assert load().vocab_size == 4
 
 
 def test_a_full_disk_and_bad_names(hub, monkeypatch):

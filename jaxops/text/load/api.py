@@ -45,8 +45,9 @@ def load_tokenizer(
 
     Args:
         source: a name such as `"openai-community/gpt2"`; a folder; a `tokenizer.json`,
-            `vocab.json` (with `merges.txt` beside it), `vocab.txt` or `.tiktoken` file; or a
-            loaded tokenizer of `tokenizers` or `transformers`.
+            `vocab.json` (with `merges.txt` beside it), `vocab.txt`, SentencePiece `.model`,
+            `tekken.json` or tiktoken rank file; or a loaded tokenizer of `tokenizers` or
+            `transformers`.
         revision: a branch, tag or commit on the Hub. A branch or tag is looked up on every
             call. By default a tokenizer that is in the cache loads from there.
         subfolder: where in the Hub model or the folder the tokenizer's files are.
@@ -58,10 +59,10 @@ def load_tokenizer(
         pad_token: the same for `pad_id`.
         add_prefix_space: overrides whether a space is put before the first word. Byte-level
             tokenizers need it for words that are already split.
-        tokenizer_class: how a `vocab.json` or `vocab.txt` splits text, which it does not say.
+        tokenizer_class: how a bare vocabulary splits text, or which tokens go with a `.model`.
             It is a class name of `transformers`, such as `"Qwen2Tokenizer"`.
-        pattern: the split pattern of a `.tiktoken` file, which does not hold it.
-        special_tokens: the special tokens of a `.tiktoken` file, and their ids.
+        pattern: the split pattern of a rank file, which does not hold it.
+        special_tokens: the special tokens of a rank file, and their ids.
 
     Raises:
         FileNotFoundError: there is no such tokenizer, or it could not be fetched from the Hub.

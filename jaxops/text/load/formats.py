@@ -63,6 +63,9 @@ _STRAY_MERGES = 0.005  # A vocabulary of a known class may have had this share a
 def class_tokens(spec: Spec, config: Config) -> Mapping[str, str]:
     """The special tokens of the tokenizer's class by role, if it is one that we know."""
     name = spec["tokenizer_class"].value or config.spec["tokenizer_class"].value
+    processors = spec["post_processor"].components("processors")
+    if name is None and any(each["type"].value == "RobertaProcessing" for each in processors):
+        name = _ROBERTA
     return _TOKENS.get(_usual_name(name), {}) if isinstance(name, str) else {}
 
 
@@ -91,12 +94,14 @@ def from_vocab_and_merges(
         raise FileNotFoundError(f"{path} looks like a vocab.json, but has no merges.txt beside it")
     lines = (line.strip(" \t") for line in merges.lines())
     pairs = [line for line in lines if line]
-    name = _byte_level_class(path, vocab, pairs, config)
+    implied, usual = _implied_class(vocab, config)
+    if (name := _byte_level_class(path, vocab, pairs, config, implied)) != implied:
+        config.corrections["tokenizer_class"], usual = name, _TOKENS[name]
     prefix_space = name != _CLIP and config.spec.get("add_prefix_space", bool, False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False}
     spec: JsonObject = {
         "tokenizer_class": name,
-        "added_tokens": config.added_tokens(vocab, _TOKENS[name]),
+        "added_tokens": config.added_tokens(vocab, usual),
         "pre_tokenizer": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
         "post_processor": byte_level,
@@ -118,6 +123,8 @@ def from_vocab_and_merges(
     if name in (_ROBERTA, _CLIP):
         roles = {"cls": "cls", "sep": "sep"} if name == _ROBERTA else {"cls": "bos", "sep": "eos"}
         ends = {field: _in_use(role, spec, config) for field, role in roles.items()}
+        if name == _ROBERTA and ends != {"cls": "<s>", "sep": "</s>"}:
+            config.corrections["template"] = ends
         spec["post_processor"] = byte_level | {field: [t, vocab[t]] for field, t in ends.items()}
         spec["post_processor"] |= {"type": "RobertaProcessing", "trim_offsets": name == _ROBERTA}
     elif template := _template(spec, config):
@@ -131,7 +138,22 @@ def from_vocab_and_merges(
     return spec
 
 
-def _byte_level_class(path: Path, vocab: JsonObject, pairs: list[str], config: Config) -> str:
+def _implied_class(vocab: JsonObject, config: Config) -> tuple[str, Mapping[str, str]]:
+    """GPT-2's or RoBERTa's, and its special tokens, by the files that the fingerprint covers.
+
+    The fingerprint of those files stands for this reading, so any other is a correction.
+    """
+    own = _usual_name(str(config.spec["tokenizer_class"].value))
+    if own == _GPT2 or not {"<s>", "</s>", "<mask>"} <= vocab.keys():
+        return _GPT2, {"eos": _END}
+    adds_only_bos = own != _ROBERTA and config.spec.get("add_bos_token", bool, False)
+    tokens = {role: _TOKENS[_ROBERTA][role] for role in ("bos", "eos", "unk", "pad", "mask")}
+    return _GPT2 if adds_only_bos else _ROBERTA, tokens
+
+
+def _byte_level_class(
+    path: Path, vocab: JsonObject, pairs: list[str], config: Config, implied: str
+) -> str:
     """The class that is named, or else the one that the vocabulary shows. It must fit."""
     classes = _GPT2, _ROBERTA, _QWEN, _CLIP
     named = _named_class(config, classes, path) or _class_of_model(config)
@@ -140,15 +162,8 @@ def _byte_level_class(path: Path, vocab: JsonObject, pairs: list[str], config: C
     advice = (
         f"Load the model's tokenizer.json, or pass tokenizer_class= as one of {', '.join(classes)}"
     )
-    is_like_roberta = {"<s>", "</s>", "<mask>"} <= vocab.keys()
-    is_like_roberta &= not config.spec.get("add_bos_token", bool, False)
     marks_ends = sum(token.endswith("</w>") for token in vocab) * 10 > len(vocab)
-    name = named or (_CLIP if marks_ends else _ROBERTA if is_like_roberta else _GPT2)
-
-    # The fingerprint of the files alone stands for the class that `tokenizer_config.json` implies.
-    implied = _usual_name(str(config.spec["tokenizer_class"].value or ""))
-    if name != (implied or (_ROBERTA if is_like_roberta else _GPT2)):
-        config.corrections["tokenizer_class"] = name
+    name = named or (_CLIP if marks_ends else implied)
     if "tokenizer_class" in config.overrides:
         return name
     if marks_ends != (name == _CLIP):

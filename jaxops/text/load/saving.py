@@ -71,11 +71,24 @@ def _replace(path: Path, text: str) -> None:
 def _description(tokenizer: Tokenizer, spec: Spec) -> JsonObject:
     fields = {name: spec[name].value for name in _COMPONENTS}
     if spec["model"]["type"].value == "Tiktoken":
-        vocab = spec["model"]["vocab"].value
-        merges = _merges_of_ranks(vocab)
+        vocab, control = spec["model"]["vocab"].value, set(spec["model"].get("control", list, []))
+        if not control <= {token.content for token in tokenizer.added_tokens}:
+            spec["model"]["control"].refuse(
+                "these tokens are never found in text, but there all special tokens are. If that "
+                "will do, put a tokenizer_config.json beside the file, and load it again"
+            )
+        merges = _merges_of_ranks({token: vocab[token] for token in vocab if token not in control})
         fields["model"] = {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": merges}
     elif spec["model"]["type"].value not in _MODELS:
-        spec["model"].refuse("tokenizers has no model that works as this one. Keep the file itself")
+        spec["model"].refuse(
+            f"tokenizers does not normalize and split as {spec['model']['type'].value} does. "
+            "Keep a copy of the file, and apply any with_tokens again after loading it"
+        )
+    for component in spec["post_processor"].components("processors"):
+        for name, token in component.get("special_tokens", dict, {}).items():
+            if isinstance(token, dict) and "tokens" not in token:
+                spelled = [tokenizer.id_to_token(each) or "" for each in token.get("ids", [])]
+                token |= {"id": name, "tokens": spelled}
     for name, members in (("pre_tokenizer", "pretokenizers"), ("decoder", "decoders")):
         for component in spec[name].components(members):
             if component["type"].value == "ByteLevel":
