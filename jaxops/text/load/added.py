@@ -25,7 +25,8 @@ def read_added_tokens(
         renumber: give the tokens of `spec` the ids that `tokenizers` assigns, not the listed ones.
     """
     described = _read_described(spec["added_tokens"], model, renumber)
-    is_bare = spec["tokenizer_class"].value is not None
+    has_class = spec["tokenizer_class"].value is not None
+    is_bare = has_class and spec["model"]["type"].value != "SentencePiece"
     listed = _listed(config)
     with_flags = {} if config.is_legacy else {token.content: token for token, _ in listed}
     # A bare vocabulary's converter gave its special tokens the usual flags, which files override.

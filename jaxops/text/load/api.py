@@ -15,6 +15,7 @@ from jaxops import _checks
 from jaxops.text.load import formats
 from jaxops.text.load.added import FLAGS, NO_ID
 from jaxops.text.load.building import build_tokenizer
+from jaxops.text.load.cache import restore_or_build
 from jaxops.text.load.config import CONFIG_FILE, Config
 from jaxops.text.load.detection import as_tokenizer_json
 from jaxops.text.load.reading import Json, TextFile
@@ -85,7 +86,8 @@ def load_tokenizer(
         name, value = ("subfolder", subfolder) if subfolder else ("revision", revision)
         rule = "be None, since `source` is loaded already"
         raise ValueError(_checks.message("load_tokenizer", name, f"is {value!r}", rule))
-    tokenizer = build(Recipe(files, add_prefix_space, pattern, special_tokens, overrides))
+    recipe = Recipe(files, add_prefix_space, pattern, special_tokens, overrides)
+    tokenizer = restore_or_build(recipe, build)
     for warning in tokenizer._settings.warnings:
         warnings.warn(f"{files.main.path}: {warning}", stacklevel=2)
     return tokenizer
@@ -129,7 +131,7 @@ class Recipe:
             spec.value.pop("tokenizer_class", None)  # Only a bare vocabulary's converter sets it.
         if "tokenizer_class" in self.overrides and "tokenizer_class" not in spec.value:
             raise ValueError(
-                f"tokenizer_class is for a vocab.json or vocab.txt, but this is {files.main.path}"
+                f"tokenizer_class is for a vocab.json, vocab.txt or .model, not {files.main.path}"
             )
         if self.add_prefix_space is not None:
             formats.set_prefix_space(spec, bool(self.add_prefix_space))
@@ -181,7 +183,8 @@ def with_tokens(tokenizer: Tokenizer, tokens: Iterable[Any], special: bool) -> T
         flags["special"] |= special
         extra.append(AddedToken(str(token), NO_ID, **flags))
     recipe = tokenizer._settings.recipe
-    return build(dataclasses.replace(recipe, extra_tokens=(*recipe.extra_tokens, *extra)))
+    recipe = dataclasses.replace(recipe, extra_tokens=(*recipe.extra_tokens, *extra))
+    return restore_or_build(recipe, build)
 
 
 def _check_token(function: str, name: str, token: object) -> None:
