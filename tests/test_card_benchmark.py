@@ -78,7 +78,7 @@ def test_an_h100_declines_nothing_by_accident_and_each_kernel_lowers(kernel, mon
 
 
 def test_small_products_are_timed_in_chains_on_cold_weights(monkeypatch):
-    assert [task.chain_length for task in FULL.tasks(["linear"]) if task.is_timed] == [1, 8]
+    assert [task.chain_length for task in FULL.tasks(["linear"]) if task.is_timed] == [1, 8, 8]
 
     monkeypatch.setattr("jaxops.dispatch.autotuning.timing._COLD_BYTES", 100_000)
     monkeypatch.setattr(kernels, "get_default_device", lambda: SimpleNamespace(platform="gpu"))

@@ -60,13 +60,19 @@ TIMED = {
     "softmax_long_rows": [_rows("softmax", columns) for columns in (32768, 50257, 131072)],
     "log_softmax": [_rows("log_softmax", 151936)],
     "layer_norm_linear": [
-        _product("layer_norm_linear", *sizes)
-        for sizes in ((16384, 1024, 3072), (8192, 1024, 1024), (16, 4096, 4096))
+        *(
+            _product("layer_norm_linear", *sizes)
+            for sizes in ((16384, 1024, 3072), (8192, 1024, 1024), (16, 4096, 4096))
+        ),
+        linear_cases.head_case(16, 768, 50257),
     ],
     "rms_norm_linear": [
         _product("rms_norm_linear", *sizes) for sizes in ((8192, 4096, 4096), (16, 4096, 4096))
     ],
-    "linear": [_product("linear", *sizes) for sizes in ((16384, 1024, 3072), (16, 4096, 4096))],
+    "linear": [
+        _product("linear", *sizes)
+        for sizes in ((16384, 1024, 3072), (16, 4096, 4096), (1, 4096, 1024))
+    ],
     "attention": [
         _attention("attention", 2, 8192, 16, 128, False),
         _attention("attention", 2, 8192, 16, 128, True),
@@ -99,7 +105,8 @@ class BoundedTask(KernelTask):
 
         def product(*operands: jax.Array) -> Results:
             named = self.call.named(operands)
-            return (named["x"] @ named["weight"],)
+            is_out_in = self.case.operands["weight"] == "nk"
+            return (named["x"] @ (named["weight"].T if is_out_in else named["weight"]),)
 
         if {"x", "weight"} <= self.case.operands.keys():
             return super().baselines() | {PRODUCT: product}

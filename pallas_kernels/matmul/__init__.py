@@ -1,8 +1,12 @@
-"""The warp-specialised Hopper matmul behind the entry modules `linear` and `norm_linear`.
+"""The matmul behind the entry modules `linear` and `norm_linear`.
 
-`plan.py` picks tile sizes, and `kernel.py` launches persistent blocks. In each block, a producer
-warpgroup copies operands into shared memory with TMA. One or two consumer warpgroups run the
-prologue (norm and tf32 rounding), `wgmma` and the epilogue.
+`problem.py` describes a call, `plan.py` picks tile sizes, and `kernel.py` launches the blocks. All
+GPUs share the order of the tiles (`block.py`), the norm and tf32 rounding (`prologue.py`), split K
+(`cluster.py`) and the epilogue. Each tensor-core instruction has a main loop of its own:
+
+- `mma.py`, for Ampere, Ada and RTX 50: every warpgroup copies with `cp.async`, and multiplies.
+- `wgmma.py`, for Hopper: a producer warpgroup copies with TMA, and one or two consumers multiply.
+- `tcgen05.py`, for a B200: the same producer, a warpgroup that multiplies and one for the epilogue.
 
 Terms used throughout, for `x[M, K] @ weight[K, N]`:
 
@@ -11,8 +15,9 @@ Terms used throughout, for `x[M, K] @ weight[K, N]`:
 - band: a group of rows of tiles, which are visited together for L2 reuse (Triton's `GROUP_M`).
 - panel: 128 bytes along K, the width of a swizzled row in shared memory.
 - stage: the panels of `x` and the weight for one step of the loop over K.
+- share: the steps that one block takes, when several blocks split a tile's K.
 - position: a stage's number, counted from the start of the kernel. Its slot is the shared-memory
   buffer that it uses: `position % stages`.
-- strip: the columns of the weight that one TMA copy and one `wgmma` cover.
+- strip: the columns of the weight that one copy and one product cover.
 - slab: the columns of a tile that the epilogue handles at once (CUTLASS's epilogue subtile).
 """

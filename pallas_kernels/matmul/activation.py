@@ -1,8 +1,10 @@
 """Apply a traced activation to one tile, with rewrites for the primitives that Mosaic lacks."""
 
+import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,14 @@ class Activation(Protocol):
     ) -> jax.Array: ...
 
 
+class SpecialFunctions(NamedTuple):
+    """What a kernel takes from the special function unit, which is right to 2 ulp."""
+
+    reciprocal: Callable[[jax.Array], jax.Array] = jnp.reciprocal
+    exp2: Callable[[jax.Array], jax.Array] = jnp.exp2
+
+
+_IN_PLAIN_JAX = SpecialFunctions()
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.bool_)
 
 # Elementwise primitives that Mosaic lacks, and that have no rewrite here.
@@ -31,6 +41,59 @@ UNSUPPORTED = frozenset(
     acosh add_any bessel_i0e bessel_i1e digamma erf_inv lgamma nextafter reduce_precision rem
     """.split()  # noqa: SIM905
 )
+
+
+def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    """Horner's rule, with the highest power first."""
+    first, second, *others = coefficients
+    return functools.reduce(lambda so_far, each: so_far * x + each, others, first * x + second)
+
+
+class Gelu(enum.Enum):
+    """`jax.nn.gelu` as a whole, which takes half the instructions of its traced primitives.
+
+    Either form is `max(y, 0) - |y| * tail(|y|)`, where `tail` is that of a distribution. Its log2
+    is smooth, and each value here is a minimax polynomial for it that decreases all the way.
+    """
+
+    TANH = (
+        *(-2.5370788e-05, 4.1771762e-04, -2.2845247e-03, 3.2877957e-03),
+        *(4.567303e-03, -4.9967617e-02, -0.45956188, -1.1510792, -1.0),
+    )
+    EXACT = (
+        *(-9.0945963e-07, 1.5110291e-05, -6.5206346e-05, -4.4151276e-04),
+        *(7.4730865e-03, -5.2781817e-02, -0.459117, -1.1511147, -1.0),
+    )
+
+    def apply(self, y: jax.Array, special: SpecialFunctions) -> jax.Array:
+        size = jnp.minimum(abs(y), 16.0)  # The tail is 0 by then, and infinity times 0 is NaN.
+        return jnp.maximum(y, 0.0) - size * special.exp2(_polynomial(self.value, size))
+
+
+# tanh(x) / x as a ratio of polynomials in x². They are a minimax fit of the relative error for x²
+# up to the limit, where tanh(x) rounds to 1.
+_TANH_NUMERATOR = (1.3419826e-08, 2.0661266e-05, 0.0034989961, 0.1338398, 1.0)
+_TANH_DENOMINATOR = (7.804731e-07, 0.00032910387, 0.025890207, 0.467173, 1.0)
+_TANH_LIMIT = 81.0
+
+
+def _tanh(x: jax.Array, special: SpecialFunctions) -> jax.Array:
+    """With one special function, where the library's takes two.
+
+    `tanh.approx` is one too, but has 11 bits, and `1 + tanh` in a GELU's tail would lose them all.
+    """
+    square = jnp.minimum(x * x, _TANH_LIMIT)
+    numerator = x * _polynomial(_TANH_NUMERATOR, square)
+    ratio = numerator * special.reciprocal(_polynomial(_TANH_DENOMINATOR, square))
+    return lax.clamp(-1.0, ratio, 1.0)
+
+
+def _logistic(x: jax.Array, special: SpecialFunctions) -> jax.Array:
+    """Without a full division, which takes a dozen instructions and a branch."""
+    return special.reciprocal(1 + special.exp2(x * -math.log2(math.e)))
+
+
+_WITH_SPECIAL_FUNCTIONS = {"tanh": _tanh, "logistic": _logistic}
 
 
 def _log1p(x: jax.Array) -> jax.Array:
@@ -106,19 +169,26 @@ _IN_FLOAT32: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def apply_to_tile(activation: Activation, y: jax.Array, *captured: jax.Array) -> jax.Array:
+def apply_to_tile(
+    activation: Activation | Gelu,
+    y: jax.Array,
+    *captured: jax.Array,
+    special: SpecialFunctions = _IN_PLAIN_JAX,
+) -> jax.Array:
     """`activation(y, *captured)` as float32. All the arrays are `[rows, columns]`.
 
     Raises:
         NotImplementedError: if it uses a primitive or a dtype that the kernel does not support.
     """
-    result = activation(y, *captured, bind=_bind)
+    if isinstance(activation, Gelu):
+        return activation.apply(y, special)
+    result = activation(y, *captured, bind=functools.partial(_bind, special))
     _check_dtypes("a constant", result)
     return result.astype(jnp.float32)
 
 
 def why_unsupported_activation(
-    activation: Activation, captured_dtypes: Sequence[DTypeLike]
+    activation: Activation | Gelu, captured_dtypes: Sequence[DTypeLike]
 ) -> str | None:
     for dtype in captured_dtypes:
         if dtype not in _DTYPES:
@@ -132,7 +202,9 @@ def why_unsupported_activation(
     return None
 
 
-def _bind(primitive: Primitive, *inputs: jax.Array, **params: Any) -> jax.Array:
+def _bind(
+    special: SpecialFunctions, primitive: Primitive, *inputs: jax.Array, **params: Any
+) -> jax.Array:
     """`primitive.bind(*inputs, **params)`, in operations that Mosaic can lower."""
     name, dtype = primitive.name, inputs[0].dtype
     if name in UNSUPPORTED or (name == "select_n" and len(inputs) != 3):
@@ -141,6 +213,8 @@ def _bind(primitive: Primitive, *inputs: jax.Array, **params: Any) -> jax.Array:
 
     if name == "convert_element_type":
         result = _convert(inputs[0], params["new_dtype"])
+    elif name in _WITH_SPECIAL_FUNCTIONS:
+        result = _WITH_SPECIAL_FUNCTIONS[name](inputs[0].astype(jnp.float32), special).astype(dtype)
     elif name not in _IN_FLOAT32:
         result = primitive.bind(*inputs, **params)
     elif dtype == jnp.int32:

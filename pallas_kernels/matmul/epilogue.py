@@ -1,9 +1,12 @@
 """Bias, activation, residual and the store, one slab of columns at a time.
 
-Slabs alternate between two buffers, so that one slab's operands arrive and another's result leaves
-while a third is computed. TMA handles partial tiles, for loads and for stores.
+TMA moves the slabs if the GPU has it and the output's rows are aligned. Otherwise the threads do.
 """
 
+import abc
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -11,28 +14,143 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.activation import apply_to_tile
-from pallas_kernels.matmul.block import Block
-from pallas_kernels.matmul.plan import OperandKind
+from pallas_kernels.matmul import cluster, ptx
+from pallas_kernels.matmul.activation import SpecialFunctions, apply_to_tile
+from pallas_kernels.matmul.block import Block, Index, Tile
+from pallas_kernels.matmul.plan import has_tma_epilogue
+from pallas_kernels.matmul.problem import OperandKind, Problem
 from pallas_kernels.matmul.producer import fetch
-from pallas_kernels.mosaic import Ref, columns_of, store
+from pallas_kernels.mosaic import Frame, Ref, columns_of, row_layout, store
+from pallas_kernels.support import WARP, WARPGROUP
+
+SlabLoader = Callable[[int, int], jax.Array]  # `(first column, width) -> float32[rows, width]`
+
+
+def apply_epilogue(
+    problem: Problem,
+    y: jax.Array,
+    operands: dict[str, jax.Array],
+    activate: Callable[..., jax.Array] = apply_to_tile,
+) -> jax.Array:
+    """The float32 result, from the product and from `epilogue_operands` in the same shape."""
+    captured = [each for name, each in operands.items() if name not in ("bias", "residual")]
+    if "bias" in operands:
+        y += operands["bias"].astype(jnp.float32)
+    if problem.activation is not None:
+        y = activate(problem.activation, y, *captured)
+    if "residual" in operands:
+        y += operands["residual"].astype(jnp.float32)
+    return y
+
+
+def start_epilogue(block: Block, consumer: Index, tile: Tile) -> "Epilogue":
+    """Call this before the product, so that the epilogue's operands arrive meanwhile."""
+    row = tile.row + consumer * block.config.rows
+    if not has_tma_epilogue(block.problem, block.config):
+        return _ThreadEpilogue(block, consumer, row, tile.column)
+    epilogue = _TmaEpilogue(block, consumer, row, tile.column)
+    # In a cluster, only the first block has an epilogue.
+    pl.when(not block.config.in_cluster or block.share == 0)(epilogue.prefetch)
+    return epilogue
+
+
+def await_stores(block: Block) -> None:
+    if has_tma_epilogue(block.problem, block.config):
+        plgpu.wait_smem_to_gmem(0)
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Epilogue(abc.ABC):
     """The epilogue of one consumer's part of a tile, which starts at `row` and `column`."""
 
     block: Block
-    consumer: jax.Array
+    consumer: Index
     row: jax.Array
     column: jax.Array
+
+    def write(self, product: jax.Array) -> None:
+        """Apply the epilogue to, and store, this block's float32 `[rows, columns]` product."""
+
+        def write_whole(product: jax.Array) -> None:
+            self.write_slabs(functools.partial(columns_of, product))
+
+        if self.block.config.in_cluster:
+            cluster.add_up(self.block, product, write_whole)
+        else:
+            write_whole(product)
+
+    @abc.abstractmethod
+    def write_slabs(self, load: SlabLoader) -> None:
+        """The same for a whole product that is loaded one slab at a time."""
+
+    @property
+    @abc.abstractmethod
+    def frame(self) -> Frame:
+        """The register layout in which a slab is computed."""
+
+    @abc.abstractmethod
+    def _load_vector(self, name: str, slab: int) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def _load_slab(self, name: str, slab: int) -> jax.Array: ...
 
     @property
     def slabs(self) -> int:
         return self.block.config.columns // self.block.config.slab
 
+    def _apply(self, y: jax.Array, operands: dict[str, jax.Array]) -> jax.Array:
+        layout, special = self.frame.layout, SpecialFunctions()
+        if not self.block.interpret:
+            special = SpecialFunctions(
+                reciprocal=functools.partial(ptx.approximate, "rcp", layout),
+                exp2=functools.partial(ptx.approximate, "ex2", layout),
+            )
+
+        def activate(*arguments: jax.Array) -> jax.Array:
+            y = apply_to_tile(*arguments, special=special)  # type: ignore[arg-type]
+            return plgpu.layout_cast(y, layout)  # A constant result has no layout yet.
+
+        return apply_epilogue(self.block.problem, y, operands, activate)
+
+    def _operands(self, slab: int) -> dict[str, jax.Array]:
+        return {name: self._operand(name, slab) for name in self.block.problem.epilogue_operands}
+
+    def _operand(self, name: str, slab: int) -> jax.Array:
+        """An operand, broadcast to the slab's `[rows, columns]`."""
+        operand, array = self.block.problem.epilogue_operands[name], self.block.arrays[name]
+        frame, rows = self.frame, pl.ds(self.row, self.block.config.rows)
+        match OperandKind.of(operand):
+            case OperandKind.SCALAR:
+                value = frame.full(array[0])
+            case OperandKind.PER_ROW:
+                value = frame.spread(frame.load_vector(array.at[rows], 0), 0)
+            case OperandKind.PER_COLUMN:
+                value = frame.spread(self._load_vector(name, slab), 1)
+            case OperandKind.FULL:
+                value = self._load_slab(name, slab)
+        return value != 0 if operand.dtype == jnp.bool_ else value
+
+    def _first_column(self, slab: int) -> jax.Array:
+        return self.column + slab * self.block.config.slab
+
+    def _window(self, name: str, slab: int) -> Ref:
+        rows, columns = self.frame.shape
+        window = pl.ds(self.row, rows), pl.ds(self._first_column(slab), columns)
+        return self.block.arrays[name].at[window]
+
+
+class _TmaEpilogue(Epilogue):
+    """TMA handles partial tiles, for loads and for stores.
+
+    Slabs alternate between two buffers, so that one slab's operands arrive and another's result
+    leaves while a third is computed.
+    """
+
+    @property
+    def frame(self) -> Frame:
+        return self.block.product_frame(self.block.config.slab)
+
     def prefetch(self) -> None:
-        """Start loading the vectors and the first slabs, so that they arrive during the matmul."""
         block = self.block
         for name in block.problem.epilogue_names(OperandKind.PER_COLUMN):
             source = block.arrays[name].at[pl.ds(self.column, block.config.columns)]
@@ -41,15 +159,14 @@ class Epilogue:
         for slab in range(min(self.slabs, 2)):
             self._fetch_operands(slab)
 
-    def write(self, product: jax.Array) -> None:
-        """Apply the epilogue to, and store, the float32 `[rows, columns]` product."""
+    def write_slabs(self, load: SlabLoader) -> None:
         block, width = self.block, self.block.config.slab
         if "vectors_loaded" in block.barriers:
             plgpu.barrier_wait(block.barriers["vectors_loaded"].at[self.consumer])
         for slab in range(self.slabs):
             if "slab_loaded" in block.barriers:
                 plgpu.barrier_wait(self._loaded(slab))
-            y = self._apply(columns_of(product, slab * width, width), slab)
+            y = self._apply(load(slab * width, width), self._operands(slab))
 
             # Wait until the last store from this buffer has read it. The other buffer's may go on.
             plgpu.wait_smem_to_gmem(min(self.slabs - 1, 1), wait_read_only=True)
@@ -59,48 +176,62 @@ class Epilogue:
             if slab + 2 < self.slabs:
                 self._fetch_operands(slab + 2)
 
-    def _apply(self, y: jax.Array, slab: int) -> jax.Array:
-        problem = self.block.problem
-        operands = {name: self._load(name, slab) for name in problem.epilogue_operands}
-        bias, residual = operands.pop("bias", None), operands.pop("residual", None)
-        if bias is not None:
-            y += bias.astype(jnp.float32)
-        if problem.activation is not None:
-            y = apply_to_tile(problem.activation, y, *operands.values())
-            frame = self.block.frame(self.block.config.slab)
-            y = plgpu.layout_cast(y, frame.layout)  # A constant result has no layout yet.
-        if residual is not None:
-            y += residual.astype(jnp.float32)
-        return y
+    def _load_vector(self, name: str, slab: int) -> jax.Array:
+        width = self.block.config.slab
+        own = self.block.shared[name].at[self.consumer, pl.ds(slab * width, width)]
+        return self.frame.load_vector(own, 1)
+
+    def _load_slab(self, name: str, slab: int) -> jax.Array:
+        return self.frame.load(self._buffer(name, slab))
 
     def _fetch_operands(self, slab: int) -> None:
         for name in self.block.problem.epilogue_names(OperandKind.FULL):
             fetch(self._window(name, slab), self._buffer(name, slab), self._loaded(slab))
-
-    def _load(self, name: str, slab: int) -> jax.Array:
-        """An operand, broadcast to the slab's `[rows, columns]`."""
-        operand, array = self.block.problem.epilogue_operands[name], self.block.arrays[name]
-        frame = self.block.frame(self.block.config.slab)
-        rows, columns = frame.shape
-        match OperandKind.of(operand):
-            case OperandKind.SCALAR:
-                value = frame.full(array[0])
-            case OperandKind.PER_ROW:
-                value = frame.spread(frame.load_vector(array.at[pl.ds(self.row, rows)], 0), 0)
-            case OperandKind.PER_COLUMN:
-                own = self.block.shared[name].at[self.consumer, pl.ds(slab * columns, columns)]
-                value = frame.spread(frame.load_vector(own, 1), 1)
-            case OperandKind.FULL:
-                value = frame.load(self._buffer(name, slab))
-        return value != 0 if operand.dtype == jnp.bool_ else value
-
-    def _window(self, name: str, slab: int) -> Ref:
-        rows = pl.ds(self.row, self.block.config.rows)
-        columns = pl.ds(self.column + slab * self.block.config.slab, self.block.config.slab)
-        return self.block.arrays[name].at[rows, columns]
 
     def _buffer(self, name: str, slab: int) -> Ref:
         return self.block.shared[name].at[self.consumer, slab % 2]
 
     def _loaded(self, slab: int) -> Ref:
         return self.block.barriers["slab_loaded"].at[2 * self.consumer + slab % 2]
+
+
+class _ThreadEpilogue(Epilogue):
+    """Threads load and store global memory themselves, and skip what is past its edges.
+
+    A slab first passes through shared memory, so that adjacent threads hold adjacent columns. The
+    interpreter cannot skip anything, and has arrays that are padded to whole tiles.
+    """
+
+    @property
+    def frame(self) -> Frame:
+        config = self.block.config
+        vector = math.gcd(self.block.problem.n, 4)  # So that it is aligned in every row.
+        across = min(config.slab // vector, WARP)
+        while config.rows * across < WARPGROUP:  # Too few rows: some threads would repeat others.
+            vector, across = vector // 2, across * 2
+        return Frame((config.rows, config.slab), row_layout(WARPGROUP // across, across, vector))
+
+    def write_slabs(self, load: SlabLoader) -> None:
+        block, width = self.block, self.block.config.slab
+        staging = block.shared["staging"].at[self.consumer, :, :width]
+        for slab in range(self.slabs):
+            operands = self._operands(slab)  # First, so that they arrive during the staging.
+            store(staging, load(slab * width, width))
+            y = self._apply(self.frame.load(staging), operands).astype(block.problem.out_dtype)
+            if block.interpret:
+                store(self._window("output", slab), y)
+            else:
+                corner = self.row, self._first_column(slab)
+                ptx.store_clipped(block.arrays["output"], corner, y, self.frame.layout)
+
+    def _load_vector(self, name: str, slab: int) -> jax.Array:
+        array, start, width = self.block.arrays[name], self._first_column(slab), self.frame.shape[1]
+        if self.block.interpret:
+            return self.frame.load_vector(array.at[pl.ds(start, width)], 1)
+        return ptx.load_clipped(array, (start,), (width,), self.frame.layout.reduce(0))
+
+    def _load_slab(self, name: str, slab: int) -> jax.Array:
+        if self.block.interpret:
+            return self.frame.load(self._window(name, slab))
+        corner, frame = (self.row, self._first_column(slab)), self.frame
+        return ptx.load_clipped(self.block.arrays[name], corner, frame.shape, frame.layout)

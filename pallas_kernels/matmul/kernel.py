@@ -1,95 +1,121 @@
-"""Launch the matmul pipeline: persistent blocks, each a producer and one or two consumers."""
+"""Launch the matmul: operands in the shapes that the kernel addresses, and the right main loop."""
+
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.block import assemble, needs_rounding, scratch_types
-from pallas_kernels.matmul.consumer import consume
-from pallas_kernels.matmul.plan import MatmulConfig, OperandKind, Problem, stored_dtype
-from pallas_kernels.matmul.producer import produce
+from pallas_kernels.matmul import mma, tcgen05, wgmma
+from pallas_kernels.matmul.block import (
+    SHARE_AXIS,
+    assemble,
+    common_barriers,
+    needs_rounding,
+    shared_memory,
+)
+from pallas_kernels.matmul.epilogue import apply_epilogue
+from pallas_kernels.matmul.plan import MatmulConfig, has_tma_epilogue, kernel_problem
+from pallas_kernels.matmul.problem import OperandKind, Problem, stored_dtype
 from pallas_kernels.matmul.prologue import round_to_tf32
 from pallas_kernels.mosaic import Ref, launch
 from pallas_kernels.support import ceil_div
 
-
-def _register_limits(config: MatmulConfig) -> tuple[int, int]:
-    """Registers per thread for the producer and for the consumers, when there are two of those.
-
-    Three warpgroups start with 168 each. The producer gives up only as many as the accumulator
-    needs, because it needs many itself once the compiler has unrolled a short loop over K.
-    """
-    return (72, 216) if config.columns > 128 else (120, 192)
+_MAIN_LOOPS = {"mma": mma, "wgmma": wgmma, "tcgen05": tcgen05}
 
 
 def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
     """Returns "output", `[..., n]`, and if the norm asks for them, "mean" and "rstd", `[...]`."""
-    leading = problem.x.shape[:-1]
-    # Per-row vectors do not go through TMA, so they are padded to whole tiles.
+    if interpret and config.instruction == "mma":
+        raise NotImplementedError("the interpreter has neither `mma` nor `cp.async`")
+    if interpret:  # It has no clusters, and a second launch adds up the same shares.
+        config = dataclasses.replace(config, in_cluster=False)
+    results = _launch(kernel_problem(problem, config), config, interpret)
+
+    leading, output = problem.x.shape[:-1], results.pop("output")[..., : problem.m, : problem.n]
+    if config.writes_partial_sums:
+        output = _finish(problem, output.reshape(config.split, *leading, problem.n))
+    statistics = {name: padded[: problem.m].reshape(leading) for name, padded in results.items()}
+    return {"output": output.reshape(*leading, problem.n), **statistics}
+
+
+def _finish(problem: Problem, partial_sums: jax.Array) -> jax.Array:
+    """Add up the shares of K in their order, and apply the epilogue. XLA makes it one launch."""
+    y = sum(partial_sums[1:], partial_sums[0])
+    operands = {n: jnp.broadcast_to(each, y.shape) for n, each in problem.epilogue_operands.items()}
+    with jax.enable_x64(False):  # As when the kernel is traced.
+        return apply_epilogue(problem, y, operands).astype(problem.out_dtype)
+
+
+def _launch(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
+    main_loop = _MAIN_LOOPS[config.instruction]
     padded_rows = ceil_div(problem.m, config.tile_rows) * config.tile_rows
-    outputs = {"output": jax.ShapeDtypeStruct((problem.m, problem.n), problem.out_dtype)}
+    extent = problem.m, problem.n
+    if interpret and not has_tma_epilogue(problem, config):  # Its threads cannot stop at an edge.
+        extent = padded_rows, ceil_div(problem.n, config.columns) * config.columns
+    shares = (config.split,) if config.writes_partial_sums else ()
+    outputs = {"output": jax.ShapeDtypeStruct((*shares, *extent), problem.out_dtype)}
     if problem.norm and problem.norm.return_statistics:
         for name in ("mean", "rstd") if problem.norm.subtract_mean else ("rstd",):
             outputs[name] = jax.ShapeDtypeStruct((padded_rows,), jnp.float32)
-    rounds_to_tf32 = needs_rounding(problem, interpret)
-    producer_registers, consumer_registers = _register_limits(config)
+
+    shared = shared_memory(problem, config, interpret)
+    if config.instruction == "tcgen05":
+        shared["accumulators"] = tcgen05.tensor_memory(config)
+    barriers = main_loop.barriers(problem, config, interpret) | common_barriers(problem, config)
+    grid: dict[str, Any] = {"grid": (*shares, config.blocks)}
+    grid["grid_names"] = (SHARE_AXIS, "block") if shares else ("block",)
+    if config.in_cluster:
+        grid |= {"cluster": (config.split,), "cluster_names": (SHARE_AXIS,)}
 
     def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Ref) -> None:
-        block = assemble(problem, config, rounds_to_tf32, operands | outputs, **scratch)
-        warpgroup = lax.axis_index("warpgroup")
+        block = assemble(problem, config, interpret, operands | outputs, **scratch)
+        main_loop.run_warpgroup(block, lax.axis_index("warpgroup"))
 
-        @pl.when(warpgroup == config.consumers)
-        def _() -> None:
-            if config.consumers > 1:
-                plgpu.set_max_registers(producer_registers, action="decrease")
-            produce(block)
-
-        @pl.when(warpgroup < config.consumers)
-        def _() -> None:
-            if config.consumers > 1:
-                plgpu.set_max_registers(consumer_registers, action="increase")
-            consume(block, warpgroup)
-
-    results = launch(
+    return launch(
         body,
-        _operands(problem, padded_rows, rounds_to_tf32),
+        _factors(problem, interpret) | _epilogue_operands(problem, padded_rows, extent),
         name="norm_linear" if problem.norm else "linear",
         interpret=interpret,
         compiler_params={"reduction_scratch_bytes": 0},  # No row is shared between warps.
         out_type=outputs,
-        scratch_types=scratch_types(problem, config, interpret),
-        grid=(config.blocks,),
-        grid_names=("block",),
-        num_threads=config.consumers + 1,
+        scratch_types={"shared": shared, "barriers": barriers},
+        num_threads=main_loop.warpgroups(config),
         thread_name="warpgroup",
+        **grid,
     )
-    output = results.pop("output").reshape(*leading, problem.n)
-    statistics = {name: padded[: problem.m].reshape(leading) for name, padded in results.items()}
-    return {"output": output, **statistics}
 
 
-def _operands(problem: Problem, padded_rows: int, rounds_to_tf32: bool) -> dict[str, jax.Array]:
-    """Every operand in the shape that the kernel addresses."""
-    leading = problem.x.shape[:-1]
+def _factors(problem: Problem, interpret: bool) -> dict[str, jax.Array]:
     weight = problem.weight
     if problem.weight_is_k_major and not problem.transpose_weight:
-        weight = (round_to_tf32(weight) if rounds_to_tf32 else weight).T  # One fusion does both.
-    operands = {
-        "x": problem.x.reshape(problem.m, problem.k),
-        "weight": weight,
-        **problem.norm_operands,
-    }
+        # One fusion does both.
+        weight = (round_to_tf32(weight) if needs_rounding(problem, interpret) else weight).T
+    return {"x": problem.x.reshape(problem.m, problem.k), "weight": weight, **problem.norm_operands}
+
+
+def _epilogue_operands(
+    problem: Problem, padded_rows: int, extent: tuple[int, int]
+) -> dict[str, jax.Array]:
+    """Each as a vector, or as a matrix with the output's `extent`."""
+    leading, operands = problem.x.shape[:-1], {}
+
+    def padded(array: jax.Array, *shape: int) -> jax.Array:
+        missing = [(0, size - had) for size, had in zip(shape, array.shape, strict=True)]
+        return array if array.shape == shape else jnp.pad(array, missing)
+
     for name, operand in problem.epilogue_operands.items():
         operand = operand.astype(stored_dtype(operand))
         match OperandKind.of(operand):
-            case OperandKind.SCALAR | OperandKind.PER_COLUMN:
+            case OperandKind.SCALAR:
                 operands[name] = operand.reshape(-1)
-            case OperandKind.PER_ROW:
+            case OperandKind.PER_COLUMN:
+                operands[name] = padded(operand.reshape(-1), extent[1])
+            case OperandKind.PER_ROW:  # It is loaded with no check of its bounds.
                 per_row = jnp.broadcast_to(operand, (*leading, 1)).reshape(-1)
-                operands[name] = jnp.pad(per_row, (0, padded_rows - problem.m))
+                operands[name] = padded(per_row, padded_rows)
             case OperandKind.FULL:
                 whole = jnp.broadcast_to(operand, (*leading, problem.n))
-                operands[name] = whole.reshape(problem.m, problem.n)
+                operands[name] = padded(whole.reshape(problem.m, problem.n), *extent)
     return operands

@@ -1,4 +1,4 @@
-"""`activation(x @ weight + bias) + residual` in one launch, on Hopper's tensor cores."""
+"""`activation(x @ weight + bias) + residual` on the tensor cores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.plan import MatmulConfig, Problem, candidate_configs, why_no_config
+from pallas_kernels.matmul.activation import Activation, Gelu
+from pallas_kernels.matmul.plan import MatmulConfig, candidate_configs, why_no_config
+from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.support import Gpu, Shaped
 
-VERSION = 3
+VERSION = 4
 
 
 def describe(
@@ -20,7 +21,7 @@ def describe(
     residual: Shaped | None = None,
     captured: Sequence[Shaped] = (),
     *,
-    activation: Activation | None = None,
+    activation: Activation | Gelu | None = None,
     transpose_weight: bool = False,
     precision: jax.lax.PrecisionLike = None,
     out_dtype: DTypeLike | None = None,

@@ -1,4 +1,4 @@
-"""LayerNorm or RMSNorm, then `linear`, in one launch. The normalised rows never leave the chip."""
+"""LayerNorm or RMSNorm, fused with `linear`. The normalised rows never leave the chip."""
 
 import dataclasses
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import jax
 
 from pallas_kernels.matmul import linear
-from pallas_kernels.matmul.plan import MatmulConfig, Norm, Problem, candidate_configs, why_no_config
+from pallas_kernels.matmul.plan import MatmulConfig, candidate_configs, why_no_config
+from pallas_kernels.matmul.problem import Norm, Problem
 from pallas_kernels.support import Gpu, Shaped
 
-VERSION = 3
+VERSION = 4
 
 
 def describe(

@@ -1,182 +1,44 @@
-"""A matmul call, whether the kernel supports it, and the configurations to try for it.
+"""The configurations to try for a matmul call, and the shared memory that each needs.
 
 Nothing here imports Mosaic. The terms (panel, slab, run...) are explained in `__init__.py`.
 """
 
-import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.matmul.activation import Activation, why_unsupported_activation
-from pallas_kernels.support import (
-    MAX_INDEX,
-    Gpu,
-    Operand,
-    Shaped,
-    ceil_div,
-    itemsize,
-    power_of_two_above,
-    why_no_kernel,
+from pallas_kernels.matmul.problem import (
+    ALIGNMENT,
+    Instruction,
+    OperandKind,
+    Problem,
+    native_instruction,
+    stored_dtype,
+    why_unsupported_problem,
 )
+from pallas_kernels.support import Gpu, ceil_div, itemsize, power_of_two_above
 
-SWIZZLE_BYTES = 128  # The width of the shared-memory rows that `wgmma` reads fastest.
-
-_ALLOWS_TF32 = (
-    *(None, lax.Precision.DEFAULT, "default", "fastest", "bfloat16"),
-    *(lax.Precision.HIGH, "high", "tensorfloat32"),
-    *(lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.TF32_TF32_F32, "TF32_TF32_F32"),
-)
-
-
-class OperandKind(enum.Enum):
-    """How an epilogue operand broadcasts against the `[rows, columns]` output."""
-
-    SCALAR = enum.auto()
-    PER_ROW = enum.auto()
-    PER_COLUMN = enum.auto()
-    FULL = enum.auto()
-
-    @classmethod
-    def of(cls, operand: Shaped) -> "OperandKind":
-        has_columns = math.prod(operand.shape[-1:]) > 1
-        if math.prod(operand.shape[:-1]) > 1:
-            return cls.FULL if has_columns else cls.PER_ROW
-        return cls.PER_COLUMN if has_columns else cls.SCALAR
-
-
-def stored_dtype(operand: Shaped) -> np.dtype:
-    """The dtype in which an epilogue operand reaches the kernel: Mosaic cannot load booleans."""
-    return jnp.dtype(jnp.int32 if operand.dtype == jnp.bool_ else operand.dtype)
-
-
-@dataclass(frozen=True)
-class Norm:
-    """How to normalise the rows of `x` on their way to the tensor cores."""
-
-    scale: Operand | None
-    offset: Operand | None
-    subtract_mean: bool
-    epsilon: float
-    return_statistics: bool
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`activation(norm(x) @ weight + bias, *captured) + residual`, with `x` as `[m, k]`."""
-
-    x: Operand
-    weight: Operand
-    bias: Operand | None
-    residual: Operand | None
-    captured: Sequence[Operand]
-    activation: Activation | None
-    transpose_weight: bool
-    precision: lax.PrecisionLike
-    requested_dtype: DTypeLike | None
-    norm: Norm | None = None
-
-    @property
-    def m(self) -> int:
-        return math.prod(self.x.shape[:-1])
-
-    @property
-    def k(self) -> int:
-        return self.x.shape[-1]
-
-    @property
-    def n(self) -> int:
-        return self.weight.shape[0 if self.transpose_weight else 1]
-
-    @property
-    def out_dtype(self) -> np.dtype:
-        return jnp.dtype(self.x.dtype if self.requested_dtype is None else self.requested_dtype)
-
-    @property
-    def weight_is_k_major(self) -> bool:
-        """Whether the kernel sees the weight as `[n, k]`: tf32 `wgmma` needs that layout."""
-        return self.transpose_weight or self.x.dtype == jnp.float32
-
-    @property
-    def norm_operands(self) -> dict[str, Operand]:
-        operands = {"scale": self.norm.scale, "offset": self.norm.offset} if self.norm else {}
-        return {name: operand for name, operand in operands.items() if operand is not None}
-
-    @property
-    def epilogue_operands(self) -> dict[str, Operand]:
-        captured = {f"captured_{index}": operand for index, operand in enumerate(self.captured)}
-        operands = {"bias": self.bias, "residual": self.residual, **captured}
-        return {name: operand for name, operand in operands.items() if operand is not None}
-
-    def epilogue_names(self, kind: OperandKind) -> list[str]:
-        return [
-            name for name, each in self.epilogue_operands.items() if OperandKind.of(each) is kind
-        ]
-
-    @property
-    def panel(self) -> int:
-        """The number of elements along K in one panel."""
-        return SWIZZLE_BYTES // itemsize(self.x)
-
-    @property
-    def widest_slab(self) -> int:
-        """The most columns for which the output and each full-size operand fit a swizzled row."""
-        tiles = [self.epilogue_operands[name] for name in self.epilogue_names(OperandKind.FULL)]
-        return SWIZZLE_BYTES // max(
-            [self.out_dtype.itemsize, *(stored_dtype(a).itemsize for a in tiles)]
-        )
-
-
-def _why_unsupported(problem: Problem, gpu: Gpu) -> str | None:
-    x, weight = problem.x, problem.weight
-    if reason := why_no_kernel(
-        x=x, weight=weight, bias=problem.bias, residual=problem.residual, **problem.norm_operands
-    ):
-        return reason
-    if gpu.compute_capability != (9, 0):
-        return f"the matmul kernels are only for Hopper (9.0), and this GPU has {gpu}"
-    if x.dtype != weight.dtype:
-        return f"x is {x.dtype} and the weight is {weight.dtype}, and the kernel needs one dtype"
-    if problem.out_dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        return f"out_dtype is {problem.out_dtype}, not float32, bfloat16 or float16"
-    if reason := _why_not_precise_enough(x.dtype, problem.precision):
-        return reason
-    for name, size in (("K", problem.k), ("N", problem.n)):
-        if size % 8:
-            return f"{name} is {size}, and TMA needs a multiple of 8 to keep rows 16-byte aligned"
-    # TMA takes a coordinate for each axis, so the number of elements has no limit of its own.
-    tiles = problem.m * problem.n // 64**2
-    if max(problem.m, problem.k, problem.n, tiles) > MAX_INDEX // 2:
-        return f"{problem.m} x {problem.k} x {problem.n} is past the kernel's 32-bit tile indices"
-    if problem.activation is None:
-        return None
-    return why_unsupported_activation(problem.activation, [a.dtype for a in problem.captured])
-
-
-def _why_not_precise_enough(dtype: DTypeLike, precision: lax.PrecisionLike) -> str | None:
-    for wanted in precision if isinstance(precision, tuple | list) else (precision,):
-        if wanted in _ALLOWS_TF32:
-            continue
-        if wanted not in (lax.Precision.HIGHEST, "highest", "float32"):
-            return f"the kernel does not implement precision={wanted}"
-        if dtype == jnp.float32:  # Products of half-precision values are exact already.
-            return f"the tensor cores take float32 as tf32, which precision={wanted} rules out"
-    return None
-
-
-WGMMA_ROWS = 64  # Every `wgmma` has this many rows.
+SKINNY_ROWS = 32  # With no more rows than this, loading the weight takes all the time.
 VECTOR_COPY_LENGTH = 64  # So that each copy of a vector starts on a 128-byte boundary.
 MAX_STAGES = 8  # Enough in flight to cover the latency of global memory at any tile size.
 MIN_STAGES = 2  # A stage is released one step late, so one would deadlock.
 ENOUGH_STAGES = 4  # With fewer, shared memory is better spent on a stage than on a wide slab.
 NARROW_SLAB = 32  # Columns. It saves shared memory and registers, but needs more stores.
+STAGING_PADDING = 8  # Columns. They put the rows that a warp stores at once in different banks.
+MAX_SPLIT = 8  # The largest cluster that every GPU with clusters can launch.
+MESSAGE_COLUMNS = 32  # A remote store covers whole swizzled rows, which hold 32 of float32.
 SHARED_ALIGNMENT = 1024
 L2_BYTES_FOR_X = 20 * 2**20  # Of an H100's 50 MB. The weight and the output need the rest.
+
+# `(consumers, rows, columns)` of the tiles for more than `SKINNY_ROWS` rows.
+_TILES: dict[Instruction, tuple[tuple[int, int, int], ...]] = {
+    "mma": ((2, 64, 256), (2, 64, 128), (1, 64, 128), (1, 64, 64)),
+    "wgmma": ((2, 64, 256), (2, 64, 128), (1, 64, 128), (1, 64, 64)),
+    "tcgen05": ((1, 128, 256), (1, 128, 128), (1, 128, 64)),
+}
 
 
 @dataclass(frozen=True)
@@ -185,13 +47,16 @@ class MatmulConfig:
 
     rows: int  # Rows of a tile for each consumer.
     columns: int  # Columns of a tile.
-    consumers: int  # Consumer warpgroups in a block, beside the one producer.
+    consumers: int  # Warpgroups that share a tile's rows.
     panels: int = 1  # Panels in a stage.
     stages: int = MIN_STAGES  # The depth of the pipeline.
     slab: int = NARROW_SLAB  # Columns in a slab.
     run: int = 1  # Tiles in a run.
     band: int = 16  # Rows of tiles in a band.
-    blocks: int = 1  # Persistent blocks in the grid.
+    blocks: int = 1  # Blocks in the grid, for each share of K. They take the runs in turn.
+    split: int = 1  # Shares of K. With more than one, a block has one consumer and one tile.
+    in_cluster: bool = False  # Whether a cluster adds up the shares, or else a second launch.
+    instruction: Instruction = "wgmma"
 
     @property
     def tile_rows(self) -> int:
@@ -199,8 +64,16 @@ class MatmulConfig:
 
     @property
     def is_skinny(self) -> bool:
-        """Whether to compute the transposed product, which lets `x` have as few as 8 rows."""
-        return self.rows < WGMMA_ROWS
+        return self.rows <= SKINNY_ROWS
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether to compute the transposed product: `wgmma` has 64 rows, but any 8 columns."""
+        return self.is_skinny and self.instruction == "wgmma"
+
+    @property
+    def writes_partial_sums(self) -> bool:
+        return self.split > 1 and not self.in_cluster
 
 
 @dataclass(frozen=True)
@@ -217,13 +90,41 @@ class Buffer:
         return ceil_div(size, SHARED_ALIGNMENT) * SHARED_ALIGNMENT
 
 
+def kernel_problem(problem: Problem, config: MatmulConfig) -> Problem:
+    """The part of `problem` that the kernel computes: partial sums get no epilogue."""
+    if not config.writes_partial_sums:
+        return problem
+    return replace(
+        problem, bias=None, residual=None, captured=(), activation=None, requested_dtype=jnp.float32
+    )
+
+
+def has_tma_epilogue(problem: Problem, config: MatmulConfig) -> bool:
+    """Whether TMA moves the output and the epilogue's operands. If not, the threads do."""
+    return config.instruction != "mma" and problem.n % ALIGNMENT == 0
+
+
+def steps_over_k(problem: Problem, config: MatmulConfig) -> int:
+    return ceil_div(problem.k, problem.panel * config.panels)
+
+
+def steps_per_share(problem: Problem, config: MatmulConfig) -> int:
+    """The last share of K may have fewer, but it has at least one."""
+    return ceil_div(steps_over_k(problem, config), config.split)
+
+
+def run_grid(problem: Problem, config: MatmulConfig) -> tuple[int, int]:
+    """How many runs of tiles cover the output, down and across."""
+    return ceil_div(problem.m, config.tile_rows), ceil_div(problem.n, config.columns * config.run)
+
+
 def weight_strip(problem: Problem, config: MatmulConfig) -> int:
-    """The columns of the weight in one copy, and so in one `wgmma`.
+    """The columns of the weight in one copy, and so in one product.
 
     To copy a wide `[k, n]` window, TMA splits N into swizzled rows, so N must be a multiple of one.
     """
     is_whole = problem.weight_is_k_major or problem.n % problem.panel == 0
-    return config.columns if is_whole else problem.panel
+    return config.columns if is_whole and config.instruction != "mma" else problem.panel
 
 
 def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
@@ -231,27 +132,44 @@ def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
     stage = (config.stages, config.panels)
     strip = weight_strip(problem, config)
     box = (strip, problem.panel) if problem.weight_is_k_major else (problem.panel, strip)
-    slab = (config.consumers, 2, config.rows, config.slab)  # Double-buffered.
     buffers = {
         "x": Buffer((*stage, config.tile_rows, problem.panel), problem.x.dtype),
         "weight": Buffer((*stage, config.columns // strip, *box), problem.x.dtype),
-        "output": Buffer(slab, problem.out_dtype, is_slab=True),
     }
     for name, operand in problem.norm_operands.items():
         buffers[name] = Buffer((*stage, VECTOR_COPY_LENGTH), operand.dtype)
+    if config.is_transposed:
+        buffers["transposed"] = Buffer((config.rows, config.columns), jnp.float32)
+    if config.in_cluster:
+        buffers["sums_inbox"] = Buffer((config.split - 1, config.rows, config.columns), jnp.float32)
+    if config.in_cluster and problem.norm:
+        buffers["moments_inbox"] = Buffer((config.split, config.rows, MESSAGE_COLUMNS), jnp.float32)
+    if not has_tma_epilogue(problem, config):
+        shape = (config.consumers, config.rows, config.slab + STAGING_PADDING)
+        return buffers | {"staging": Buffer(shape, jnp.float32)}
+
+    slab = (config.consumers, 2, config.rows, config.slab)  # Double-buffered.
+    buffers["output"] = Buffer(slab, problem.out_dtype, is_slab=True)
     for name, operand in problem.epilogue_operands.items():
         dtype = stored_dtype(operand)
         if OperandKind.of(operand) is OperandKind.FULL:
             buffers[name] = Buffer(slab, dtype, is_slab=True)
         elif OperandKind.of(operand) is OperandKind.PER_COLUMN:
             buffers[name] = Buffer((config.consumers, config.columns), dtype)
-    if config.is_skinny:
-        buffers["transposed"] = Buffer((config.rows, config.columns), jnp.float32)
     return buffers
 
 
+def shared_bytes(problem: Problem, config: MatmulConfig) -> int:
+    """All the shared memory of a block."""
+    buffers = shared_buffers(kernel_problem(problem, config), config)
+    sizes = {name: buffer.bytes for name, buffer in buffers.items()}
+    if config.instruction == "mma":  # Its pipeline is empty during the epilogue, which reuses it.
+        sizes["staging"] = max(sizes["staging"], sizes.pop("x") + sizes.pop("weight"))
+    return sum(sizes.values()) + SHARED_ALIGNMENT  # For the barriers.
+
+
 def why_no_config(problem: Problem, gpu: Gpu) -> str | None:
-    if reason := _why_unsupported(problem, gpu):
+    if reason := why_unsupported_problem(problem, gpu):
         return reason
     if not candidate_configs(problem, gpu):
         return "the arrays that the activation captures leave no shared memory for the pipeline"
@@ -260,52 +178,77 @@ def why_no_config(problem: Problem, gpu: Gpu) -> str | None:
 
 def candidate_configs(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
     """The configurations worth timing, best guess first."""
-    if problem.m <= WGMMA_ROWS // 2:
-        # Loading the weight takes all the time. Narrow tiles spread that over many multiprocessors,
-        # and large stages need few barriers.
-        rows = max(power_of_two_above(problem.m), 8)
-        most = ceil_div(problem.k, problem.panel)
-        tiles = [MatmulConfig(rows, 64, 1, panels=min(panels, most)) for panels in (4, 2)]
-    else:
-        tiles = [
-            MatmulConfig(WGMMA_ROWS, columns, consumers)
-            for consumers, columns in ((2, 256), (2, 128), (1, 128), (1, 64))
-            if (consumers == 1 or problem.m > WGMMA_ROWS)
-            and (columns == 64 or problem.n > columns // 2)
+    fitted = []
+    for tile in dict.fromkeys(_tiles(problem, gpu)):
+        splits = (_fit_pipeline(problem, each, gpu) for each in _splits(problem, tile, gpu))
+        fitted += [_fit_pipeline(problem, tile, gpu), next(filter(None, splits), None)]
+    return tuple(sorted(filter(None, fitted), key=lambda config: _cost(problem, config, gpu))[:3])
+
+
+def _tiles(problem: Problem, gpu: Gpu) -> list[MatmulConfig]:
+    instruction = native_instruction(gpu)
+    if problem.m > SKINNY_ROWS:
+        return [
+            MatmulConfig(rows, columns, consumers, instruction=instruction)
+            for consumers, rows, columns in _TILES[instruction]
+            if (consumers == 1 or problem.m > rows) and (columns == 64 or problem.n > columns // 2)
         ]
-    fitted = [
-        config for tile in dict.fromkeys(tiles) if (config := _fit_pipeline(problem, tile, gpu))
+    # Narrow tiles spread the weight over many multiprocessors, and large stages need few barriers.
+    # `tcgen05` has no tile this small, so a B200 takes `mma` here.
+    rows, most = power_of_two_above(problem.m), ceil_div(problem.k, problem.panel)
+    if instruction == "wgmma":
+        return [MatmulConfig(max(rows, 8), 64, 1, min(panels, most)) for panels in (4, 2)]
+    return [
+        MatmulConfig(max(rows, 16), 64, 1, min(panels, most), instruction="mma")
+        for panels in (2, 1)
     ]
-    return tuple(sorted(fitted, key=lambda config: _cost(problem, config, gpu))[:3])
+
+
+def _splits(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> Iterator[MatmulConfig]:
+    """The ways to share K among the multiprocessors that the smallest tiles leave idle."""
+    if tile.columns > 64 or tile.instruction == "tcgen05":
+        return
+    steps = steps_over_k(problem, tile)
+    most = min(gpu.multiprocessors // math.prod(run_grid(problem, tile)), MAX_SPLIT, steps)
+    for split in range(most, 1, -1):
+        if (split - 1) * ceil_div(steps, split) < steps:  # No share is empty.
+            yield replace(tile, split=split, in_cluster=gpu.has_clusters)
 
 
 def _fit_pipeline(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfig | None:
     """Give a tile the deepest pipeline that fits, and choose its run and the number of blocks."""
-    room = gpu.shared_bytes - SHARED_ALIGNMENT  # For the barriers.
-    # The widest accumulator leaves a long activation too few registers for a wide slab.
-    needs_narrow_slab = problem.activation is not None and tile.columns > 128
+    is_mma, slabs, most_stages = tile.instruction == "mma", {NARROW_SLAB}, MAX_STAGES
+    # The largest accumulator leaves a long activation too few registers for a wide slab.
+    is_crowded = problem.activation is not None and tile.rows * tile.columns > 64 * 128
+    if tile.split > 1:  # The block has one tile, so further stages would stay empty.
+        passes = 2 if problem.norm else 1
+        most_stages = min(max(passes * steps_per_share(problem, tile), MIN_STAGES), MAX_STAGES)
+    elif has_tma_epilogue(problem, tile) and not is_crowded:
+        slabs.add(problem.widest_slab)
     options = (
         replace(tile, stages=stages, slab=slab)
-        for stages in range(MIN_STAGES, MAX_STAGES + 1)
-        for slab in {NARROW_SLAB, NARROW_SLAB if needs_narrow_slab else problem.widest_slab}
+        for stages in range(MIN_STAGES, most_stages + 1)
+        for slab in slabs
     )
-    fitting = [
-        config
-        for config in options
-        if sum(buffer.bytes for buffer in shared_buffers(problem, config).values()) <= room
-    ]
+    fitting = [each for each in options if shared_bytes(problem, each) <= gpu.shared_bytes]
     if not fitting:
         return None
-    config = max(fitting, key=lambda c: (min(c.stages, ENOUGH_STAGES), c.slab, c.stages))
-    if problem.norm:
+
+    def merit(config: MatmulConfig) -> tuple[int, ...]:
+        # Two blocks on a multiprocessor hide each other's barriers and epilogues under `mma`. They
+        # also let all clusters start at once, though a cluster must fit in one part of the chip.
+        wants_company = config.in_cluster or (is_mma and config.consumers == 1)
+        has_company = 2 * shared_bytes(problem, config) + SHARED_ALIGNMENT <= gpu.shared_bytes
+        depths = min(config.stages, 3), min(config.stages, ENOUGH_STAGES)
+        return depths[0], wants_company and has_company, depths[1], config.slab, config.stages
+
+    config = max(fitting, key=merit)
+    if problem.norm and config.split == 1:
         runs = range(1, min(ceil_div(problem.n, config.columns), 64) + 1)
         config = min((replace(config, run=r) for r in runs), key=lambda c: _cost(problem, c, gpu))
-    return replace(config, blocks=min(math.prod(run_grid(problem, config)), gpu.multiprocessors))
-
-
-def run_grid(problem: Problem, config: MatmulConfig) -> tuple[int, int]:
-    """How many runs of tiles cover the output, down and across."""
-    return ceil_div(problem.m, config.tile_rows), ceil_div(problem.n, config.columns * config.run)
+    # Only a block with a producer gains from being persistent: it loads during its epilogue.
+    blocks = math.prod(run_grid(problem, config))
+    return replace(config, blocks=blocks if is_mma else min(blocks, gpu.multiprocessors))
 
 
 def _cost(problem: Problem, config: MatmulConfig, gpu: Gpu) -> int:
@@ -321,5 +264,12 @@ def _cost(problem: Problem, config: MatmulConfig, gpu: Gpu) -> int:
         tile += load * config.tile_rows
     # A norm reads its rows once for each tile, and once more for the statistics.
     norm_pass = 2 * load * config.rows if problem.norm else 0
+    share = problem.k
+    adding_up = 0
+    if config.split > 1:
+        share = steps_per_share(problem, config) * config.panels * problem.panel
+        # As much as a skinny tile spends on about 100 values of K, or with a launch on 800.
+        adding_up = 2**19 if config.in_cluster else 2**22
+    statistics = norm_pass * (share if config.in_cluster else problem.k)
     waves = ceil_div(down * across, gpu.multiprocessors)
-    return waves * (config.run * (tile + norm_pass) + norm_pass)
+    return waves * (config.run * (tile + norm_pass) * share + statistics) + adding_up

@@ -1,4 +1,10 @@
-"""The producer warpgroup, which loads stages with TMA. It runs ahead into the next tile."""
+"""The pipeline of `wgmma` and `tcgen05`: a producer warpgroup loads stages with TMA.
+
+It runs ahead into the next tile, as far as the consumers have released the slots.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -6,27 +12,61 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.block import Block, TileRun
-from pallas_kernels.matmul.plan import VECTOR_COPY_LENGTH, weight_strip
+from pallas_kernels.matmul.block import Block, Steps, Tile
+from pallas_kernels.matmul.plan import VECTOR_COPY_LENGTH, MatmulConfig, weight_strip
+from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.mosaic import Ref
+
+T = TypeVar("T")
+
+
+def pipeline_barriers(problem: Problem, config: MatmulConfig) -> dict[str, plgpu.Barrier]:
+    # Each copy is one arrival. `x` has its own barrier, since the statistics pass loads only `x`.
+    strips = config.columns // weight_strip(problem, config)
+    arrivals = {
+        "x_loaded": config.panels,
+        "weight_loaded": config.panels * (strips + len(problem.norm_operands)),
+        "released": config.consumers,
+    }
+    return {
+        name: plgpu.Barrier(
+            num_arrivals=count,
+            num_barriers=config.stages,
+            orders_tensor_core=name == "released" and config.instruction == "tcgen05",
+        )
+        for name, count in arrivals.items()
+    }
 
 
 def produce(block: Block) -> None:
-    stages = block.config.stages
+    end, _ = block.for_each_tile(
+        lambda tile, _: _load_stages(block, tile, block.product_steps, with_weight=True),
+        lambda tile: _load_stages(block, tile, block.statistics_steps, with_weight=False),
+    )
 
-    def process_run(run: TileRun, position: jax.Array) -> jax.Array:
-        def process_tile(tile: jax.Array, position: jax.Array) -> jax.Array:
-            return _load_stages(block, position, run.row, tile * block.config.columns)
-
-        if block.problem.norm:
-            position = _load_stages(block, position, run.row, column=None)
-        return lax.fori_loop(run.first, run.stop, process_tile, position)
-
-    end = block.for_each_run(process_run)
-
-    @pl.loop(jnp.maximum(end - stages, 0), end)
+    @pl.loop(jnp.maximum(end - block.config.stages, 0), end)
     def _(position: jax.Array) -> None:  # Mosaic requires a wait for every arrival.
         plgpu.barrier_wait(block.barriers["released"].at[block.slot(position)])
+
+
+def wait_for_stage(block: Block, slot: jax.Array) -> None:
+    plgpu.barrier_wait(block.barriers["x_loaded"].at[slot])
+    plgpu.barrier_wait(block.barriers["weight_loaded"].at[slot])
+
+
+def scan_x(block: Block, tile: Tile, read: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
+    """A consumer's side of the statistics pass: `carry = read(step, slot, carry)`."""
+    steps = block.statistics_steps
+
+    def read_stage(index: jax.Array, carry: T) -> T:
+        slot = block.slot(tile.position + index)
+        plgpu.barrier_wait(block.barriers["x_loaded"].at[slot])
+        carry = read(steps.first + index, slot, carry)
+        plgpu.commit_smem()  # The loads must finish before TMA may write here again.
+        plgpu.barrier_arrive(block.barriers["released"].at[slot])
+        return carry
+
+    return lax.fori_loop(0, steps.length, read_stage, carry)
 
 
 def fetch(source: Ref, destination: Ref, barrier: Ref) -> None:
@@ -34,28 +74,23 @@ def fetch(source: Ref, destination: Ref, barrier: Ref) -> None:
     plgpu.copy_gmem_to_smem(source, destination, barrier, oob_mode=plgpu.OOBFillMode.ZEROS)
 
 
-def _load_stages(
-    block: Block, position: jax.Array, row: jax.Array, column: jax.Array | None
-) -> jax.Array:
-    """Load one pass over K: `x` and the weight, or only `x` if `column` is None."""
+def _load_stages(block: Block, tile: Tile, steps: Steps, *, with_weight: bool) -> None:
     problem, config = block.problem, block.config
 
-    @pl.loop(0, block.steps)
-    def _(step: jax.Array) -> None:
-        slot = block.slot(position + step)
+    @pl.loop(0, steps.length)
+    def _(index: jax.Array) -> None:
+        slot = block.slot(tile.position + index)
 
-        @pl.when(position + step >= config.stages)
+        @pl.when(tile.position + index >= config.stages)
         def _() -> None:
             plgpu.barrier_wait(block.barriers["released"].at[slot])
 
         for panel in range(config.panels):
-            start = block.k_start(step, panel)
-            x = block.arrays["x"].at[pl.ds(row, config.tile_rows), pl.ds(start, problem.panel)]
+            start = block.k_start(steps.first + index, panel)
+            x = block.arrays["x"].at[pl.ds(tile.row, config.tile_rows), pl.ds(start, problem.panel)]
             fetch(x, block.shared["x"].at[slot, panel], block.barriers["x_loaded"].at[slot])
-            if column is not None:
-                _fetch_parameters(block, slot, panel, start, column)
-
-    return position + block.steps
+            if with_weight:
+                _fetch_parameters(block, slot, panel, start, tile.column)
 
 
 def _fetch_parameters(

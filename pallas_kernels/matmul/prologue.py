@@ -1,8 +1,10 @@
-"""What a consumer does to a stage in shared memory before `wgmma` reads it: tf32 and the norm.
+"""What a consumer does to a stage in shared memory before the product reads it: tf32 and the norm.
 
 The tensor cores ignore the last 13 bits of a float32. That truncates both factors towards zero, and
 would shrink every product by about 7e-4. Rounding to nearest leaves errors that cancel in a sum.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.block import Block
-from pallas_kernels.matmul.plan import Norm
+from pallas_kernels.matmul import cluster
+from pallas_kernels.matmul.block import Block, Index, Tile
+from pallas_kernels.matmul.plan import steps_per_share
 from pallas_kernels.mosaic import Frame, Ref, row_layout, store
 
 _DROPPED_BITS = 13
 _ROWS_AT_ONCE = 32  # Eight registers per thread, which even the widest accumulator leaves free.
+
+Statistics = dict[str, jax.Array]  # Float32 `[rows]`: "rstd", and for LayerNorm "mean".
+Moments = tuple[jax.Array, jax.Array]  # A mean, and the sum of squares around it.
+
+
+def prepare_stage(
+    block: Block, statistics: Statistics | None, consumer: Index, slot: jax.Array, step: jax.Array
+) -> None:
+    """Normalise and round, as far as the call needs either."""
+    if statistics:
+        _normalize_stage(block, statistics, consumer, slot, step)
+    if block.rounds_to_tf32:
+        _round_stage(block, consumer, slot)
 
 
 def round_to_tf32(x: jax.Array) -> jax.Array:
@@ -26,7 +42,7 @@ def round_to_tf32(x: jax.Array) -> jax.Array:
     return jnp.where(x == x, rounded, jnp.nan)
 
 
-def round_stage(block: Block, consumer: jax.Array, slot: jax.Array) -> None:
+def _round_stage(block: Block, consumer: Index, slot: jax.Array) -> None:
     """Round, in shared memory, the factors of a stage that are not rounded elsewhere.
 
     The norm rounds `x` as it writes it, and an `[in, out]` weight is rounded as it is transposed.
@@ -49,7 +65,7 @@ def round_stage(block: Block, consumer: jax.Array, slot: jax.Array) -> None:
         plgpu.barrier_wait(block.barriers["weight_rounded"])
 
 
-def _round_rows(panel: Ref, first: jax.Array, count: int) -> None:
+def _round_rows(panel: Ref, first: Index, count: int) -> None:
     """Round `count` rows of a `float32[rows, 32]`, using every thread."""
     rows = min(count, _ROWS_AT_ONCE)
     layout = row_layout(16, 8, 4) if rows >= 16 else row_layout(8, 16, 2)
@@ -58,52 +74,59 @@ def _round_rows(panel: Ref, first: jax.Array, count: int) -> None:
         store(piece, round_to_tf32(Frame(piece.shape, layout).load(piece)))
 
 
-Statistics = dict[str, jax.Array]  # Float32 `[rows]`: "rstd", and for LayerNorm "mean".
-
-
 def row_statistics(
-    block: Block, norm: Norm, consumer: jax.Array, position: jax.Array
+    block: Block, consumer: Index, scan_x: Callable[..., Moments], tile: Tile
 ) -> Statistics:
-    """The statistics of this consumer's rows, from one pass over `x`.
+    """The statistics of this consumer's rows, from one pass over `x` by a main loop's `scan_x`.
 
     Each stage's squares are taken around its own mean, and merged by the parallel form of Welford's
     algorithm (Chan, Golub and LeVeque). So a large mean costs no precision.
     """
-    problem, config = block.problem, block.config
+    problem, config, norm = block.problem, block.config, block.problem.norm
+    assert norm is not None
     depth = problem.panel * config.panels
     frame = block.frame(depth)
 
-    def accumulate_stage(
-        step: jax.Array, carry: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
-        mean, squares = carry
-        slot = block.slot(position + step)
-        plgpu.barrier_wait(block.barriers["x_loaded"].at[slot])
+    def accumulate_stage(step: jax.Array, slot: jax.Array, moments: Moments) -> Moments:
         panels = [_load_own_rows(block, consumer, slot, panel) for panel in range(config.panels)]
-        x = lax.concatenate(panels, dimension=1)
-        plgpu.commit_smem()  # The loads must finish before TMA may write here again.
-        plgpu.barrier_arrive(block.barriers["released"].at[slot])
-
-        x = x.astype(jnp.float32)
+        x = lax.concatenate(panels, dimension=1).astype(jnp.float32)
         if not norm.subtract_mean:
-            return mean, squares + (x * x).sum(axis=1)
-        start = step * depth
-        seen = start.astype(jnp.float32)
-        count = jnp.minimum(problem.k - start, depth).astype(jnp.float32)
-        stage_mean = x.sum(axis=1) / count
-        centred = _zero_past_k(block, x - frame.spread(stage_mean, axis=0), start)
-        delta, fraction = stage_mean - mean, count / (seen + count)
-        squares += (centred * centred).sum(axis=1) + delta * delta * (seen * fraction)
-        return mean + delta * fraction, squares
+            return moments[0], moments[1] + (x * x).sum(axis=1)
+        seen = ((step - block.statistics_steps.first) * depth).astype(jnp.float32)
+        count = jnp.minimum(problem.k - step * depth, depth).astype(jnp.float32)
+        mean = x.sum(axis=1) / (count if problem.k % depth else depth)
+        centred = _zero_past_k(block, x - frame.spread(mean, axis=0), step * depth)
+        return _merge(moments, seen, (mean, (centred * centred).sum(axis=1)), count)
 
     zeros = frame.full_per_row(0.0)
-    mean, squares = lax.fori_loop(0, block.steps, accumulate_stage, (zeros, zeros))
-    rstd = lax.rsqrt(squares / problem.k + norm.epsilon)
-    return {"mean": mean, "rstd": rstd} if norm.subtract_mean else {"rstd": rstd}
+    moments = scan_x(block, tile, accumulate_stage, (zeros, zeros))
+    if config.in_cluster:
+        share = steps_per_share(problem, config) * depth
+        moments, *others = cluster.gather_moments(block, *moments)
+        for seen, other in zip(range(share, problem.k, share), others, strict=True):
+            moments = _merge(moments, seen, other, min(share, problem.k - seen))
+    mean, rstd = moments[0], lax.rsqrt(moments[1] / problem.k + norm.epsilon)
+    statistics = {"mean": mean, "rstd": rstd} if norm.subtract_mean else {"rstd": rstd}
+
+    if norm.return_statistics:
+        rows = pl.ds(tile.row + consumer * config.rows, config.rows)
+
+        @pl.when(tile.column + block.share == 0)  # All blocks in these rows have the same.
+        def _() -> None:
+            for name, values in statistics.items():
+                store(block.arrays[name].at[rows], values)
+
+    return statistics
 
 
-def normalize_stage(
-    block: Block, statistics: Statistics, consumer: jax.Array, slot: jax.Array, step: jax.Array
+def _merge(first: Moments, seen: Index, second: Moments, count: Index) -> Moments:
+    """The moments of `seen` values and of `count` more."""
+    delta, fraction = second[0] - first[0], count / (seen + count)
+    return first[0] + delta * fraction, first[1] + second[1] + delta * delta * (seen * fraction)
+
+
+def _normalize_stage(
+    block: Block, statistics: Statistics, consumer: Index, slot: jax.Array, step: jax.Array
 ) -> None:
     """Overwrite this consumer's rows of a stage with their normalised values."""
     width = block.problem.panel
@@ -122,18 +145,20 @@ def normalize_stage(
         if block.rounds_to_tf32:
             x = round_to_tf32(x)
         store(_own_rows(block, consumer, slot, panel), x)
-    plgpu.commit_smem()  # Without this fence, `wgmma` might read the old values.
+    if block.config.instruction != "mma":  # That one takes its factors from ordinary loads.
+        plgpu.commit_smem()  # Without this fence, the tensor cores might read the old values.
 
 
-def _load_own_rows(block: Block, consumer: jax.Array, slot: jax.Array, panel: int) -> jax.Array:
+def _load_own_rows(block: Block, consumer: Index, slot: jax.Array, panel: int) -> jax.Array:
+    frame = block.frame(block.problem.panel)
     if block.config.is_skinny:
-        return block.frame(block.problem.panel).load(_own_rows(block, consumer, slot, panel))
+        return frame.load(_own_rows(block, consumer, slot, panel))
     # Loading through the tiled view takes a quarter of the instructions.
     rows = pl.ds(consumer * block.config.rows, block.config.rows)
-    return plgpu.load(block.tiled["x"].at[slot, panel, rows], layout=plgpu.Layout.WGMMA)
+    return plgpu.load(block.tiled["x"].at[slot, panel, rows], layout=frame.layout)
 
 
-def _own_rows(block: Block, consumer: jax.Array, slot: jax.Array, panel: int) -> Ref:
+def _own_rows(block: Block, consumer: Index, slot: jax.Array, panel: int) -> Ref:
     rows = block.config.rows
     return block.shared["x"].at[slot, panel, pl.ds(consumer * rows, rows)]
 

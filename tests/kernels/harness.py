@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import H100, Gpu
+from pallas_kernels.matmul.problem import native_instruction
 from tests import absent_gpu
 from tests.emulator import emulate
 
@@ -74,13 +75,20 @@ def _gpu_supports(kernel, operands, options):
     return gpu is not None and kernel.why_unsupported(*operands, **options, gpu=gpu) is None
 
 
+def _gpu_runs(config):
+    gpu, instruction = real_gpu(), getattr(config, "instruction", "mma")
+    has_cluster = _needs_cluster(config) or getattr(config, "in_cluster", False)
+    return instruction in ("mma", native_instruction(gpu)) and (gpu.has_clusters or not has_cluster)
+
+
 def run(kernel, config, *operands, **options):
     call = functools.partial(kernel.run, **options, config=config)
-    on_card = _gpu_supports(kernel, operands, options)
-    if uses_emulator() or (on_card and (real_gpu().has_clusters or not _needs_cluster(config))):
+    instruction = getattr(config, "instruction", None)
+    on_card = _gpu_supports(kernel, operands, options) and _gpu_runs(config)
+    if on_card or (uses_emulator() and instruction != "tcgen05"):
         return run_compiled(call, *operands)
-    if _needs_cluster(config):
-        pytest.skip("the interpreter has no clusters")
+    if _needs_cluster(config) or instruction == "mma":
+        pytest.skip("the interpreter has neither clusters nor `mma`")
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.block_until_ready(jax.jit(functools.partial(call, interpret=True))(*operands))
 

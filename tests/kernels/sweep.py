@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import jax
 import pytest
 
 from pallas_kernels import Gpu
@@ -37,8 +38,8 @@ class Case:
         assert self.kernel.why_unsupported(*self.operands, **arguments) is None
         return self.kernel.candidates(*self.operands, **arguments)
 
-    def run(self, config, operands, named_operands):
-        return self.kernel.run(*operands, **named_operands, **self.options, config=config)
+    def run(self, config, operands, named_operands, **more):
+        return self.kernel.run(*operands, **named_operands, **self.options, config=config, **more)
 
 
 def seeds(count, *, by_default):
@@ -53,21 +54,26 @@ def check_every_candidate(case, card="h100", *, needs_hopper=False):
         pytest.skip(f"this kernel needs Hopper, and this card has {gpu}")
     configs = case.candidates(capability)
     assert configs
+    where = f"run on {gpu}" if gpu else f"emulated for the {card.upper()}"
     for seed, config in enumerate(configs):
         call = functools.partial(case.run, config), case.operands, case.named_operands
         try:
             if gpu:
                 case.check(run_compiled(*call))
                 continue
-            emulation = emulate(*call, card=card, seed=seed)
-            case.check(emulation.result)
-            assert emulation.launches
-            for launch in emulation.launches:
-                report = launch.kernel.report
+            if getattr(config, "instruction", None) == "tcgen05":  # The emulator lacks it.
+                where = f"interpreted and compiled for the {card.upper()}"
+                case.check(jax.jit(functools.partial(call[0], interpret=True))(*call[1:]))
+                reports = [absent_gpu.report(card, *call)]
+            else:
+                emulation = emulate(*call, card=card, seed=seed)
+                case.check(emulation.result)
+                reports = [launch.kernel.report for launch in emulation.launches]
+            assert reports
+            for report in reports:
                 assert "for 'sm_{}{}".format(*capability) in report.mosaic_log
                 assert case.may_spill or report.spill_bytes == 0
         except Exception as error:
             error.add_note(f"with {config}")
             raise
-    where = f"run on {gpu}" if gpu else f"emulated for the {card.upper()}"
     return f"candidates of {case.kernel.__name__.partition('.')[2]} {where}", len(configs)

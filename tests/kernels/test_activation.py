@@ -1,17 +1,25 @@
 """Activations in the matmul kernels: the rewrites, and what is not supported."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops.ops.epilogue import ELEMENTWISE, NotElementwise, trace
 from pallas_kernels import H100
 from pallas_kernels.matmul import linear
-from pallas_kernels.matmul.activation import UNSUPPORTED, apply_to_tile, why_unsupported_activation
+from pallas_kernels.matmul.activation import (
+    UNSUPPORTED,
+    Gelu,
+    apply_to_tile,
+    why_unsupported_activation,
+)
 from tests.absent_gpu import needs_cross_compiler, report
+from tests.emulator import emulate
 from tests.kernels.harness import BF16, F16, F32, exact, shaped
 from tests.kernels.test_matmul import traced
 
@@ -66,6 +74,55 @@ def test_rewritten_functions_are_accurate_near_zero(name):
     tile = np.outer([-1, 1], np.geomspace(1e-12, 0.9, 200)).astype(F32)
     y = jax.jit(functools.partial(apply_to_tile, traced(function)))(tile)
     np.testing.assert_allclose(y, reference(exact(tile)), rtol=2e-6)
+
+
+def test_tanh_is_accurate_everywhere_and_saturates():
+    sizes = np.concatenate([np.geomspace(1e-30, 1, 500), np.linspace(1, 12, 5000)])
+    tile = np.outer([-1, 1], sizes).astype(F32)
+    tanh = jax.jit(functools.partial(apply_to_tile, traced(jnp.tanh)))
+    np.testing.assert_allclose(tanh(tile), np.tanh(exact(tile)), rtol=5e-7)
+    edges = np.float32([[0, 9.1, -1e30, np.inf, -np.inf, np.nan]])
+    np.testing.assert_array_equal(tanh(edges), [[0, 1, -1, 1, -1, np.nan]])
+
+
+def exact_gelu(gelu, y):
+    if gelu is Gelu.EXACT:
+        return y / 2 * np.vectorize(math.erfc)(-y / math.sqrt(2))
+    return y / (1 + np.exp(-math.sqrt(8 / math.pi) * (y + 0.044715 * y**3)))
+
+
+@pytest.mark.parametrize("gelu", Gelu)
+def test_the_kernels_own_gelu(gelu):
+    apply = jax.jit(functools.partial(apply_to_tile, gelu))
+    tile = np.concatenate([np.linspace(-20, 20, 8000), np.geomspace(1e-20, 1, 99)]).astype(F32)[
+        None
+    ]
+    y, expected = exact(apply(tile)), exact_gelu(gelu, exact(tile))
+    np.testing.assert_allclose(y, expected, rtol=1.2e-7, atol=3e-7)
+    np.testing.assert_allclose(y[tile > -1], expected[tile > -1], rtol=2e-6)
+    np.testing.assert_allclose(y[tile > -3], expected[tile > -3], rtol=3e-5)
+    edges = np.float32([[0, -1e30, 1e30, -np.inf, np.inf, np.nan]])
+    np.testing.assert_array_equal(apply(edges), np.float32([[0, 0, 1e30, 0, np.inf, np.nan]]))
+
+
+@needs_cross_compiler
+@pytest.mark.parametrize(
+    ("name", "reference", "special_functions"),
+    [
+        ("gelu", functools.partial(exact_gelu, Gelu.TANH), {"ex2"}),
+        ("exact gelu", functools.partial(exact_gelu, Gelu.EXACT), {"ex2"}),
+        ("tanh", np.tanh, {"rcp"}),
+        ("silu", lambda y: y / (1 + np.exp(-y)), {"ex2", "rcp"}),
+    ],
+)
+def test_special_functions_for_each_value(name, reference, special_functions):
+    x = np.linspace(-8, 8, 8 * 64).reshape(8, 64).astype(F16)
+    call = functools.partial(jaxops.linear, activation=ACTIVATIONS[name], implementation="pallas")
+    emulation = emulate(call, x, np.eye(64, dtype=F16))
+    np.testing.assert_allclose(emulation.result, reference(exact(x)), rtol=5e-4, atol=3e-7)
+    opcodes = [each.opcode for each in emulation.launches[0].kernel.program.instructions]
+    slow = [each[:3] for each in opcodes if each.startswith(("ex2", "rcp", "tanh", "div.rn"))]
+    assert sorted(slow) == sorted([*special_functions] * (x.size // 128))
 
 
 def test_power_at_its_edges():

@@ -10,9 +10,13 @@ import pytest
 
 from pallas_kernels import Gpu
 from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.matmul.activation import Gelu
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
+from tests.emulator import parse
+from tests.emulator.host_code import find_launch
 from tests.kernels.harness import BF16, F16, F32, shaped
+from tests.kernels.sweep import IS_FULL
 from tests.kernels.test_matmul import traced
 
 pytestmark = absent_gpu.needs_cross_compiler
@@ -57,6 +61,12 @@ CALLS = {
     ),
     "norm_linear 999x1000x1512": norm_linear_call(999, 1000, 1512),
     "norm_linear 3x2048x5632": norm_linear_call(3, 2048, 5632),
+    "linear 1x4096x1024": (linear, [shaped(1, 4096), shaped(4096, 1024)], {}),
+    "linear, a vocabulary": (
+        linear,
+        [shaped(16, 768), shaped(50257, 768), shaped(50257)],
+        {"transpose_weight": True},
+    ),
     "linear, over 2**31 elements": (
         linear,
         [shaped(2**20, 768), shaped(3072, 768), shaped(3072), shaped(2**20, 3072)],
@@ -101,6 +111,46 @@ def test_h100(name):
         if getattr(config, "consumers", 0) == 2:
             # With fewer, the consumers would wait for ever for the registers that they ask for.
             assert report.registers == [168]
+
+
+def matmul_calls():
+    """By default the one that is closest to spilling."""
+    if not IS_FULL:
+        yield norm_linear_call(16384, 1024, 3072, activation=Gelu.TANH)
+        return
+    shapes = (16384, 1024, 3072), (999, 1000, 1512), (3, 2048, 5632), (1, 4096, 1024)
+    for index, ((m, k, n), kernel) in enumerate(itertools.product(shapes, (norm_linear, linear))):
+        is_out_in = index % 4 in (1, 2)
+        dtype, activation = (F16, traced(jax.nn.silu)) if is_out_in else (BF16, Gelu.TANH)
+        sizes = (m, k), (k,), (k,), (n, k) if is_out_in else (k, n), (n,), (m, n)
+        x, scale, offset, *others = (shaped(*each, dtype=dtype) for each in sizes)
+        options = {"activation": activation, "transpose_weight": is_out_in}
+        if kernel is linear:
+            yield linear, (x, *others), options
+        else:
+            yield norm_linear, (x, scale, offset, *others), LAYER_NORM | options
+
+
+def compile_matmuls(card):
+    compiled = (
+        (operands, *each)
+        for kernel, operands, options in matmul_calls()
+        for each in compile_candidates(card, kernel, operands, options)
+    )
+    for operands, config, report in compiled if IS_FULL else itertools.islice(compiled, 1):
+        if config.writes_partial_sums:
+            assert (len(report.launches), report.spill_bytes) == (2, 0), config
+        else:
+            assert_one_clean_launch(config, report)
+        arrays = len(operands) + 1  # At most: partial sums need none of the epilogue's.
+        launch = find_launch(report.mosaic_log, parse(report.mosaic_log), arrays)
+        assert launch.shared_bytes <= absent_gpu.CARDS[card].shared_bytes_per_block, config
+
+
+@pytest.mark.one_jax
+@pytest.mark.parametrize("card", absent_gpu.CARDS if IS_FULL else ["a100", "b200"])
+def test_matmuls_on_each_card(card):
+    absent_gpu.in_fresh_process(compile_matmuls, card)
 
 
 def test_a_long_activation_on_the_widest_tiles_does_not_spill():

@@ -1,5 +1,6 @@
 """`linear` and `norm_linear`, which share their pipeline."""
 
+import functools
 import math
 
 import jax
@@ -7,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops.ops.epilogue import Activation
+from pallas_kernels import H100, Gpu
 from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.matmul.plan import MatmulConfig
-from tests.absent_gpu import needs_interpreter
+from tests.absent_gpu import needs_cross_compiler, needs_interpreter
+from tests.emulator import emulate
 from tests.kernels.harness import (
     BF16,
     F16,
     F32,
     assert_close_by_row,
-    candidates,
     coin_flips,
     exact,
     normal,
@@ -24,6 +27,7 @@ from tests.kernels.harness import (
     run,
     run_best,
     run_each,
+    shaped,
     uses_emulator,
 )
 
@@ -78,6 +82,7 @@ def gelu(y):
         ((1, 8, 8), BF16, False),  # Smaller than any copy.
         ((3, 328, 72), F16, True),  # Skinny.
         ((20, 72, 72), F32, True),
+        ((2, 35, 72, 67), BF16, True),  # Rows of the output that TMA cannot store.
     ],
 )
 def test_linear(shape, dtype, transpose_weight):
@@ -111,6 +116,9 @@ def test_every_norm_linear_candidate(shape, dtype, norm):
         ((260, 72, 136), MatmulConfig(64, 64, 2, stages=2, run=2, band=2, blocks=2)),
         ((70, 128, 320), MatmulConfig(64, 256, 2, stages=3, run=2, blocks=1)),  # The widest tile.
         ((9, 200, 200), MatmulConfig(16, 64, 1, panels=2, stages=3, slab=64, run=3, blocks=1)),
+        ((130, 200, 136), MatmulConfig(64, 64, 2, stages=3, run=2, blocks=2, instruction="mma")),
+        # Six tiles take turns in two accumulators.
+        ((130, 136, 136), MatmulConfig(128, 64, 1, stages=2, run=2, instruction="tcgen05")),
     ],
 )
 def test_persistent_blocks_reuse_their_pipeline(shape, config):
@@ -123,6 +131,58 @@ def test_persistent_blocks_reuse_their_pipeline(shape, config):
     expected = normalized(x, **LAYER_NORM) @ exact(weight) + exact(residual)
     assert_close_by_row(y, expected, noise=noise(F16, is_normalized=True))
     np.testing.assert_allclose([mean, rstd], np.array(statistics(x, **LAYER_NORM))[..., 0], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        MatmulConfig(8, 64, 1, blocks=2, split=3, in_cluster=True),
+        MatmulConfig(16, 64, 1, blocks=2, split=3, instruction="mma"),
+    ],
+    ids=["in a cluster", "in a second launch"],
+)
+def test_split_k_with_a_short_last_share_and_a_large_mean(config):
+    x, weight = normal(5, 392, dtype=F16, mean=200, spread=2), factors(5, 392, 72, dtype=F16)[1]
+    x[:, 192:] += 4  # The shares' means differ.
+    bias, residual = normal(72), normal(5, 72, dtype=F16, seed=1)
+    y, mean, rstd = run(
+        norm_linear, config, x, None, None, weight, bias, residual,
+        **LAYER_NORM, return_statistics=True, activation=traced(jax.nn.gelu),
+    )  # fmt: skip
+    expected = gelu(normalized(x, **LAYER_NORM) @ exact(weight) + exact(bias)) + exact(residual)
+    assert_close_by_row(y, expected, noise=noise(F16, is_normalized=True))
+    np.testing.assert_allclose([mean, rstd], np.array(statistics(x, **LAYER_NORM))[..., 0], 1e-5)
+
+
+@needs_cross_compiler
+def test_split_k_gives_the_same_bits_in_any_order_of_the_blocks():
+    x, weight = factors(2, 512, 8, dtype=BF16)
+    config = MatmulConfig(8, 64, 1, split=8, in_cluster=True)
+    call = functools.partial(linear.run, config=config, out_dtype=F32)
+    first, *others = (emulate(call, x, weight, seed=seed).result for seed in range(3))
+    assert_close_by_row(first, exact(x) @ exact(weight), noise=noise(BF16))
+    assert all(other.tobytes() == first.tobytes() for other in others)
+
+
+@pytest.mark.parametrize(
+    "gpu", [H100, Gpu((8, 0), 108), Gpu((8, 9), 58), Gpu((10, 0), 148)], ids=str
+)
+def test_one_row_keeps_most_multiprocessors_busy(gpu):
+    x, weight = shaped(1, 4096), shaped(4096, 1024)
+    for config in (
+        linear.candidates(x, weight, gpu=gpu)[0],
+        norm_linear.candidates(x, None, None, weight, **LAYER_NORM, gpu=gpu)[0],
+    ):
+        assert 0.75 <= config.blocks * config.split / gpu.multiprocessors <= 1
+
+
+def test_an_odd_n_in_the_interpreter():
+    x, weight = factors(3, 72, 67, dtype=BF16)
+    bias, residual = normal(67, dtype=BF16), normal(3, 67, dtype=BF16, seed=1)
+    options = {"residual": residual, "transpose_weight": True, "implementation": "interpret"}
+    y = jaxops.linear(x, weight.T, bias, **options)
+    expected = exact(x) @ exact(weight) + exact(bias) + exact(residual)
+    assert_close_by_row(y, expected, noise=noise(BF16))
 
 
 def test_rms_norm_returns_no_mean():
@@ -202,7 +262,7 @@ def test_banded_order(down, across, band):
 
 
 def test_small_m_gets_the_skinny_schedule():
-    x, weight = factors(3, 2048, 5632, dtype=BF16)
-    configs = candidates(norm_linear, x, None, None, weight, **LAYER_NORM)
+    x, weight = shaped(3, 2048), shaped(2048, 5632)
+    configs = norm_linear.candidates(x, None, None, weight, **LAYER_NORM, gpu=H100)
     assert len(configs) > 1
     assert all(config.is_skinny and config.tile_rows == 8 for config in configs)

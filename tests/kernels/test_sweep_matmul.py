@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.matmul.activation import Gelu
 from pallas_kernels.matmul.plan import MatmulConfig
+from tests import absent_gpu
 from tests.absent_gpu import needs_interpreter
 from tests.kernels.harness import (
     BF16,
@@ -19,9 +21,10 @@ from tests.kernels.harness import (
     exact,
     needs_card_or_emulator,
     normal,
+    real_gpu,
     run_compiled,
 )
-from tests.kernels.sweep import Case, check_every_candidate, seeds
+from tests.kernels.sweep import IS_FULL, Case, check_every_candidate, seeds
 from tests.kernels.test_matmul import (
     LAYER_NORM,
     RMS_NORM,
@@ -33,17 +36,25 @@ from tests.kernels.test_matmul import (
 )
 
 ROWS = (1, 8, 9, 17, 32, 33, 64, 65, 130, 250)
-SEEDS = 2 * len(ROWS)
+# Later seeds add a large mean, any N, and enough multiprocessors to split K.
+FIRST_SEEDS, SEEDS = 2 * len(ROWS), 3 * len(ROWS)
 TF32_NOISE = 2e-3
 # Fixed, so that moving a module does not change the shapes that the seeds give.
 SEED_LABELS = {linear: "pallas_kernels.linear", norm_linear: "pallas_kernels.norm_linear"}
 
 
-def matmul_case(kernel, seed):
+def matmul_case(kernel, seed, capability=(9, 0)):
     pick = random.Random(f"{SEED_LABELS[kernel]} {seed}").choice
     m, dtype = ROWS[seed % len(ROWS)], (BF16, F16, F32)[seed % 3]
     k, n = pick([8, 24, 64, 72, 200, 328, 712]), pick([8, 40, 64, 128, 136, 256, 264, 512])
+    if dtype == F32 and capability != (9, 0):
+        dtype = pick([BF16, F16])
+    is_later = seed >= FIRST_SEEDS
+    if is_later:
+        k, n = pick([72, 328, 712, 1096]), pick([1, 7, 40, 66, 100, 128, 131, 257])
     x, weight = factors(m, k, n, dtype=dtype)
+    if is_later and kernel is norm_linear:
+        x = normal(m, k, dtype=dtype, mean=100, spread=2)
 
     def maybe(*shapes, **options):
         values = normal(*pick(shapes), dtype=pick([dtype, F32]), **options)
@@ -54,9 +65,9 @@ def matmul_case(kernel, seed):
 
     bias, residual = (maybe((n,), (m, n), (m, 1), (), seed=each) for each in (1, 2))
     options = {
-        "transpose_weight": pick([False, True]),
+        "transpose_weight": pick([False, True]) or (n % 8 > 0 and dtype != F32),
         "out_dtype": pick([None, None, F32, BF16]),
-        "activation": pick([None, traced(jax.nn.gelu)]),
+        "activation": pick([None, Gelu.TANH if is_later else traced(jax.nn.gelu)]),
     }
     rows, norm_operands, noise = exact(x), (), TF32_NOISE if dtype == F32 else 2e-5
     if kernel is norm_linear:
@@ -81,14 +92,42 @@ def matmul_case(kernel, seed):
         assert_close_by_row(result, expected, noise=0, floor=floor)
 
     stored = weight.T.copy() if options["transpose_weight"] else weight
-    return Case(kernel, (x, *norm_operands, stored, bias, residual), options, check, pick([1, 3]))
+    operands = x, *norm_operands, stored, bias, residual
+    return Case(kernel, operands, options, check, pick([2, 16, 132] if is_later else [1, 3]))
 
 
 @needs_card_or_emulator
 @pytest.mark.parametrize("seed", seeds(SEEDS, by_default=[3, 8]))
 @pytest.mark.parametrize("kernel", [linear, norm_linear], ids=["linear", "norm_linear"])
 def test_every_candidate(kernel, seed, record_property):
-    record_property(*check_every_candidate(matmul_case(kernel, seed), needs_hopper=True))
+    capability = real_gpu().compute_capability if real_gpu() else (9, 0)
+    record_property(*check_every_candidate(matmul_case(kernel, seed, capability)))
+
+
+# For each card, `(kernel, seed)` in the default suite. An RTX 4090 compiles what an L4 does.
+OTHER_CARDS = {
+    "a100": [(norm_linear, 28)],
+    "l4": [(linear, 29)],
+    "rtx5090": [(norm_linear, 24)],
+    "b200": [(linear, 27)],
+}
+
+
+def check_on(card):
+    calls = OTHER_CARDS[card]
+    if IS_FULL:
+        some = [7, 8, 9, *range(FIRST_SEEDS - 3, SEEDS)]
+        calls = [(kernel, seed) for kernel in SEED_LABELS for seed in some]
+    capability = absent_gpu.CARDS[card].compute_capability
+    return [check_every_candidate(matmul_case(*call, capability), card) for call in calls]
+
+
+@absent_gpu.needs_cross_compiler
+@pytest.mark.one_jax
+@pytest.mark.parametrize("card", OTHER_CARDS)
+def test_every_candidate_of_other_cards(card, record_property):
+    for checked in absent_gpu.in_fresh_process(check_on, card):
+        record_property(*checked)
 
 
 @needs_interpreter
@@ -98,6 +137,7 @@ def test_the_full_sweep_reaches_every_tile(kernel):
     skinny = {(8, 64), (16, 64), (32, 64)}
     tiles = {(config.tile_rows, config.columns) for config in configs}
     assert tiles == skinny | {(64, 64), (64, 128), (128, 128), (128, 256)}
+    assert {config.rows for config in configs if config.in_cluster} >= {8, 16, 32}
 
 
 @needs_card_or_emulator

@@ -8,7 +8,7 @@ import functools
 import pytest
 
 import jaxops
-from pallas_kernels import H100
+from pallas_kernels import H100, Gpu
 from pallas_kernels.matmul import norm_linear
 from pallas_kernels.matmul.plan import MatmulConfig
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
@@ -74,6 +74,20 @@ def test_a_few_rows_read_the_weight_once():
     x, weight = normal(3, 200, dtype=BF16), normal(200, 136, dtype=BF16)
     reads, writes = passes(functools.partial(jaxops.linear, implementation="pallas"), x, weight)
     assert (dict(reads)[weight.shape], writes) == (1, 1)
+
+
+@pytest.mark.parametrize("gpu", [H100, Gpu((8, 0), 108)], ids=["wgmma", "mma"])
+def test_the_shares_of_k_read_the_weight_once_between_them(gpu):
+    x, weight = normal(1, 1096, dtype=BF16), normal(67, 1096, dtype=BF16)
+    options = {"subtract_mean": True, "epsilon": 1e-5, "transpose_weight": True}
+    config = norm_linear.candidates(x, None, None, weight, **options, gpu=gpu)[0]
+    call = functools.partial(norm_linear.run, **options, config=config)
+    reads, writes = passes(lambda x, weight: call(x, None, None, weight), x, weight)
+    assert config.split > 1
+    assert (dict(reads)[weight.shape], writes) == (1, 1)
+    # For each of two tiles, `x` is read for the product and for the statistics. Only a cluster
+    # shares the second read.
+    assert dict(reads)[x.shape] == 2 * (1 + (1 if config.in_cluster else config.split))
 
 
 def test_causal_attention_reads_no_key_above_the_diagonal_tiles():

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -53,7 +54,7 @@ _CALLS: dict[str, tuple[Callable[..., jax.Array], Callable[..., np.ndarray], dic
 
 
 def _prepare(noise: Arrays) -> Arrays:
-    return with_a_mean(noise) | {"weight": noise["weight"] / math.sqrt(len(noise["weight"]))}
+    return with_a_mean(noise) | {"weight": noise["weight"] / math.sqrt(noise["x"].shape[-1])}
 
 
 def _flops(sizes: Sizes) -> int:
@@ -75,8 +76,34 @@ def case(op: str, m: int, k: int, n: int) -> CheckCase:
     )
 
 
-# The three values of M take the wide tiles, the narrow ones, and the transposed product.
+def _head(x: jax.Array, scale: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    options = {"epsilon": EPSILON, "transpose_weight": True, "activation": jax.nn.gelu}
+    return layer_norm_linear(x, scale, None, weight, bias, **options)
+
+
+def _head_reference(
+    x: np.ndarray, scale: np.ndarray, weight: np.ndarray, bias: np.ndarray
+) -> np.ndarray:
+    y = _rms_norm_linear(centred(x), scale, weight.T) + bias
+    return y / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
+
+
+def head_case(m: int, k: int, n: int) -> CheckCase:
+    """LayerNorm, an `[out, in]` weight, which may have any N, and a GELU."""
+    plain = case("layer_norm_linear", m, k, n)
+    return replace(
+        plain,
+        function=_head,
+        reference=_head_reference,
+        operands={"x": "mk", "scale": "k", "weight": "nk", "bias": "n"},
+        small_sizes={**plain.small_sizes, "n": 37},
+        variant="[out, in]",
+    )
+
+
+# The three values of M take the wide tiles, the narrow ones and the skinny ones, which split K.
 CASES = {
     op: [case(op, m, 1000, 3048) for m in (4001, 50, few_rows)]
     for op, few_rows in {"linear": 27, "layer_norm_linear": 13, "rms_norm_linear": 3}.items()
 }
+CASES["layer_norm_linear"] += [head_case(301, 776, 8195), head_case(5, 4008, 1001)]

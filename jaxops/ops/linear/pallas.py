@@ -1,13 +1,28 @@
 """Adapters to the matmul kernels."""
 
+import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jaxops.dispatch import Operands, Results
+from jaxops.ops.epilogue import Activation, trace
 from jaxops.ops.linear.xla import LinearOptions, captured_in
 from jaxops.ops.mosaic import mosaic_kernel
 from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.matmul.activation import Gelu
+
+
+@functools.lru_cache(maxsize=64)
+def _recognized(activation: Activation) -> Activation | Gelu:
+    """The kernels' own GELU if `activation` has exactly the steps of `jax.nn.gelu`."""
+    y_type = jax.core.ShapedArray((8, 8), jnp.float32)
+    for gelu in Gelu:
+        function = functools.partial(jax.nn.gelu, approximate=gelu is Gelu.TANH)
+        if activation == trace("linear", function, y_type)[0]:
+            return gelu
+    return activation
 
 
 def _shared_arguments(options: LinearOptions, operands: Operands) -> dict[str, object]:
@@ -15,7 +30,7 @@ def _shared_arguments(options: LinearOptions, operands: Operands) -> dict[str, o
         "bias": operands.get("bias"),
         "residual": operands.get("residual"),
         "captured": tuple(captured_in(operands)),
-        "activation": options.activation,
+        "activation": options.activation and _recognized(options.activation),
         "transpose_weight": options.transpose_weight,
         "precision": options.precision,
         "out_dtype": options.out_dtype,

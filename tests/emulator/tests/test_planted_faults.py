@@ -74,6 +74,28 @@ def test_in_the_matmul_pipeline(plant, name, faulty, fault):
         check_norm_linear()
 
 
+@pytest.mark.parametrize(
+    ("name", "faulty", "fault"),
+    [
+        pytest.param("wait_for_copies", lambda wait, n: wait(n + 1), "in flight", id="a lax wait"),
+        pytest.param("synchronize_block", lambda _: None, "off by nan", id="no barrier"),
+    ],
+)
+def test_in_the_cp_async_pipeline(monkeypatch, name, faulty, fault):
+    from pallas_kernels.matmul import ptx
+
+    monkeypatch.setattr(ptx, name, functools.partial(faulty, getattr(ptx, name)))
+    x, weight = factors(128, 320, 64, dtype=F16)
+    config = MatmulConfig(64, 64, 2, stages=3, instruction="mma")
+
+    def check():
+        y = emulate(functools.partial(linear.run, config=config), x, weight).result
+        assert_close_by_row(y, exact(x) @ exact(weight), noise=2e-5)
+
+    with pytest.raises((Fault, AssertionError), match=fault):
+        check()
+
+
 def test_a_cluster_that_does_not_wait_for_its_mail(plant):
     plant("barrier_wait", lambda wait, barrier: None)
     config = RowConfig(1, 128, 1, chunk=256, stash=True, cluster=2)
