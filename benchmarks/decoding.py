@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from benchmarks.timing import table, time_interleaved
 from jaxops import text
-from jaxops.text.host.stream_decoder import StreamDecoder
+from jaxops.text import StreamDecoder
 from scripts.compare_tokenizers import load_reference
 
 NAMES = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"

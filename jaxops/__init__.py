@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxops import _pickles
 from jaxops.dispatch import use_implementation
-from jaxops.explain import explain, tune
+from jaxops.explain import Explanation, explain, tune
 from jaxops.fusion import FusionConfig, fuse
 from jaxops.ops.attention.api import attention
 from jaxops.ops.batch_norm import batch_norm
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
     "FusionConfig",
     "attention",
     "batch_norm",

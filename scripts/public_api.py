@@ -23,15 +23,15 @@ REFERENCE, RECORD = ROOT / "docs" / "api.md", ROOT / "tests" / "released" / "api
 
 MODULES = {
     "jaxops": "[Ops](ops.md), [Attention](attention.md) and [Fusion](fusion.md)",
-    "jaxops.text": "[Tokenizing](text.md), [Supported tokenizers](tokenizers.md)",
+    "jaxops.text": "[Tokenizing](text.md), [Chat](chat.md), [Supported tokenizers](tokenizers.md)",
     "jaxops.batching": "[Batching](batching.md)",
     "jaxops.corpus": "[Corpus](corpus.md)",
     "jaxops.devices": "[Devices](devices.md)",
     "jaxops.flax": "[Attention](attention.md#flax)",
 }
 # The library makes these. Their fields are public, and their constructors are not.
-_RESULTS = {"DeviceInfo", "MemoryStats", "Tokenizer"}
-# So are the fields of these, which have no public name.
+_RESULTS = {"ChatEncoding", "DeviceInfo", "Explanation", "MemoryStats", "Stats", "Summary", "Tokenizer"}
+# So are the fields of these, which are recorded by the call that gives them.
 _UNNAMED = {
     "jaxops.explain()": Explanation,
     "jaxops.explain().groups[]": Group,
@@ -64,11 +64,14 @@ def signature(function: Any) -> inspect.Signature:
 
 
 def members(cls: type) -> dict[str, Any]:
-    """Its public fields, which map to None, and its properties and methods."""
+    """Its public fields and documented attributes, which map to None, and its properties and methods."""
     names = (
         [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
+    _, _, documented = (inspect.getdoc(cls) or "").partition("Attributes:\n")
+    attributes = re.findall(r"^    (\w+): ", documented.split("\n\n")[0], re.MULTILINE)
     found = dict.fromkeys([*names, *getattr(cls, "_fields", ())])
+    found |= dict.fromkeys(name for name in attributes if name not in vars(cls))
     own = {name: each for name, each in vars(cls).items() if name not in found}
     return {
         name: each for name, each in (found | own).items() if not name.startswith(("_", "tree_"))

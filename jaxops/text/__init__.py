@@ -4,8 +4,10 @@ from jaxops.text.decode import decode
 from jaxops.text.encode import encode
 from jaxops.text.host.chat import ChatEncoding, ConversationError, render_chat, tokenize_chat
 from jaxops.text.host.detokenize import detokenize
+from jaxops.text.host.stream_decoder import StreamDecoder
 from jaxops.text.host.strings import from_strings, to_strings
 from jaxops.text.host.tokenize import tokenize, tokenize_ragged
+from jaxops.text.host.warm_up import warm_up
 from jaxops.text.load.api import load_tokenizer
 from jaxops.text.tokenizer import Tokenizer
 from jaxops.text.types import Encoding, TextBatch
@@ -14,6 +16,7 @@ __all__ = [
     "ChatEncoding",
     "ConversationError",
     "Encoding",
+    "StreamDecoder",
     "TextBatch",
     "Tokenizer",
     "decode",
@@ -26,4 +29,5 @@ __all__ = [
     "tokenize",
     "tokenize_chat",
     "tokenize_ragged",
+    "warm_up",
 ]

@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, decoders, models
 
 from jaxops import text
 from jaxops.text.core.arrays import schedule_for
-from jaxops.text.host.stream_decoder import StreamDecoder
+from jaxops.text import StreamDecoder
 from jaxops.text.stages.decoders import edits, on_device
 from jaxops.text.tables.byte_alphabet import ALPHABET
 from tests.text.reference import GPT2, hub, one_jax, paired
@@ -201,7 +201,7 @@ def test_a_stream_takes_any_integer_scalar_and_survives_a_bad_one():
 WITHOUT_A_BACK_END = """
 import sys, numpy as np
 from jaxops import _jax_compat, batching, text
-from jaxops.text.host.stream_decoder import StreamDecoder
+from jaxops.text import StreamDecoder
 
 tokenizer = text.load_tokenizer(sys.argv[1])
 ids = np.array([[1, 1]])

@@ -40,11 +40,13 @@ def other_components():
     tokenizer = trained.word_level()
     tokenizer.normalizer = normalizers.Sequence(
         [
+            normalizers.Nmt(),
             normalizers.NFKC(),
             normalizers.StripAccents(),
             normalizers.Lowercase(),
             normalizers.Replace(Regex(" {2,}"), " "),
             normalizers.Strip(),
+            normalizers.Replace(Regex(r"\b(?=\d)"), "#"),
         ]
     )
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -53,6 +55,8 @@ def other_components():
             pre_tokenizers.Whitespace(),
             pre_tokenizers.Punctuation("contiguous"),
             pre_tokenizers.Digits(),
+            pre_tokenizers.CharDelimiterSplit("-"),
+            pre_tokenizers.FixedLength(12),
         ]
     )
     tokenizer.add_tokens(
