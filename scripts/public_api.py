@@ -30,7 +30,15 @@ MODULES = {
     "jaxops.flax": "[Attention](attention.md#flax)",
 }
 # The library makes these. Their fields are public, and their constructors are not.
-_RESULTS = {"ChatEncoding", "DeviceInfo", "Explanation", "MemoryStats", "Stats", "Summary", "Tokenizer"}
+_RESULTS = {
+    "ChatEncoding",
+    "DeviceInfo",
+    "Explanation",
+    "MemoryStats",
+    "Stats",
+    "Summary",
+    "Tokenizer",
+}
 # So are the fields of these, which are recorded by the call that gives them.
 _UNNAMED = {
     "jaxops.explain()": Explanation,
@@ -64,7 +72,7 @@ def signature(function: Any) -> inspect.Signature:
 
 
 def members(cls: type) -> dict[str, Any]:
-    """Its public fields and documented attributes, which map to None, and its properties and methods."""
+    """Its fields and documented attributes, which map to None, and its properties and methods."""
     names = (
         [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )

@@ -13,8 +13,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models
 
 from jaxops import text
-from jaxops.text.core.arrays import schedule_for
 from jaxops.text import StreamDecoder
+from jaxops.text.core.arrays import schedule_for
 from jaxops.text.stages.decoders import edits, on_device
 from jaxops.text.tables.byte_alphabet import ALPHABET
 from tests.text.reference import GPT2, hub, one_jax, paired
