@@ -16,11 +16,12 @@ import pytest
 
 from jaxops import corpus
 from tests.corpus.samples import END, IDS, TEXTS, VOCAB, documents, jsonl, tiny, tokenize, write
+from tests.corpus.test_conversations import CHAT, EXPECTED, RECORDS
 from tests.corpus.test_inputs import zstd
 from tests.fuzz.harness import examples, fuzz, result_or_none
 from tests.fuzz.mutations import damaged_json, mutate_bytes
 
-pytestmark = [pytest.mark.one_jax, pytest.mark.filterwarnings("ignore:.*records were skipped")]
+pytestmark = [pytest.mark.one_jax, pytest.mark.filterwarnings("ignore:.* were skipped")]
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +92,17 @@ def test_a_damaged_container_with_checksums_is_never_misread(tmp_path):
         return found
 
     fuzz(case, 120)
+
+
+def test_damaged_conversations_spoil_no_others(tmp_path):
+    def case(rng):
+        whole = [json.dumps(each).encode() for each in RECORDS[:2]]
+        content = b"\n".join([whole[0], damaged_json(rng, RECORDS[1]), whole[1]])
+        found = read(tmp_path, "a.jsonl", content, skip_bad=True, **CHAT)
+        assert [found[0], found[-1]] == [ids for ids, _ in EXPECTED[:2]]
+        return len(found) > 2
+
+    fuzz(case, 40)
 
 
 def test_damaged_arrays_and_tables(tmp_path):
