@@ -37,8 +37,8 @@ def test_cards_and_their_kernels(monkeypatch, capsys):
     hopper, ampere, turing, cpu = json.loads(printed(capsys, "--json"))["devices"]
     assert (hopper["free_bytes"], hopper["memory_stats"]["num_allocs"]) == (50 * GIB, 7)
     assert {"attention", "matmul", *ROW_KERNELS} < set(hopper["kernels"])
-    assert set(ROW_KERNELS) <= set(ampere["kernels"])
-    assert {"attention", "linear", "matmul"} <= set(ampere["no_kernel"])
+    assert {"linear", "matmul", *ROW_KERNELS} <= set(ampere["kernels"])
+    assert "Hopper" in ampere["no_kernel"]["attention"]
     assert turing["kernels"] == cpu["kernels"] == []
     assert "8.0 or later" in turing["no_kernel"]["softmax"]
 
