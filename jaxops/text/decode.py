@@ -144,13 +144,21 @@ def _spans(
     with no leading space.
     """
     pool, entries, counts = tables.pool, ids, row_cumsum(kept.astype(jnp.int32))
-    places = (counts == 1).astype(jnp.int32) + 2 * (counts == counts[:, -1:]).astype(jnp.int32)
+    is_first = counts == 1
+    if tables.keeps_first is not None:
+        ends_start = (kept & ~take(tables.keeps_first, ids)).astype(jnp.int32)
+        is_first = row_cumsum(ends_start) == ends_start
+    places = is_first.astype(jnp.int32) + 2 * (counts == counts[:, -1:]).astype(jnp.int32)
     if max(tables.variants):
         entries += take(np.array(tables.variants, np.int32), places) * len(tables.kinds)
     addresses, sizes = jnp.moveaxis(take(tables.spans, entries), -1, 0)
     if tables.is_byte is not None:
         is_byte, data = kept & take(tables.is_byte, entries), take(pool, addresses)
-        invalid = _in_invalid_byte_runs(data, is_byte, counts)
+        if tables.by_character:
+            is_token = are_shown(take(tables.kinds, ids), False) & (ids >= 0)
+            invalid = _invalid_bytes(data, is_byte, row_cumsum(is_token.astype(jnp.int32)))
+        else:
+            invalid = _in_invalid_byte_runs(data, is_byte, counts)
         replacement = jnp.array([0, len(REPLACEMENT)], jnp.int32)
         if tables.run_rules:
             pool, replacements = _with_edited_replacements(tables)
@@ -227,6 +235,21 @@ def _in_invalid_byte_runs(data: jax.Array, is_byte: jax.Array, counts: jax.Array
     errors = utf8.errors(packed) & (in_run | neighbours(in_run, False)(-1))
     invalid = put(jnp.zeros(data.size, bool), runs, True, where=errors)
     return is_byte & take(invalid, take(runs, ranks)).reshape(data.shape)
+
+
+def _invalid_bytes(data: jax.Array, is_byte: jax.Array, counts: jax.Array) -> jax.Array:
+    """Like `_in_invalid_byte_runs`, but only the bytes that are in no whole character."""
+    rows, length = data.shape
+    ranks = (indices(rows)[:, None] * length + counts - 1).ravel()
+    packed = put(jnp.zeros(data.size, jnp.uint8), ranks, data.ravel(), where=is_byte.ravel())
+    byte = neighbours(packed, 0)
+    size, point = utf8.character_size(packed), utf8.decode(*map(byte, range(4)))
+    is_whole = ~utf8.is_continuation(packed) & (point < utf8.NO_CHARACTER) & (point >> 11 != 0x1B)
+    for offset, least in ((1, 0x80), (2, 0x800), (3, 0x10000)):  # Neither cut off nor overlong.
+        is_whole &= (size <= offset) | (utf8.is_continuation(byte(offset)) & (point >= least))
+    size_at = neighbours(jnp.where(is_whole, size, 0), 0)
+    is_valid = (size_at(0) > 0) | (size_at(-1) > 1) | (size_at(-2) > 2) | (size_at(-3) > 3)
+    return is_byte & ~take(is_valid, ranks).reshape(data.shape)
 
 
 def _strip_counts(

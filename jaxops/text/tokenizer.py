@@ -13,7 +13,7 @@ import numpy as np
 from jaxops import _checks
 from jaxops.text.core.struct import on_device
 from jaxops.text.stages.added_tokens import AddedToken
-from jaxops.text.stages.decoders import DecoderTables
+from jaxops.text.stages.decoders import SPECIAL, DecoderTables
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.post_processors import PostProcessor
 
@@ -95,7 +95,7 @@ class Tokenizer:
     @property
     def special_ids(self) -> tuple[int, ...]:
         """The ids that `skip_special_tokens` skips, in order."""
-        return tuple(token.id for token in self.added_tokens if token.special)
+        return tuple(np.flatnonzero(np.asarray(self._decoder.kinds) == SPECIAL).tolist())
 
     @property
     def named_tokens(self) -> dict[str, str]:

@@ -53,7 +53,8 @@ def test_tekken_s_control_tokens_are_found_in_text_only_with_a_config(tmp_path):
     (tmp_path / "tekken.json").write_text(json.dumps(tekken()))
     bare = text.load_tokenizer(tmp_path)
     assert list(map(bare.token_to_id, ["[X]", "<SPECIAL_4>", "ab"])) == [3, 4, 261]
-    assert bare._pipeline.added is None
+    assert (bare.added_tokens, bare.bos_id, bare.eos_id) == ((), 1, 2)
+    assert text.detokenize(bare, [[1, 3, 261, 2]]) == ["ab"]
     (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
     configured = text.load_tokenizer(tmp_path)
     assert (configured.bos_id, configured.eos_id) == (1, 2)

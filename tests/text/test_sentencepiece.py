@@ -65,7 +65,7 @@ def test_real_models(model, tmp_path, monkeypatch):
     # A long text passes the score at which Unigram's sums are reset.
     long = [(PROSE * 9)[:20_000] + "中 " * 5000, " " * 15_000, "a" * 15_000, "e\u0301\1 " * 4000]
     strings = sample_texts(["<s>", "</s>", "<unk>", "[INST]", "[REFERENCE_DOC_1]"], 300) + long
-    assert not list(plain_differences(ours, reference, strings, decode=False))
+    assert not list(plain_differences(ours, reference, strings))
     if jax.default_backend() == "cpu":
         assert_loops_are_whole(lambda: text.tokenize_ragged(ours, long[:1]).ids[0], tmp_path)
         tables = programs.tables_on(jax.devices("cpu")[0], ours._pipeline)

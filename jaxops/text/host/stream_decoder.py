@@ -43,9 +43,11 @@ class StreamDecoder:
             id = _as_int(id)
         decoder = self._decoder
         if not (0 <= id < len(decoder.shown) and decoder.shown[id]):
-            return ""
+            ends_run = self._run and decoder.by_character and self._variants[0][id] == EMPTY
+            return self._end_run(is_last=False) if ends_run else ""
         inner, last = self._variants
-        self._variants = self._later_variants
+        if id not in decoder.keeps_first:
+            self._variants = self._later_variants
         text = ""
         if self._ending is not None:
             text, self._ending = self._add(self._ending[0]), None

@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 
-from jaxops.text.stages.decoders import POSITIONS, DecoderTables, are_shown
+from jaxops.text.stages.decoders import POSITIONS, SPECIAL, DecoderTables, are_shown
 from jaxops.text.stages.decoders.edits import Position, apply_rules
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
@@ -17,6 +17,7 @@ from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 FALLBACK = 0xFF  # Comes before each fallback byte.
 EMPTY = b"\xfe"  # Stands for a token with no text, which still ends a run of fallback bytes.
 _MARKED = re.compile(rb"(?:\xff.)+|\xfe", re.DOTALL)
+_ESCAPED_TO_REPLACEMENT = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
 
 class TokenBytes(dict[int, bytes]):
@@ -26,6 +27,7 @@ class TokenBytes(dict[int, bytes]):
         super().__init__()
         entries = slice(variant * len(shown), (variant + 1) * len(shown))
         self._shown = shown
+        self._kinds = np.asarray(tables.kinds).data if tables.by_character else None
         self._pool = np.asarray(tables.pool).data
         self._spans = np.asarray(tables.spans)[entries].data
         self._is_byte = None if tables.is_byte is None else np.asarray(tables.is_byte)[entries].data
@@ -39,6 +41,8 @@ class TokenBytes(dict[int, bytes]):
             data = self._pool[address : address + self._spans[id, 1]].tobytes()
             if self._is_byte is not None:
                 data = bytes([FALLBACK]) + data if self._is_byte[id] else data or EMPTY
+        elif self._kinds is not None and self._kinds[id] == SPECIAL:
+            data = EMPTY
         self[id] = data
         return data
 
@@ -50,6 +54,7 @@ class HostDecoder:
         shown: for each id, whether it is decoded rather than skipped.
         by_position: for each of `POSITIONS`, the bytes of the tokens. Equal ones are shared.
         text_edits: the edits of the joined text.
+        keeps_first: the ids that, if they come first, leave the next token first too.
     """
 
     def __init__(self, tables: DecoderTables, skip_special_tokens: bool) -> None:
@@ -60,10 +65,17 @@ class HostDecoder:
         self.text_edits = tables.text_edits if tables.strip is None else (tables.strip,)
         self._has_variants = len(variants) > 1
         self._run_rules = tables.run_rules
+        self.by_character = tables.by_character
+        keeps_first = () if tables.keeps_first is None else np.asarray(tables.keeps_first)
+        self.keeps_first = frozenset(np.flatnonzero(keeps_first).tolist())
 
     def decode(self, ids: list[int]) -> str:
         parts = list(map(self.by_position[0].__getitem__, ids))
         if self._has_variants and (first := self._first_shown(ids, range(len(ids)))) is not None:
+            while ids[first] in self.keeps_first:
+                if (following := self._first_shown(ids, range(first + 1, len(ids)))) is None:
+                    break
+                parts[first], first = self.by_position[1][ids[first]], following
             last = self._first_shown(ids, range(len(ids) - 1, first, -1))
             parts[first] = self.by_position[3 if last is None else 1][ids[first]]
             if last is not None:
@@ -78,6 +90,8 @@ class HostDecoder:
 
     def decode_run(self, run: bytes | bytearray, position: Position) -> str:
         """As in `tokenizers`, one error in a run of fallback bytes makes a U+FFFD of each."""
+        if self.by_character:  # Only those that are in no character, as in `sentencepiece`.
+            return run.decode(errors="surrogateescape").translate(_ESCAPED_TO_REPLACEMENT)
         try:
             return apply_rules(self._run_rules, run.decode(), position)
         except UnicodeDecodeError:

@@ -62,7 +62,7 @@ def build_tokenizer(
         tokens[token_id] = text
     for text, token in normalized.items():
         tokens[token.id] = text
-    special = {token.content for token in added if token.special}
+    special = {token.content for token in added if token.special} | model.control
 
     if model.reads_bytes:
         splitting = splitting[:-1]
@@ -77,7 +77,7 @@ def build_tokenizer(
         needs_origins=any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting),
         may_grow=bool(normalizing) or inserts_text,
     )
-    named = config.named_tokens(special, formats.class_tokens(spec, config))
+    named = config.named_tokens(special, formats.class_tokens(spec, config) or dict(model.roles))
     named_ids = {key: ids[token] for key, token in named.items()}
     bos, eos, pad = map(named_ids.get, ("bos_token", "eos_token", "pad_token"))
     settings = Settings(

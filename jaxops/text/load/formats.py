@@ -278,6 +278,15 @@ def from_vocab_txt(file: TextFile, config: Config) -> JsonObject:
 
 def set_prefix_space(spec: Spec, wanted: bool) -> None:
     """Set `add_prefix_space`, in place, in every component that has that setting."""
+    if spec["decoder"].value and spec["decoder"]["type"].value == "SentencePiece":
+        normalizer, decoder = spec["model"]["normalizer_spec"], spec["decoder"].value
+        if (dummy := normalizer.get("dummy_space", str)) == "suffix":
+            normalizer.refuse("add_prefix_space is not supported with treat_whitespace_as_suffix")
+        if wanted == (dummy == "none"):
+            normalizer.value["dummy_space"] = "prefix" if wanted else "none"
+        if decoder.get("strip") != "until_text":
+            decoder["strip"] = "one" if wanted else "none"
+        return
     fields = {
         "pre_tokenizer": "pretokenizers",
         "post_processor": "processors",

@@ -14,7 +14,6 @@ from jaxops.text.load.reading import Json, TextFile
 from jaxops.text.load.spec import Spec
 from jaxops.text.load.templates import Ends, has_settings, with_config
 from jaxops.text.stages.models.sentencepiece import CONTROL, NORMAL, UNKNOWN
-from jaxops.text.stages.normalizers.sentencepiece import SPACE_SYMBOL
 
 # A model begins with its first piece: a length, the text with its length, and a score or a type.
 _START = re.compile(rb"\n[\x80-\xff]?[\0-\x7f]\n.{2,8002}?[\x15\x18]", re.DOTALL)
@@ -113,19 +112,14 @@ def from_model(file: TextFile, config: Config) -> JsonObject:
     }
     special = {token["content"] for token in folder.get("added_tokens", ())} | {config.token("unk")}
     unknown = [piece[0] for piece in pieces if piece[2] == UNKNOWN and piece[0] not in special]
-    surfaces = dict.fromkeys(unknown[:1], trainer["unk_surface"])
-    return folder | {"model": model, "decoder": _decoder(surfaces, normalizer)}
-
-
-def _decoder(surfaces: Mapping[str, str], normalizer: JsonObject) -> JsonObject:
-    steps: list[JsonObject] = [
-        {"type": "Replace", "pattern": {"String": old}, "content": new}
-        for old, new in {SPACE_SYMBOL: " ", **surfaces}.items()
-    ]
-    steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if normalizer["dummy_space"] != "none" or normalizer["remove_extra_whitespaces"]:
-        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    return {"type": "Sequence", "decoders": steps}
+    strip = "one" if has_dummy else "none"
+    decoder = {
+        "type": "SentencePiece",
+        "strip": "until_text" if normalizer["remove_extra_whitespaces"] else strip,
+        "surfaces": dict.fromkeys(unknown, trainer["unk_surface"]),
+        "byte_fallback": trainer["byte_fallback"],
+    }
+    return folder | {"model": model, "decoder": decoder}
 
 
 def _folder_fields(

@@ -72,6 +72,8 @@ class Plan:
     fused: bool = False  # The tokens have been joined, so later decoders see one text.
     run_rules: tuple[Rule, ...] = ()  # For the tokens that runs of bytes become.
     text_edits: tuple[Replace | Strip, ...] = ()  # For the joined text.
+    by_character: bool = False  # See `DecoderTables`.
+    keep_first: tuple[int, ...] = ()  # By index, the tokens for `DecoderTables.keeps_first`.
 
     def then(self, *rules: Rule) -> "Plan":
         """The plan after one more decoder, which is made of these rules."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec, SpecError
+from jaxops.text.stages.decoders import sentencepiece
 from jaxops.text.stages.decoders.edits import POSITIONS, Replace, Rule, Strip
 from jaxops.text.stages.decoders.plan import Plan, Variant, load_plan
 from jaxops.text.tables.byte_alphabet import ALPHABET
@@ -37,6 +38,10 @@ class DecoderTables:
     run_rules: tuple[Rule, ...] = static(default=())  # For the tokens that runs of bytes become.
     text_edits: tuple[Replace | Strip, ...] = static(default=())  # For the joined text.
     refusal: str | None = static(default=None)  # Why it cannot decode. Only `kinds` is then valid.
+    # As in `sentencepiece`: an invalid fallback byte does not spoil the rest of its run, and a
+    # special token ends a run even if it is skipped.
+    by_character: bool = static(default=False)
+    keeps_first: Array | None = None  # bool[ids]: if it is first, so is the token after it
 
     def check_supported(self, function: str) -> None:
         if self.refusal is not None:
@@ -56,7 +61,11 @@ class DecoderTables:
         present = [token for token in tokens if token is not None]
         components = None if spec.value is None else spec.components("decoders")
         try:
-            plan, refusal = load_plan(components, present), None
+            if spec.value is not None and spec["type"].value == "SentencePiece":
+                plan = sentencepiece.load(spec, present)
+            else:
+                plan = load_plan(components, present)
+            refusal = None
         except SpecError as error:
             plan, refusal = Plan((Variant([""] * len(present)),) * len(POSITIONS)), str(error)
 
@@ -73,6 +82,8 @@ class DecoderTables:
             spread[in_use] = np.concatenate(parts)
             return spread
 
+        keeps_first = np.zeros(len(kinds), bool)
+        keeps_first[np.flatnonzero(kinds != ABSENT)[list(plan.keep_first)]] = True
         lengths = by_id(sizes)
         return cls(
             kinds,
@@ -84,6 +95,8 @@ class DecoderTables:
             run_rules=plan.run_rules,
             text_edits=() if plan.only_strips else plan.text_edits,
             refusal=refusal,
+            by_character=plan.by_character,
+            keeps_first=keeps_first if plan.keep_first else None,
         )
 
 
