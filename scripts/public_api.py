@@ -47,6 +47,7 @@ _UNNAMED = {
     "jaxops.batching.DynamicBatcher.stats()": get_type_hints(batching.DynamicBatcher.stats)[
         "return"
     ],
+    "jaxops.corpus.Corpus.verify()": get_type_hints(corpus.Corpus.verify)["return"],
     "jaxops.corpus.tokenize_files()": get_type_hints(corpus.tokenize_files)["return"],
 }
 

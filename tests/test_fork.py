@@ -61,11 +61,12 @@ def errors():
         lambda: text.tokenize_ragged(tokenizer, ["a"]),
         lambda: warm_up(tokenizer),
         lambda: text.encode(tokenizer, text.from_strings(["a"]), max_length=1),
+        lambda: text.decode(tokenizer, [[1]], width=1),
     ]
     return list(map(error_of, calls))
 
 jax.devices()
-names = "tokenize", "tokenize_ragged", "warm_up", "encode"
+names = "tokenize", "tokenize_ragged", "warm_up", "encode", "decode"
 assert in_a_child(errors) == [(name, True, True) for name in names]
 assert error_of(lambda: warm_up(tokenizer, 0)) is None
 """)

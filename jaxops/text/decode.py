@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _checks
+from jaxops import _checks, _fork
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import indices, neighbours, put, take
 from jaxops.text.core.rowwise import map_rows
@@ -55,6 +55,7 @@ def decode(
     UTF-8; `to_strings` turns those into U+FFFD.
     """
     check_tokenizer("decode", tokenizer)
+    _fork.check_backend("decode")
     tokenizer._decoder.check_supported("decode")
     ids = jnp.asarray(known_ids("decode", tokenizer, ids, mask))
     width = _checks.integer("decode", "width", width, least=1, most=INT32_MAX)

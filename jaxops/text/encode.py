@@ -15,6 +15,7 @@ from jaxops.text.core.arrays import indices, take
 from jaxops.text.core.rowwise import map_rows
 from jaxops.text.core.scans import positions_of, running_sum
 from jaxops.text.core.stream import GAP, NO_TOKEN, SEPARATOR, padded_width
+from jaxops.text.core.struct import on_device
 from jaxops.text.layout import FILL_VALUES, Layout, Padding, Side, Truncation
 from jaxops.text.stages.pipeline import Fields, Pipeline
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
@@ -82,7 +83,7 @@ def encode(
         layout, padding, bool(split_special_tokens), bool(return_offsets), max_growth
     )
     rows = [(jnp.asarray(text.data), _int32_lengths(text)) for text in texts.values()]
-    return map_rows(function, tokenizer._pipeline, rows, function.row_result(), rank)
+    return map_rows(function, on_device(tokenizer._pipeline), rows, function.row_result(), rank)
 
 
 def _check_texts(texts: dict[str, TextBatch], is_split_into_words: bool) -> int:

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.tokenizer_launches import compile_chunk, read_program
 from jaxops.text.host import chunks, programs
 from tests import absent_gpu
-from tests.text.reference import BERT, GPT2, hub, one_jax
+from tests.text.reference import BERT, GPT2, hub, one_jax, tiny
 
 SIZE = 1 << 16
 
@@ -40,6 +40,12 @@ def test_no_scalar_loop_copies_an_array(name):
     options = {"platform": "cpu", "split_special_tokens": False, "offsets": False}
     compiled = chunks._program("cpu").get(tables, SIZE, **options)
     assert max(copies_in_native_loops(compiled.as_text()), default=0) <= 32
+
+
+@pytest.mark.one_jax
+@absent_gpu.needs_cross_compiler
+def test_a_tokenizer_that_rewrites_its_text_compiles_for_an_h100():
+    assert read_program(compile_chunk(tiny("Lowercase"), 1 << 12).as_text()).launches > 5
 
 
 @pytest.mark.one_jax

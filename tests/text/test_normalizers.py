@@ -8,7 +8,8 @@ from tokenizers import Regex, normalizers
 
 from jaxops.text import unicode
 from jaxops.text.core.stream import GAP, Stream
-from jaxops.text.stages.normalizers import LOADERS, on_host
+from jaxops.text.stages.normalizers import LOADERS
+from tests.text import normalizing
 from tests.text.reference import hub, sample_texts, stages_of
 
 pytestmark = pytest.mark.one_jax
@@ -54,11 +55,10 @@ NORMALIZERS = {
 
 
 @pytest.mark.parametrize("name", NORMALIZERS)
-def test_same_as_the_reference(name, monkeypatch):
-    monkeypatch.setattr(on_host, "_GROWTH", 4)  # Faster, and it raises if this is too little.
+def test_same_as_the_reference(name):
     reference = NORMALIZERS[name]()
     strings = sample_texts(count=4000) + every_changed_character() + CONTROLS
-    found = on_host.normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)
+    found = normalizing.normalize_strings(stages_of(reference, LOADERS, "normalizers"), strings)
     rows = zip(strings, found, map(reference.normalize_str, strings), strict=True)
     assert [(string, ours, theirs) for string, ours, theirs in rows if ours != theirs][:3] == []
 

@@ -93,7 +93,9 @@ def _output_sizes(stream: Stream, edits: jax.Array) -> jax.Array:
 
 def _output_columns(stream: Stream, sizes: jax.Array) -> jax.Array:
     """int32[rows, width]: the column of the new row at which each byte's output starts."""
-    columns = (running_sum(sizes) - sizes).reshape(stream.rows, -1)
+    # The barrier keeps the slice below out of the scan's kernel, which XLA:GPU cannot compile.
+    sums = running_sum(sizes) if on_cpu() else materialize(running_sum(sizes))
+    columns = (sums - sizes).reshape(stream.rows, -1)
     return columns - columns[:, :1]
 
 

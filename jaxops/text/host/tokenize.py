@@ -220,7 +220,7 @@ def _tokenize(
     )
     layout.check(function)
     if stride is not None:
-        _check_stride(function, stride, layout)
+        check_stride(function, stride, layout)
     if batch_size is not None:
         _checks.integer(function, "batch_size", batch_size, least=1, most=INT32_MAX)
     device = checked_device(function, device)
@@ -246,7 +246,7 @@ def _tokenize(
     return arrange(function, sequences, first.valid & last.valid, layout, stride)
 
 
-def _check_stride(function: str, stride: int, layout: Layout) -> None:
+def check_stride(function: str, stride: int, layout: Layout) -> None:
     if layout.max_length is None:
         rule = "be given with `stride`, as the size of a window"
         raise ValueError(_checks.message(function, "max_length", "is None", rule))

@@ -1,6 +1,7 @@
 """Malformed conversations and arguments, and templates that must be stopped."""
 
 import dataclasses
+import importlib.metadata
 import pickle
 import sys
 
@@ -194,3 +195,10 @@ def test_damaged_templates_and_conversations_work_or_are_refused_clearly():
         return harness.result_or_none(text.tokenize_chat, tokenizer, [conversation], **arguments)
 
     harness.fuzz(case, 150)
+
+
+def test_a_control_token_that_the_tokenizer_cannot_find_is_not_taken_for_text():
+    data = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data")
+    tokenizer = text.load_tokenizer(f"{data}/tokenizer.model.v1")
+    with pytest.raises(ValueError, match=r"writes '<s>'.*with_tokens\(\['<s>'\], special=True"):
+        text.tokenize_chat(tokenizer, HELLO, chat_template="<s>{{ messages[0].content }}")

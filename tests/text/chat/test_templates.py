@@ -125,6 +125,11 @@ def test_an_answer_that_cannot_be_found_raises():
     assert chat(DIALOGUES, only_questions, return_assistant_mask=False).assistant_mask is None
 
 
+def test_a_misspelt_role_is_not_left_out_of_the_mask():
+    with pytest.raises(text.ConversationError, match="message 2 has the role 'Assistant'"):
+        chat([[*DIALOGUES[1], {"role": "Assistant", "content": "b"}]])
+
+
 def test_a_row_with_nothing_to_learn_warns():
     with pytest.warns(UserWarning, match="number 1 has no message with the role 'assistant'"):
         chat([DIALOGUES[0], [user("a"), {"role": "gpt", "content": "b"}]])

@@ -18,7 +18,7 @@ from jaxops.text.host.chat.messages import ConversationError
 from jaxops.text.host.chat.rendering import Chat, blame_conversation, read_chats
 from jaxops.text.host.chat.special_tokens import SpecialTokens, tokenize_rendered
 from jaxops.text.host.chunks import Tokenized, tokenize_texts
-from jaxops.text.host.tokenize import _check_stride, checked_device, width_rule
+from jaxops.text.host.tokenize import check_stride, checked_device, width_rule
 from jaxops.text.layout import INT32_MAX, Layout, Padding, Side
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
@@ -137,7 +137,7 @@ def tokenize_chat(
     )
     layout.check(name)
     if stride is not None:
-        _check_stride(name, stride, layout)
+        check_stride(name, stride, layout)
     if batch_size is not None:
         _checks.integer(name, "batch_size", batch_size, least=1, most=INT32_MAX)
     chats = read_chats(
@@ -223,7 +223,10 @@ def _tokenize_chats(
 
     The fields are those of `Pipeline.run` with offsets, and the assistant mask as `"in_turn"`.
     """
-    special = SpecialTokens({t.id: t.content for t in tokenizer.added_tokens if t.special})
+    added = {token.id: token.content for token in tokenizer.added_tokens}
+    named = {id: added.get(id) or tokenizer.id_to_token(id) for id in tokenizer.special_ids}
+    special = SpecialTokens({id: token for id, token in named.items() if token})
+    unmatched = [token for id, token in special.texts.items() if id not in added]
     texts, disguised, spans = [], [], []
     for index, chat in enumerate(chats):
         with blame_conversation(index):
@@ -232,6 +235,12 @@ def _tokenize_chats(
             disguised.append(special.disguise(chat, rendering.text) if guard else rendering.text)
             found = find_turns and turns.assistant_spans(chat, rendering, disguised[-1], special)
             spans.append(found or [])
+        if spelled := [token for token in unmatched if token in disguised[-1]]:
+            raise ValueError(
+                f"tokenize_chat: the template writes {spelled[0]!r}, a control token that this "
+                "tokenizer never finds in text. Load the model's folder with its config, or use "
+                f"tokenizer.with_tokens({spelled!r:.200}, special=True)."
+            )
 
     def tokenize(pipeline: Pipeline, strings: list[str], split: bool) -> Tokenized:
         options = {"split_special_tokens": split, "offsets": True}

@@ -172,7 +172,7 @@ class _AddCharges(NodeTransformer):
         return node
 
 
-def _charged(value: nodes.Expr) -> nodes.Expr:
+def _charged(value: nodes.Node) -> nodes.Expr:
     return nodes.Filter(value, "charge", [], [], None, None, lineno=value.lineno)
 
 
@@ -189,8 +189,8 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         self.filters["charge"] = _charge_value
 
     def from_tree(self, tree: nodes.Template) -> jinja2.Template:
-        _AddCharges().visit(tree)
-        return self.from_string(tree.set_environment(self).set_lineno(1))
+        _AddCharges().visit(tree).set_environment(self).set_lineno(1)
+        return self.from_string(tree)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # The sandbox wraps `str.format`. The methods of other values only look things up.

@@ -30,6 +30,9 @@ def assistant_spans(
         disguised: the text, in which only the template's own special tokens are spelled.
     """
     messages = chat.messages
+    for index, role in enumerate(message["role"] for message in messages):
+        if role not in _ASSISTANT_ROLES and role.strip().lower() in _ASSISTANT_ROLES:
+            raise ValueError(f"message {index} has the role {role!r}; write it as 'assistant'")
     indices = [index for index, each in enumerate(messages) if each["role"] in _ASSISTANT_ROLES]
     if not indices:
         return []

@@ -1,11 +1,11 @@
-"""Normalizing Python strings on the CPU, which added tokens need when a tokenizer loads."""
+"""Running normalizers alone on Python strings."""
 
 import jax
 import numpy as np
 
 from jaxops.text.core.stream import GAP, SEPARATOR, Stage, Stream, padded_width, run_stages
 
-_GROWTH = 16  # How many times longer the strings may get.
+_GROWTH = 4  # How many times longer the strings may get.
 _ROW_BYTES = 1 << 16  # Strings are normalized about this many bytes at a time, to bound memory.
 
 
