@@ -1,19 +1,14 @@
-"""Decoding text files, however they were saved: encodings, byte order marks and line ends.
-
-A tokenizer's files are read whole, by `TextFile`, and any bad byte is an error. A corpus is
-streamed, by `decode_lines`, and a bad byte spoils only its own line.
-"""
+"""Reading a tokenizer's files, however they were saved: byte order marks and line ends."""
 
 import codecs
 import dataclasses
 import functools
 import hashlib
-import io
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 Json: TypeAlias = Any  # Whatever `json.loads` returns.
 
@@ -30,30 +25,11 @@ _NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
 _LFS_POINTER = b"version https://git-lfs"
 _KEPT_CHARACTERS = 300  # Of each end of a long message, which say where it went wrong and the fix.
 
-# `decode_lines` turns bad bytes into this lone surrogate, which no valid text holds. The built-in
-# "surrogateescape" cannot do that for UTF-16.
-UNDECODED = "\udcff"
-_MARK_ERRORS = "jaxops.mark_undecoded"
-codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
-
 
 def detect_encoding(start: bytes, among: Collection[str] = ("utf-32", "utf-16")) -> str:
     """The encoding whose byte order mark a file's first four bytes begin with, or else "utf-8"."""
     marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
     return next((name for name in marked if name in among), "utf-8")
-
-
-def decode_lines(stream: IO[bytes], encoding: str, limit: int) -> Iterator[str | None]:
-    """Each line, ending in "\\n" unless it is the last; None for one of over `limit` characters."""
-    with io.TextIOWrapper(stream, encoding, _MARK_ERRORS) as text:
-        while line := text.readline(limit + 1):
-            if len(line) <= limit or line[-1] == "\n":
-                # Files that were joined with `cat` have byte order marks further on too.
-                yield line.removeprefix("\ufeff")
-                continue
-            while line and line[-1] != "\n":
-                line = text.readline(1 << 20)
-            yield None
 
 
 @dataclasses.dataclass(frozen=True)
