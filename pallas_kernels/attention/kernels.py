@@ -137,8 +137,8 @@ def forward(
     if config.splits == 1:
         output, log_sum_exp = results["output"], by_split("residual") if residual else None
     else:
-        partial = map(by_split, ("sums", "row_max", "row_sum"))
-        output, log_sum_exp = merge_splits(*partial, logit_unit=logit_unit(problem))
+        sums, row_max, row_sum = map(by_split, ("sums", "row_max", "row_sum"))
+        output, log_sum_exp = merge_splits(sums, row_max, row_sum, logit_unit(problem))
     if config.packs_heads or config.splits > 1:
         output = unpack_output(problem, output.astype(query.dtype))
     if log_sum_exp is None or not residual:

@@ -209,7 +209,10 @@ class BlockPosition:
             stop = jnp.where(own < self.own_length, stop, 0)
         if self.low is None:
             return column < stop
-        return (column < stop) & (column >= own + (self.low - left))
+        start = jnp.maximum(own + (self.low - left), 0)
+        width = jnp.maximum(stop, start) - start
+        # Unsigned, a column before the start is far past the width.
+        return (column - start).astype(jnp.uint32) < width.astype(jnp.uint32)
 
 
 def locate_block(sweep: Sweep, operands: dict[str, Ref]) -> BlockPosition:
