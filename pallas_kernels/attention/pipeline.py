@@ -21,6 +21,7 @@ from pallas_kernels.attention.plan import PANEL, ROWS
 from pallas_kernels.attention.sweep import BlockPosition, Sweep, locate_block
 from pallas_kernels.matmul.block import wgmma_operand
 from pallas_kernels.matmul.plan import Buffer
+from pallas_kernels.matmul.producer import fetch
 from pallas_kernels.mosaic import Frame, Ref, columns_of, divide, launch, store, swizzled
 
 # Three warpgroups start with 168 registers a thread, and the producer hands over all that it can:
@@ -29,10 +30,6 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 _OPERANDS = "operands"  # The name of the score operands' ring.
 
 PANEL_FRAME = Frame((ROWS, PANEL), plgpu.Layout.WGMMA)
-
-
-def _fetch(source: Ref, destination: Ref, barrier: Ref) -> None:
-    plgpu.copy_gmem_to_smem(source, destination, barrier, oob_mode=plgpu.OOBFillMode.ZEROS)
 
 
 def _traced_slice(start: int, size: int, like: jax.Array) -> pl.Slice:
@@ -335,7 +332,7 @@ def _load_resident(consumer: Consumer, names: list[str]) -> None:
     for name in names:
         for panel in block.panels:
             source = block.window(name, block.position.head, consumer.row, ROWS, panel)
-            _fetch(source, block.shared[name].at[consumer.index, panel], loaded)
+            fetch(source, block.shared[name].at[consumer.index, panel], loaded)
     plgpu.barrier_wait(loaded)
 
 
@@ -363,7 +360,7 @@ def _produce(block: Block, names: list[str]) -> None:
             pl.when(step >= block.stages(ring))(functools.partial(wait_until_released, ring, step))
             loaded = block.barriers[f"{ring}_loaded"].at[block.slot(ring, step)]
             for source, destination in copies(ring, step):
-                _fetch(source, destination, loaded)
+                fetch(source, destination, loaded)
 
     for ring in rings:  # Mosaic requires a wait for every barrier arrival.
         for slot in map(jnp.int32, range(block.stages(ring))):
