@@ -77,12 +77,13 @@ def number(
     least: float | None = None,
     most: float | None = None,
     above: float | None = None,
+    allow_bool: bool = True,
     fix: str = "",
 ) -> float:
     """A finite real number within these bounds. A scalar array will do, unless it is traced."""
     if not isinstance(value, float):  # The usual case skips two slow checks in every eager call.
         value = known_scalar(value)
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, numbers.Real) or (isinstance(value, bool) and not allow_bool):
             raise _wrong_type(function, name, value, "be a number", fix)
     if not math.isfinite(value):
         raise ValueError(message(function, name, f"is {value}", "be finite", fix))

@@ -58,6 +58,7 @@ def configure(
             memory_fraction,
             above=0,
             most=1,
+            allow_bool=False,
             fix="For 90%, pass 0.9.",
         )
     if preallocate is not None:

@@ -107,7 +107,7 @@ def _initial(op: object, value: ArrayLike | None, x: jax.Array) -> jax.Array | N
 
 
 def _ddof(op: object, value: object) -> float:
-    ddof = _checks.number("reduce", "ddof", value, least=0)
+    ddof = _checks.number("reduce", "ddof", value, least=0, allow_bool=False)
     if ddof and op not in ("var", "std"):
         raise ValueError(_message("ddof", f"is {value}", "be 0", 'Only "var" and "std" take one.'))
     return ddof

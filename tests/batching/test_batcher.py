@@ -216,7 +216,7 @@ def test_nothing_that_a_caller_does_to_its_future_harms_the_others(caplog):
 
 
 def test_a_callback_that_exits_does_not_stop_the_cancelling():
-    with DynamicBatcher(double, timeout_ms=math.inf) as batcher:
+    with DynamicBatcher(double, timeout_ms=np.float32("inf")) as batcher:
         futures = [batcher.submit(item) for item in range(3)]
         futures[0].add_done_callback(lambda _: sys.exit())
         with pytest.raises(SystemExit):
@@ -325,6 +325,7 @@ def test_a_full_queue_does_not_block_the_event_loop():
         {"fn": asyncio.sleep},
         {"max_batch_size": 0},
         {"timeout_ms": math.nan},
+        {"timeout_ms": True},
         {"batch_sizes": 8},
         {"batch_sizes": []},
         {"batch_sizes": [0, 8]},

@@ -66,6 +66,7 @@ def test_the_functions_are_not_hidden_by_their_modules():
         ({"memory_fraction": 90}, ValueError, "`memory_fraction` is 90.* 0.9"),
         ({"memory_fraction": 0}, ValueError, "`memory_fraction` is 0"),
         ({"memory_fraction": float("nan")}, ValueError, "`memory_fraction` is nan"),
+        ({"memory_fraction": True}, TypeError, "`memory_fraction` is True"),
         ({"memory_fraction": "0.5"}, TypeError, "`memory_fraction` is '0.5'"),
         ({"preallocate": "false"}, TypeError, "`preallocate` is 'false'"),
         ({"visible_devices": "0,1"}, TypeError, "`visible_devices` is '0,1'"),

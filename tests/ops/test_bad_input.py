@@ -118,6 +118,7 @@ BAD_CALLS = [
     (lambda: reduce(X.astype("uint8"), "sum", initial=-1), ValueError, "uint32, holds only 0"),
     (lambda: reduce(X > 0, "max", initial=-1), ValueError, "only False to True"),
     (lambda: reduce(X, "sum", ddof=1), ValueError, '`ddof` is 1, ... Only "var"'),
+    (lambda: reduce(X, "var", ddof=True), TypeError, "`ddof` is True"),
     (lambda: reduce(X, "var", ddof=-1), ValueError, "`ddof` is -1"),
     (lambda: batch_norm(X, training=False), ValueError, "`statistics` is None"),
     (lambda: batch_norm(X, None, None, V4, training=True), TypeError, "(mean, variance)"),

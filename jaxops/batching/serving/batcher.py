@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from jaxops import _checks
@@ -191,6 +192,6 @@ def _check_sizes(batch_sizes: Iterable[int] | None) -> list[int]:
 def _check_timeout(function: str, name: str, value: object) -> float:
     """Infinity stands for the longest wait that a lock supports."""
     longest = threading.TIMEOUT_MAX / 2
-    if isinstance(value, float) and value == math.inf:
+    if isinstance(value, Real) and value == math.inf:
         return longest
-    return min(_checks.number(function, name, value, least=0), longest)
+    return min(_checks.number(function, name, value, least=0, allow_bool=False), longest)
