@@ -47,7 +47,7 @@ def rms_norm(x: ArrayLike, scale: ArrayLike | None = None, *, epsilon: float = 1
     Args:
         x: `[..., features]`.
         scale: `[features]`, or None for ones. Gemma's checkpoints store `scale - 1`, so add 1 to
-            theirs.
+            theirs in float32: in bfloat16 the sum would be rounded.
         epsilon: added to the mean square.
 
     Returns:
