@@ -34,12 +34,17 @@ def show_to_checkify(results: Results) -> Results:
     So each result is added to itself. Nothing reads the sum: it is dead code, which is never run
     unless `checkify` makes use of it.
     """
-    # An eager `grad` or `vmap` has tracers too, but would compute the sum at once.
-    if isinstance(results[0], jax.core.Tracer) and isinstance(jax.lax.neg(0), jax.core.Tracer):
+    if isinstance(results[0], jax.core.Tracer) and _is_building_a_jaxpr():
         for result in results:
             if jnp.issubdtype(result.dtype, jnp.inexact):
                 jax.lax.add(result, result)
     return results
+
+
+def _is_building_a_jaxpr() -> bool:
+    """False in an eager `grad` or `vmap`, which has tracers too but computes everything at once."""
+    with jax.transfer_guard_host_to_device("allow"):  # There the 0 is sent to the device.
+        return isinstance(jax.lax.neg(0), jax.core.Tracer)
 
 
 def result_types(op: Op, options: Hashable, **operands: jax.Array | None) -> Sequence[ArrayType]:

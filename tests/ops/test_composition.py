@@ -91,6 +91,13 @@ def test_the_sum_for_checkify_is_not_compiled():
     assert "add" not in jax.jit(jaxops.matmul).lower(X, W).as_text()
 
 
+def test_an_eager_vmap_passes_a_transfer_guard():
+    x = jnp.asarray(X)
+    with jax.transfer_guard("disallow"):
+        mapped = jax.vmap(jaxops.rms_norm)(x)
+    assert_close(mapped, jaxops.rms_norm(x))
+
+
 def every_op(x):
     return sum(
         [
