@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxops import _checks
+from jaxops import _checks, _jax_compat
 from jaxops.devices import discovery
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -69,7 +69,7 @@ def configure(
         startup["cpu_devices"] = _checks.integer("configure", "cpu_devices", cpu_devices, least=1)
     if matmul_precision is not None:
         _check_precision(matmul_precision)
-    if startup and _backends_have_started():
+    if startup and _jax_compat.backends_have_started():
         _check_unchanged(startup)
         startup = {}
 
@@ -90,17 +90,6 @@ def configure(
                 jax.config.update(option, startup["visible_devices"])
     if "cpu_devices" in startup:
         jax.config.update("jax_num_cpu_devices", startup["cpu_devices"])
-
-
-def _backends_have_started() -> bool:
-    """JAX has no public query, but once started it refuses a new number of CPU devices."""
-    before = jax.config.jax_num_cpu_devices
-    try:
-        jax.config.update("jax_num_cpu_devices", 2 if before == 1 else 1)
-    except RuntimeError:
-        return True
-    jax.config.update("jax_num_cpu_devices", before)
-    return False
 
 
 def _check_unchanged(wanted: dict[str, object]) -> None:
