@@ -3,10 +3,12 @@
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxops import _checks
@@ -61,7 +63,8 @@ def data_parallel(
             doubled, doubled_mask = jax.tree.map(lambda x: jnp.concatenate([x, x]), (batch, mask))
             return fn(*doubled, **keywords, **doubled_mask)
 
-        if (larger := types_if_it_traces(lambda: jax.eval_shape(on_twice_the_rows))) is not None:
+        larger = types_for_twice_the_rows(lambda: jax.eval_shape(on_twice_the_rows), results, rows)
+        if larger is not None:
             check_result_rows(_NAME, larger, 2 * rows)
         return results
 
@@ -83,10 +86,6 @@ def data_parallel(
             found, rule = "is the mask, and was passed", "be left for data_parallel to pass"
             raise TypeError(_checks.message(_NAME, mask_argument, found, rule))
         _check_traceable(keywords)
-        for name, tree in [("arrays", batch), *keywords.items()]:
-            for leaf in jax.tree.leaves(tree):
-                if not isinstance(leaf, jax.Array):
-                    _checks.integers_fit(_NAME, name, leaf)
         active_mesh = _mesh_for(mesh, axis_name)
         padding = -length % active_mesh.shape[axis_name]
         if padding != 0:
@@ -94,7 +93,9 @@ def data_parallel(
         if isinstance(active_mesh, Mesh):
             batch = _move_committed(batch, NamedSharding(active_mesh, by_row))
             keywords = _move_committed(keywords, NamedSharding(active_mesh, PartitionSpec()))
-        results = on_mesh(active_mesh, batch, keywords, jnp.int32(length))
+        arguments = (active_mesh, batch, keywords, jnp.int32(length))
+        _check_integers(batch, keywords, lambda: on_mesh.trace(*arguments))
+        results = on_mesh(*arguments)
         if padding == 0:
             return results
         return jax.tree.map(lambda leaf: _replicate_rows(leaf)[:length], results)
@@ -110,6 +111,21 @@ def _check_traceable(keywords: dict[str, PyTree]) -> None:
                 found, rule = f"holds a {type(leaf).__name__}", "hold only arrays and numbers"
                 fix = "Keyword arguments are traced, so bind it with functools.partial."
                 raise TypeError(_checks.message(_NAME, name, found, rule, fix))
+
+
+def _check_integers(
+    batch: PyTree, keywords: dict[str, PyTree], trace: Callable[[], jax.stages.Traced]
+) -> None:
+    """Refuse integers that JAX would wrap, unless `fn` ignores them, as it may a column of ids."""
+    trees = [("arrays", batch), *sorted(keywords.items())]  # In the order that `jit` flattens them.
+    leaves = [(name, leaf) for name, tree in trees for leaf in jax.tree.leaves(tree)]
+    for index, (name, leaf) in enumerate(leaves):
+        try:
+            if not isinstance(leaf, jax.Array):
+                _checks.integers_fit(_NAME, name, leaf)
+        except ValueError:
+            if isinstance(leaf, int) or inputs_read(trace())[index]:  # `jit` takes no such `int`.
+                raise
 
 
 def _mesh_for(mesh: Mesh | None, axis_name: str) -> Mesh | AbstractMesh:
@@ -197,13 +213,26 @@ def batch_length(function: str, batch: Sequence[PyTree]) -> int:
     return length
 
 
-def types_if_it_traces(trace: Callable[[], PyTree]) -> PyTree:
-    """The result types for a second batch size, or None if `fn` is written for one size only.
+def inputs_read(traced: jax.stages.Traced) -> list[bool]:
+    """For each leaf of the arguments, whether any result or effect depends on it."""
+    closed: Any = traced.jaxpr
+    return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1]
 
-    One size cannot show that results have a row for each row: `x.sum(0)` of a square `x` seems to.
+
+def types_for_twice_the_rows(trace: Callable[[], PyTree], results: PyTree, rows: int) -> PyTree:
+    """`trace()`, which gives those result types, or None if `fn` is written for one size only.
+
+    One size cannot show that `results` have a row for each row: `x.sum(0)` and `x.T` of a square
+    `x` seem to. A function for one size fails to trace, or reshapes as `x.reshape(8, -1)` does.
     """
+
+    def is_reshaped(result: jax.Array, larger: jax.ShapeDtypeStruct) -> bool:
+        changes = set(zip(np.shape(result), larger.shape, strict=False))
+        return np.shape(result) != larger.shape and (rows, 2 * rows) not in changes
+
     try:
-        return trace()
+        larger = trace()
+        return None if any(jax.tree.leaves(jax.tree.map(is_reshaped, results, larger))) else larger
     except Exception:
         return None
 

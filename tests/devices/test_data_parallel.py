@@ -43,6 +43,18 @@ def test_each_device_takes_its_part_and_a_second_call_traces_nothing():
     assert traces == [(2,), (4,)]
 
 
+def test_a_function_for_one_size_that_ignores_wide_ids():
+    @data_parallel
+    def flatten(batch, step, gain):
+        return gain * batch["x"].reshape(2, -1)
+
+    batch, wide = {"id": np.arange(8) + 2**40, "x": X[:8, None]}, np.int64(2**40)
+    with jax.numpy_dtype_promotion("standard"):
+        np.testing.assert_array_equal(flatten(batch, step=wide, gain=np.int64(2)), 2 * X[:8])
+        with pytest.raises(ValueError, match="`gain` holds"):
+            flatten(batch, step=np.int64(2), gain=wide)
+
+
 def test_arrays_that_are_committed_elsewhere():
     x, weight = jax.device_put((X, WEIGHT), jax.devices("cpu")[3])
     mesh = Mesh(jax.devices("cpu")[:2], "batch")

@@ -260,6 +260,14 @@ def test_thread_local_settings_and_a_mesh_in_context():
             run_batched(lambda x: x / x, X[:3], batch_size=4)
 
 
+def test_a_function_for_one_size_that_ignores_a_column_of_wide_ids():
+    def flatten(batch):
+        return jax.jit(lambda batch: batch["x"].reshape(8, -1))(batch)
+
+    batch = {"id": np.arange(300) + 2**40, "x": X[..., None]}
+    np.testing.assert_array_equal(run_batched(flatten, batch, batch_size=8), X)
+
+
 def test_a_model_that_cannot_be_hashed():
     @dataclasses.dataclass(frozen=True)
     class Model:
@@ -337,6 +345,7 @@ def test_from_file_to_file_with_progress(mode, tmp_path, capsys):
             ValueError,
             "another batch size",
         ),
+        (lambda: run_batched(jnp.transpose, X, batch_size=3), ValueError, "one row for each"),
         (lambda: run_batched(double, np.array([1, -(2**32)])), ValueError, "holds -4294967296"),
         (lambda: run_batched(jnp.sum, X), ValueError, r"shape \(\).*one row for each row"),
         (lambda: run_batched(double, X, strategy="gpu"), ValueError, "`strategy` is 'gpu'"),

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxops import _checks
 from jaxops.devices.memory import format_bytes
-from jaxops.devices.parallel import types_if_it_traces
+from jaxops.devices.parallel import inputs_read, types_for_twice_the_rows
 from jaxops.devices.run_batched.rows import Rows, bytes_of
 
 CHUNKS_IN_FLIGHT = 2  # On each device: one is computed while the other is transferred.
@@ -46,7 +46,10 @@ class Program:
         is_first = rows.results is None
         rows.prepare_results(results, size)
         if is_first:
-            larger = types_if_it_traces(lambda: jitted.trace(*rows.types(2 * size)).out_info)
+            rows.are_read = inputs_read(traced)
+            larger = types_for_twice_the_rows(
+                lambda: jitted.trace(*rows.types(2 * size)).out_info, results, size
+            )
             if larger is not None:
                 rows.prepare_results(larger, 2 * size)
         self._closed_jaxpr: Any = traced.jaxpr

@@ -1,6 +1,7 @@
 """The host's side of `run_batched`: slicing the inputs into chunks, and storing the results."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import threading
@@ -59,6 +60,7 @@ class Rows:
         queue: the rows that are still to do.
         extra_mapped_bytes: how much more a row takes in memory-mapped files than on a device, as
             when float64 is cast to float32.
+        are_read: whether `fn` reads each input. The integers of one that it ignores may wrap.
         results: the output arrays, once `prepare_results` has been called.
         on_stored: called with the row count of each finished chunk, by one thread at a time.
     """
@@ -75,6 +77,7 @@ class Rows:
         self.on_stored: Callable[[int], object] = lambda count: None
         self._inputs = list(map(_as_numpy, leaves))
         self._dtypes = list(map(_device_dtype, leaves))
+        self.are_read = [True] * len(leaves)
         self._targets: list[Sliceable] = []
         self._out = out
         self.results: PyTree = None
@@ -101,7 +104,7 @@ class Rows:
         """
         start = span.stop - size
         chunk = [leaf[max(start, 0) : span.stop] for leaf in self._inputs]
-        for rows in chunk:
+        for rows in itertools.compress(chunk, self.are_read):
             _checks.integers_fit("run_batched", "arrays", rows)
         chunk = [
             rows if isinstance(rows, jax.Array) else np.asarray(rows, dtype)
