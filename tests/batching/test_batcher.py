@@ -17,6 +17,7 @@ import pytest
 from jaxops.batching import DynamicBatcher, pad
 from jaxops.batching.serving import request_queue
 from jaxops.batching.serving import stats as stats_module
+from jaxops.batching.serving.results import ResultsChecker
 
 TIMEOUT = 120  # Seconds after which a test has hung.
 
@@ -177,6 +178,36 @@ def test_four_outputs_are_never_mistaken_for_four_results(layout, count, sizes):
     for future in one_batch(fn, count, batch_sizes=sizes):
         with pytest.raises(ValueError, match=r"`fn` returned 4 results.*zip"):
             future.result(0)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda x: {"value": x},
+        lambda x: list(map(str, x)),
+        lambda x: 1e-9 * x,
+        lambda x: np.stack([x, x, x]),
+    ],
+)
+def test_two_outputs_of_any_kind_are_caught_with_a_single_batch_size(output):
+    def fn(items):
+        return [output(np.array(items)), output(-np.array(items))]
+
+    kinds = [type(future.exception(0)) for future in one_batch(fn, 2, batch_sizes=[2])]
+    assert kinds == [ValueError] * 2
+
+
+def test_right_counts_at_two_sizes_need_no_extra_call():
+    seen = []
+
+    def pairs(items):
+        seen.append(items)
+        return [(item, -item) for item in items]
+
+    checker = ResultsChecker(pairs, [])
+    checker.results([1])
+    assert checker.results([2, 3]) == [(2, -2), (3, -3)]
+    assert seen == [[1], [2, 3]]
 
 
 def test_halving_after_an_error_does_not_end_in_swapped_answers():

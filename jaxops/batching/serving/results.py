@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxops import _checks
+from jaxops._types import PyTree
 from jaxops.batching.ragged import is_list_like, type_name
 
 _RULE = "return a list or an array with one result per item"
@@ -38,6 +39,7 @@ class ResultsChecker:
     def __init__(self, fn: Callable[[list[Any]], Iterable[Any]], sizes: Sequence[int]) -> None:
         self._fn = fn
         self._sizes = sizes
+        self._last_size: int | None = None  # Of the last batch whose results were accepted.
         self._is_batch_first = False  # True once `fn` has been seen to put the batch axis first.
 
     def results(self, items: list[Any]) -> list[Any]:
@@ -46,16 +48,17 @@ class ResultsChecker:
         if len(results) != count:
             found = f"returned {len(results)} results for {count} items"
             raise ResultsError(ValueError, found, _FIX if _has_axis(results, count) else "")
-        if count == 1 or self._is_batch_first:
-            return results
-        if not _has_axis(results, count):
+        if self._last_size not in (None, count):  # The number of results follows the batch's size.
             self._is_batch_first = True
-            return results
-        # `fn` may write each batch into the same buffer.
-        results = [each.copy() if isinstance(each, np.ndarray) else each for each in results]
-        if self._is_transposed(items, results):
-            found = f"returned {count} results that each hold a part of all {count} items"
-            raise ResultsError(ValueError, found, _FIX)
+        if count > 1 and not self._is_batch_first and _has_axis(results, count):
+            # `fn` may write each batch into the same buffer.
+            results = [each.copy() if isinstance(each, np.ndarray) else each for each in results]
+            if self._is_transposed(items, results):
+                found = f"returned {count} results that each hold a part of all {count} items"
+                raise ResultsError(ValueError, found, _FIX)
+        elif count > 1:
+            self._is_batch_first = True
+        self._last_size = count
         return results
 
     def _is_transposed(self, items: list[Any], results: list[Any]) -> bool:
@@ -63,10 +66,10 @@ class ResultsChecker:
         other_size = next((size for size in self._sizes or [1] if size != len(items)), None)
         try:
             if other_size is None:
-                before = [np.asarray(each) for each in results]
-                after = [np.asarray(each) for each in _as_list(self._fn(items[-1:] + items[:-1]))]
-                rotated_within = _are_close(after, [np.roll(each, 1, 0) for each in before])
-                if rotated_within:  # If both hold, as for a batch of zeros, a later one decides.
+                before = list(map(_as_arrays, results))
+                after = list(map(_as_arrays, _as_list(self._fn(items[-1:] + items[:-1]))))
+                within = jax.tree.map(lambda each: _rotated(each, len(items)), before)
+                if _are_close(after, within):  # If both hold, as for zeros, a later batch decides.
                     return not _are_close(after, before[-1:] + before[:-1])
             else:
                 other = _as_list(self._fn(items[:1] * other_size))
@@ -99,9 +102,22 @@ def _has_axis(results: Iterable[object], size: int) -> bool:
     return any(map(has_axis, results))
 
 
-def _are_close(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
+def _as_arrays(result: object) -> list[np.ndarray]:
+    return list(map(np.array, result.values() if isinstance(result, Mapping) else [result]))
+
+
+def _rotated(x: np.ndarray, size: int) -> np.ndarray:
+    """`x` rolled by one along its first axis of this size, if it has one."""
+    return np.roll(x, 1, x.shape.index(size)) if size in x.shape else x
+
+
+def _are_close(first: PyTree, second: PyTree) -> bool:
     """Equal apart from rounding, which may depend on an item's place in the batch."""
-    return all(
-        a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True)
-        for a, b in zip(first, second, strict=True)
-    )
+
+    def is_close(a: np.ndarray, b: np.ndarray) -> bool:
+        if a.shape != b.shape or a.dtype.kind != "f":
+            return np.array_equal(a, b)
+        largest = np.abs(b[np.isfinite(b)]).max(initial=0)
+        return np.allclose(a, b, rtol=1e-3, atol=1e-6 * largest, equal_nan=True)
+
+    return jax.tree.all(jax.tree.map(is_close, first, second))
