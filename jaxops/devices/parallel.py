@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxops import _checks
+from jaxops import _checks, _fork
 from jaxops._types import PyTree
 
 _NAME = "data_parallel"
@@ -81,6 +81,7 @@ def data_parallel(
         return sharded(*operands)
 
     def parallel(*batch: PyTree, **keywords: PyTree) -> PyTree:
+        _fork.check_backend(_NAME)
         length = batch_length(_NAME, batch)
         if mask_argument in keywords:
             found, rule = "is the mask, and was passed", "be left for data_parallel to pass"

@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
+from jaxops import _jax_compat
 from jaxops.dispatch.call import Call
 from jaxops.dispatch.lowering import lower
 from jaxops.dispatch.op import ArrayType, Op, Operands, Results
@@ -63,7 +64,7 @@ def _primitive_of(op: Op) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(_run_eagerly)
     primitive.def_abstract_eval(_result_types)
-    batching.fancy_primitive_batchers[primitive] = _batch
+    _jax_compat.register_batching_rule(primitive, _batch)
     ad.primitive_jvps[primitive] = _jvp
     default_transpose = _transpose if op.transpose else _transpose_of_xla
     ad.primitive_transposes[primitive] = op.transpose_rule or default_transpose
@@ -103,7 +104,7 @@ def _batch(
     for name, operand, dim in zip(call.names, operands, dims, strict=True):
         # Transposing swaps the linear operand for the result's cotangent, so both are mapped.
         if dim is not None or name == call.linear_operand:
-            operand = batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
+            operand = _jax_compat.mapped_axis_first(axis, operand, dim)
             mapped.append(name)
         moved.append(operand)
     results = _bind(replace(call, mapped=(tuple(mapped), *call.mapped)), *moved)

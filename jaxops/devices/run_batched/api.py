@@ -7,7 +7,7 @@ from typing import get_args
 
 import jax
 
-from jaxops import _checks
+from jaxops import _checks, _fork
 from jaxops._types import PyTree
 from jaxops.devices.discovery import DeviceInfo, list_devices, preference
 from jaxops.devices.memory import is_local
@@ -58,6 +58,7 @@ def run_batched(
     Returns:
         What `fn` returns, as NumPy arrays with every row in order; or `out`.
     """
+    _fork.check_backend("run_batched")
     _checks.function("run_batched", "fn", fn, "It maps a batch to a batch.")
     _checks.choice("run_batched", "strategy", strategy, get_args(Strategy))
     if batch_size is not None:
