@@ -38,6 +38,7 @@ _RESULTS = {
     "Stats",
     "Summary",
     "Tokenizer",
+    "Verification",
 }
 # So are the fields of these, which are recorded by the call that gives them.
 _UNNAMED = {

@@ -13,9 +13,6 @@ from pathlib import Path
 from jaxops import corpus, text
 from jaxops.cli.terminal import complain, describe, printable
 
-if typing.TYPE_CHECKING:
-    from jaxops.corpus.tokenizing import Summary
-
 SUMMARY = "Tokenize text, JSON, CSV or Parquet files into shards of ids. Run it again to resume."
 
 # The flags take their defaults and their choices from the function.
@@ -145,7 +142,7 @@ def _explain(error: Exception, out: str) -> str:
     return describe(error, out)
 
 
-def _report(summary: "Summary") -> None:
+def _report(summary: corpus.Summary) -> None:
     figures = [f"{summary.documents:,} documents", f"{summary.tokens:,} tokens"]
     if earlier := summary.tokens - summary.new_tokens:
         figures[-1] += f" ({earlier:,} from an earlier run)"

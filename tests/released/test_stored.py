@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops import corpus, text
+from scripts import public_api
 from tests.corpus.samples import contents, documents
 
 HERE = Path(__file__).parent
@@ -21,11 +22,17 @@ def test_shards_of_version_1_open():
     assert stored.fingerprint == text.load_tokenizer(HERE / "tokenizer.json").fingerprint
 
 
+@pytest.mark.parametrize("name", ["shards-v1", "shards-v2"])
+def test_a_corpus_has_every_attribute_that_its_docstring_lists(name):
+    listed = {key for key, value in public_api.members(corpus.Corpus).items() if value is None}
+    assert listed == {key for key in vars(corpus.Corpus(HERE / name)) if not key.startswith("_")}
+
+
 def test_an_unfinished_run_of_version_1_resumes_to_the_same_shards(tmp_path):
     folder = shutil.copytree(HERE / "unfinished-v1", tmp_path / "shards")
     tokenizer, files = text.load_tokenizer(HERE / "tokenizer.json"), [HERE / "input.jsonl"]
     summary = corpus.tokenize_files(tokenizer, files, folder, skip_bad=True, shard_tokens=10)
-    assert (summary.new_tokens, summary.skipped) == (10, 1)
+    assert (type(summary), summary.new_tokens, summary.skipped) == (corpus.Summary, 10, 1)
     assert contents(folder, "*.npy") == contents(HERE / "shards-v1", "*.npy")
     # The first shard was begun without a checksum, and nothing can vouch for it now.
     with pytest.warns(UserWarning, match="1 of the 2 shards .* have no checksum"):
@@ -60,7 +67,7 @@ def test_shards_of_version_2_open_with_their_masks_and_checksums():
         ([3, 0, 0, 5, 4, 1, 1, 5], [0, 0, 0, 0, 0, 1, 1, 1]),
         ([0, 3, 5, 4, 2, 5], [0, 0, 0, 0, 1, 1]),
     ]
-    assert vars(stored.verify()) == {"shards": 2, "without_checksum": 0}
+    assert stored.verify() == corpus.Verification(shards=2, without_checksum=0)
 
 
 def test_an_unfinished_run_of_version_2_resumes_to_the_same_folder(tmp_path):
