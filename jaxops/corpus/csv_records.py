@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from jaxops.corpus import streams
-from jaxops.corpus.records import BadRecordError, Record, undecodable
+from jaxops.corpus.records import HAS_NUL, BadRecordError, Record, undecodable
 from jaxops.corpus.streams import UNDECODED, DamagedFileError
 from jaxops.text.load.reading import one_line
 
@@ -62,8 +62,7 @@ def _whole(line: str | None) -> str:
 def _find_header(lines: Iterator[str], field: str, quoting: bool) -> _Header | None:
     """Read up to the header; None if the file is blank.
 
-    The separator is the one that makes `field` a column. Only blank lines and titles, which have
-    one cell, may stand above the header, so that no row of data is passed over.
+    The separator is the one that makes `field` a column.
     """
     above: list[str] = []
     for line in itertools.islice(lines, _MOST_LINES_TO_HEADER):
@@ -78,8 +77,7 @@ def _find_header(lines: Iterator[str], field: str, quoting: bool) -> _Header | N
             # In a table of one column, commas and tabs are part of the text.
             if not columns or (len(names) == 1 and separator != _NO_SEPARATOR):
                 continue
-            most = 1 if len(names) > 1 else 0
-            if all(sum(map(bool, _cells(title, dialect))) <= most for title in above):
+            if all(_is_title(each, line, dialect) for each in above if each.strip()):
                 if len(columns) > 1:
                     raise DamagedFileError(f"the header has several columns named {field!r}")
                 return _Header(len(above) + 1, names, columns[0], dialect)
@@ -90,6 +88,20 @@ def _find_header(lines: Iterator[str], field: str, quoting: bool) -> _Header | N
     found = undecodable(None) if UNDECODED in first or "\0" in first else repr(first[:200])
     raise DamagedFileError(
         f"the header must have a column named {field!r} (--field), but is {one_line(found)}"
+    )
+
+
+def _is_title(line: str, header: str, dialect: dict[str, Any]) -> bool:
+    """Whether `line` may be passed over above `header`.
+
+    If a table lacks the column, a row of its data may still spell the name. That row is prose, with
+    spaces after its separators, or has one cell, or has a separator in common with those above it.
+    """
+    if dialect["skipinitialspace"] or dialect["delimiter"] == _NO_SEPARATOR:
+        return False
+    return not any(
+        each in header and sum(map(bool, _cells(line, dialect | {"delimiter": each}))) > 1
+        for each in _SEPARATORS
     )
 
 
@@ -111,6 +123,8 @@ def _cell(
     # the text may be cut or in another column. Separators at the end of a line do not count.
     if len(row) != len(names) and any(map(str.strip, row[len(names) :] + names[len(row) :])):
         return BadRecordError(f"the row has {len(row)} cells, but the header has {len(names)}")
+    if any("\0" in cell for cell in row):
+        return BadRecordError(HAS_NUL)
     if not (cell := row[header.column]):  # A table has no other way to write a missing value.
         return BadRecordError(f"{field!r} is empty")
     return undecodable(encoding) if UNDECODED in cell else {field: cell}

@@ -11,7 +11,7 @@ from typing import IO, Literal
 from jaxops.corpus import json_records
 from jaxops.corpus.csv_records import csv_rows
 from jaxops.corpus.parquet_records import open_parquet, parquet_rows
-from jaxops.corpus.records import BadRecordError, Content, Record, undecodable
+from jaxops.corpus.records import HAS_NUL, BadRecordError, Content, Record, undecodable
 from jaxops.corpus.streams import UNDECODED, BlockParser, DamagedFileError, read_lines
 from jaxops.text.load.reading import Json
 
@@ -82,9 +82,7 @@ class RecordReader:
     def _text(self, content: str | dict[str, Json] | BadRecordError | None, format: Format) -> str:
         if isinstance(content, str):
             if "\0" in content:
-                raise BadRecordError(
-                    "it holds NUL bytes, like a binary file or UTF-16 with no BOM (--encoding)"
-                )
+                raise BadRecordError(HAS_NUL)
             if UNDECODED in content:
                 raise undecodable(self.encoding)
             if format == "text":

@@ -20,6 +20,8 @@ class BadRecordError(Exception):
 Content = str | bytes | dict[str, Json] | BadRecordError | None
 Record = tuple[int, Content]  # With the number of its first line, its item or its row, from 1.
 
+HAS_NUL = "it holds NUL bytes, like a binary file or UTF-16 with no BOM (--encoding)"
+
 
 def undecodable(encoding: str | None) -> BadRecordError:
     name = encoding or "UTF-8"
