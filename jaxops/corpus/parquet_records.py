@@ -88,6 +88,10 @@ def bounded_batches(table: Any, group: int, columns: list[str]) -> Iterator[Any]
     The stored size gives the average row. It counts a repeated value only once, so the batches
     also start at one row, and grow only while they stay small.
     """
+    if hasattr(table.schema_arrow.field(columns[0]).type, "index_type"):
+        # Each batch of a categorical column has a copy of all its values, however few its rows.
+        yield from table.iter_batches(_MOST_BATCH_ROWS, [group], columns, use_threads=False)
+        return
     metadata = table.metadata.row_group(group)
     chunks = map(metadata.column, range(metadata.num_columns))
     stored = sum(
@@ -105,7 +109,13 @@ def bounded_batches(table: Any, group: int, columns: list[str]) -> Iterator[Any]
 
 def _texts(batch: Any, field: str, arrow: Any) -> Iterator[Content]:
     # As bytes, so that invalid UTF-8 spoils one row only.
-    for value in batch.column(0).cast(arrow.large_binary()).to_pylist():
+    column, binary = batch.column(0), arrow.large_binary()
+    if arrow.types.is_dictionary(column.type):  # One at a time, since a large value may repeat.
+        known, indices = column.dictionary.cast(binary), column.indices.to_pylist()
+        values = (None if index is None else known[index].as_py() for index in indices)
+    else:
+        values = column.cast(binary).to_pylist()
+    for value in values:
         if value is None:
             value = BadRecordError(f"{field!r} is null")
         elif not value.isascii():

@@ -155,6 +155,7 @@ BAD_RECORDS = {
     "total.csv": (b"id,text\n1,a\nTotal,\n2,b", "line 3: 'text' is empty"),
     "latin.csv": (b"id,text\n1,a\n2,\xe9\n\xe9,b", "line 3: invalid UTF-8.*--encoding"),
     "null.parquet": (parquet(["a", None, "b"]), "row 2: 'text' is null"),
+    "null.pq": (parquet(pa.array(["a", None, "b"]).dictionary_encode()), "row 2: 'text' is null"),
     "latin.parquet": (parquet([b"a", b"\xe9", b"b"]), "row 2: invalid UTF-8"),
 }
 
@@ -305,8 +306,11 @@ def test_parquet_batches_are_bounded_by_bytes(column):
     assert max(batch.nbytes for batch in batches) < 300_000
 
 
-def test_small_parquet_rows_are_read_many_at_a_time():
-    pq.write_table(pa.table({"text": TEXTS * 20}), sink := io.BytesIO())
+@pytest.mark.parametrize(
+    "column", [TEXTS * 20, pa.array(f"{n:0200}" for n in range(1200)).dictionary_encode()]
+)
+def test_small_parquet_rows_are_read_many_at_a_time(column):
+    pq.write_table(pa.table({"text": column}), sink := io.BytesIO())
     assert len(list(parquet_records.bounded_batches(pq.ParquetFile(sink), 0, ["text"]))) < 20
 
 
