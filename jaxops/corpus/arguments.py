@@ -128,9 +128,9 @@ def warn_of_missing_begin(tokenizer: text.Tokenizer) -> None:
         )
 
 
-def warn_of_rejections(skipped: int, documents: int) -> None:
+def warn_of_mostly_skipped(skipped: int, documents: int) -> None:
     if skipped > max(1, documents):
-        _warn(f"{skipped:,} of {skipped + documents:,} conversations were skipped.")
+        _warn(f"{skipped:,} of {skipped + documents:,} records were skipped in all.")
 
 
 def warn_of_unused_field(field: str, inputs: list[Input]) -> None:

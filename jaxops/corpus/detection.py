@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import IO
 
 from jaxops.corpus import streams
 from jaxops.corpus.formats import Format, RecordReader
@@ -29,7 +30,8 @@ _REFUSED = {
 }
 # A web server's error page, or an object store's.
 _MARKUP = re.compile(
-    r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?(<!doctype html|<html\b|<head>\s*<|<error>\s*<code>)",
+    r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?"
+    r"(<!doctype html|<html\b|<head>\s*<|<(title|h1)>[45]\d\d\b|<error>\s*<code>)",
     re.I | re.S,
 )
 _ARRAY_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
@@ -46,8 +48,14 @@ def check_not_empty(path: Path) -> None:
         )
 
 
-def detect_format(path: Path, format: Format | None, reader: RecordReader) -> Format:
-    """`format`, or else the detected one. Raises now if the file is clearly unreadable."""
+def detect_format(
+    path: Path, format: Format | None, reader: RecordReader, *, is_resumed: bool = False
+) -> Format:
+    """`format`, or else the detected one. Raises now if the file is clearly unreadable.
+
+    Args:
+        is_resumed: tokens are stored already, maybe by a release that refused fewer kinds of file.
+    """
     name = Path(path.name.lower())
     is_named_compressed = name.suffix in _COMPRESSION_SUFFIXES
     suffix = Path(name.stem).suffix if is_named_compressed else name.suffix
@@ -59,13 +67,16 @@ def detect_format(path: Path, format: Format | None, reader: RecordReader) -> Fo
             data = streams.first_bytes(file, _START_BYTES)
         except streams.DamagedFileError:
             data = b""  # Reading its records will say how far it is whole.
-        _refuse_other_files(path, data)
+        is_whole = len(data) < _START_BYTES
         encoding = streams.choose_encoding(data, reader.encoding)
         start = data.decode(encoding, "replace").removeprefix("\ufeff").lstrip()
         is_named_data = is_named_compressed or suffix in _DATA_SUFFIXES
-        if format != "text" and is_named_data and suffix not in (".html", ".htm", ".xml", ".md"):
-            _refuse_error_page(path, start, len(data))
-        format = format or _by_name_and_start(path, suffix, start)
+        may_be_markup = format == "text" or suffix in (".html", ".htm", ".xml", ".md")
+        if not is_resumed:
+            _refuse_other_files(path, file, data)
+            if is_whole and is_named_data and not may_be_markup:
+                _refuse_error_page(path, start)
+        format = format or _by_name_and_start(path, suffix, start, is_whole)
         if format == "parquet":
             open_parquet(file, reader.field, reader.chat)
         elif reader.chat and format not in ("jsonl", "json") and start:
@@ -75,25 +86,26 @@ def detect_format(path: Path, format: Format | None, reader: RecordReader) -> Fo
     return format
 
 
-def _refuse_other_files(path: Path, data: bytes) -> None:
+def _refuse_other_files(path: Path, file: IO[bytes], data: bytes) -> None:
     for signature, description in _REFUSED.items():
         if re.match(signature, data, re.S):
             raise ValueError(f"{path} is {description}")
     if streams.compression_of(data):
         raise ValueError(f"{path} is compressed twice. Unpack it once.")
-    if data.startswith(b"PAR1\x15") and len(data) != min(path.stat().st_size, _START_BYTES):
+    file.seek(0)
+    if data.startswith(b"PAR1\x15") and streams.compression_of(file.read(10)):
         raise ValueError(f"{path} is a Parquet file inside a compressed one. Unpack it.")
 
 
-def _refuse_error_page(path: Path, start: str, size: int) -> None:
-    if size < _START_BYTES and _MARKUP.match(start):
+def _refuse_error_page(path: Path, start: str) -> None:
+    if _MARKUP.match(start):
         raise ValueError(
             f"{path} is an HTML or XML page, such as a failed download leaves. Download it again, "
             "or pass --format text to tokenize the markup."
         )
 
 
-def _by_name_and_start(path: Path, suffix: str, start: str) -> Format:
+def _by_name_and_start(path: Path, suffix: str, start: str, is_whole: bool) -> Format:
     if suffix == ".parquet":
         return "parquet"
     if suffix in _TABLE_SUFFIXES:
@@ -106,7 +118,7 @@ def _by_name_and_start(path: Path, suffix: str, start: str) -> Format:
         opens_array and _ARRAY_OF_OBJECTS.match(start)
     )
     if suffix in _TEXT_SUFFIXES:
-        is_jsonl = first.startswith('{"') and first.endswith("}")
+        is_jsonl = first.startswith('{"') and (first.endswith("}") or not (rest or is_whole))
         if is_jsonl or (is_json and opens_array):
             raise ValueError(
                 f"{path} is named as text but begins as JSON. Pass --format "

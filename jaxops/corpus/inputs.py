@@ -73,6 +73,7 @@ def find_inputs(
     format: Format | None,
     *,
     is_begun: bool = False,
+    is_resumed: bool = False,
 ) -> list[Input]:
     """The files, each with this process's share of it.
 
@@ -81,7 +82,8 @@ def find_inputs(
     its range.
 
     Args:
-        is_begun: a run has already accepted these files, so it must be able to finish with them.
+        is_begun: some process has accepted the empty files, so the others must finish with them.
+        is_resumed: this process has stored tokens, so it must finish with all of its own files.
     """
     paths = [Path(file) for file in files]
     statuses = [path.stat() for path in paths]
@@ -96,7 +98,7 @@ def find_inputs(
         if not is_begun:
             check_not_empty(path)
         share = range(max(start, 0), min(stop, status.st_size))
-        own_format = detect_format(path, format, reader) if share else None
+        own_format = detect_format(path, format, reader, is_resumed=is_resumed) if share else None
         inputs.append(Input(path, status.st_size, status.st_mtime_ns, share, own_format))
         start, stop = start - status.st_size, stop - status.st_size
     return inputs

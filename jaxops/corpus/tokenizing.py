@@ -33,7 +33,7 @@ from jaxops.corpus.inputs import (
     some_documents,
 )
 from jaxops.corpus.messages import printable_errors
-from jaxops.corpus.storage import SKIPPED, Manifest, dtype_for, part_counts, part_folder
+from jaxops.corpus.storage import MANIFEST, SKIPPED, Manifest, dtype_for, part_counts, part_folder
 from jaxops.corpus.writer import PartWriter, Tokens
 from jaxops.text.host.chunks import core_count
 from jaxops.text.host.tokenize import tokenize_documents
@@ -41,15 +41,14 @@ from jaxops.text.load.reading import Json
 from jaxops.text.tokenizer import check_tokenizer
 
 # A document is tokenized in one piece, and this is the most that fits a 16 MiB chunk with room
-# for normalizing. The next size of chunk takes eight times the memory.
+# for normalizing.
 MAX_DOCUMENT_BYTES = 16_000_000
 SHARD_TOKENS = 100_000_000
 
 _DEFAULT_FIELD = arguments.Default("text")
 _SLOW_TO_HASH_BYTES = 1 << 26  # From this size on, compiling starts while inputs are hashed.
 _BATCHES_PER_DEVICE = 2  # While the host collects one batch's ids, the other keeps the device busy.
-# A larger document needs the tokenizer's 16 MiB chunk and most of a gigabyte, so a device runs only
-# one batch with such a document at a time.
+# Memory follows the longest document, so a device runs one batch with a larger one at a time.
 _LARGE_DOCUMENT_BYTES = 2_000_000
 
 
@@ -159,8 +158,15 @@ def tokenize_files(
     }
     settings |= {name: value for name, value in optional.items() if value is not None}
     devices = arguments.choose_devices(devices)
-    is_begun = bool(part_counts(Path(folder)))
-    inputs = find_inputs(arguments.check_files(files), shard, reader, format, is_begun=is_begun)
+    part = part_folder(Path(folder), *shard)
+    inputs = find_inputs(
+        arguments.check_files(files),
+        shard,
+        reader,
+        format,
+        is_begun=bool(part_counts(Path(folder))),
+        is_resumed=(part / MANIFEST).exists() and bool(Manifest.load(part).shards),
+    )
     if begin is None and not chat:
         arguments.warn_of_missing_begin(tokenizer)
     arguments.warn_of_unused_field(field, inputs)
@@ -206,7 +212,7 @@ def tokenize_files(
         found = some_documents(inputs, reader, format) if shard[1] > 1 else []
         return bool(len(chats.try_each(tokenizer, found, devices[0])[0].ids) if chats else found)
 
-    with closing(PartWriter(part_folder(Path(folder), *shard), wanted)) as writer:
+    with closing(PartWriter(part, wanted)) as writer:
         manifest, earlier_tokens = writer.manifest, writer.manifest.total("tokens")
         if writer.cursor is not None:
             size = batch_bytes(devices[0])
@@ -223,8 +229,8 @@ def tokenize_files(
                 if not manifest.shards:  # Nothing to resume, so allow a run with corrected inputs.
                     writer.abandon()
                 raise
-    if chat:
-        arguments.warn_of_rejections(manifest.skipped, manifest.total("documents"))
+    if chat or len(inputs) > 1:  # Reading warns only of what it skips within one file.
+        arguments.warn_of_mostly_skipped(manifest.skipped, manifest.total("documents"))
 
     return Summary(
         documents=manifest.total("documents"),

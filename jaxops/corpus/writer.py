@@ -113,7 +113,7 @@ class PartWriter:
     def _load_to_resume(self, wanted: Manifest) -> Manifest:
         stored = Manifest.load(self.folder)
         check_shards(self.folder, stored)
-        if not stored.shards and (stored.resume is not None or stored.skipped):
+        if not stored.shards:
             return wanted  # It has no document to keep, so it must not block a corrected run.
         if stored.resume is not None and not stored.skipped:
             # Every document so far was within the old limit, so a higher one changes nothing.

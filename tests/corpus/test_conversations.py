@@ -161,7 +161,7 @@ def test_a_template_that_rejects_everything_is_not_skipped_through(tmp_path, cou
         run(tmp_path, lines([REJECTED] * 6), shard=(0, count))
     with pytest.raises(ValueError, match=r"every record is bad.*No system role"):
         run(tmp_path, lines([REJECTED] * 6), shard=(0, count), skip_bad=True)
-    with pytest.warns(UserWarning, match="6 of 7 conversations were skipped"):
+    with pytest.warns(UserWarning, match="6 of 7 records were skipped"):
         assert run(tmp_path, lines([REJECTED] * 6 + RECORDS[:1]), skip_bad=True) == EXPECTED[:1]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jaxops import corpus
-from jaxops.corpus import storage, tokenizing, writer
+from jaxops.corpus import detection, inputs, storage, tokenizing, writer
 from tests.corpus.samples import (
     DESCRIPTION,
     END,
@@ -182,6 +182,33 @@ def test_a_run_that_skips_every_record_fails_and_can_be_corrected(tmp_path, coun
         summary = corpus.tokenize_files(tiny(), [path], out, shard=(index, count), field="body")
         assert not summary.skipped_file.read_text()
     assert documents(out) == IDS
+
+
+def test_a_part_that_had_no_record_does_not_block_the_corrected_run(tmp_path):
+    files, out = [write(tmp_path / "a.jsonl", jsonl(["a"], "body"))], tmp_path / "out"
+    assert not corpus.tokenize_files(tiny(), files, out, shard=(0, 2)).documents
+    corpus.tokenize_files(tiny(), files, out, shard=(0, 2), field="body")
+    assert tokenize(files, out, shard=(1, 2), field="body") == [[1, END]]
+
+
+def test_a_run_that_skips_most_of_its_files_warns(tmp_path):
+    files = [write(tmp_path / f"{n}.txt", b"\xe9" if n else "a") for n in range(4)]
+    with pytest.warns(UserWarning, match="3 of 4 records were skipped in all"):
+        assert tokenize(files, tmp_path / "out", unit="file", skip_bad=True) == [[1, END]]
+
+
+def test_a_run_resumes_with_files_that_a_new_run_refuses(tmp_path, monkeypatch):
+    contents = {"a.jsonl": jsonl(TEXTS), "b.pdf": "%PDF-1.4\n%\0", "c.txt": "<html> a", "d.gz": ""}
+    files = [write(tmp_path / name, content) for name, content in contents.items()]
+    options = {"unit": "file", "skip_bad": True}
+    with monkeypatch.context() as patch:  # As jaxops 0.1.0 began it.
+        patch.setattr(detection, "_refuse_other_files", lambda *_: None)
+        patch.setattr(detection, "_refuse_error_page", lambda *_: None)
+        patch.setattr(inputs, "check_not_empty", lambda _: None)
+        interrupt(monkeypatch, files, tmp_path / "out", **options)
+    assert tokenize(files, tmp_path / "out", **options) == [*IDS, [0, 1, END]]
+    with pytest.raises(ValueError, match="is a PDF file"):
+        tokenize(files, tmp_path / "new", **options)
 
 
 def test_a_file_that_is_mostly_skipped_is_named(tmp_path):
