@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxops import devices
 from jaxops.cli.check.kernels import KernelTask
-from jaxops.cli.terminal import printable
+from jaxops.cli.terminal import printable_lines
 from jaxops.devices import nvidia
 from jaxops.devices.memory import format_bytes
 from jaxops.ops.check_case import all_cases
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             found = devices.list_devices()
     except RuntimeError as error:
         lines = f"JAX could not start: {error}", *_advice([])
-        print(_printable_lines("\n".join(lines)), file=sys.stderr)
+        print(printable_lines("\n".join(lines)), file=sys.stderr)
         return 1
     notes = [str(each.message) for each in caught if each.category is RuntimeWarning]
     notes += _advice(found)
@@ -43,13 +43,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"devices": records, "notes": notes}, indent=1))
     else:
-        print(_printable_lines("\n\n".join([_table(records), _kernel_lines(records), *notes])))
+        print(printable_lines("\n\n".join([_table(records), _kernel_lines(records), *notes])))
     return 0
-
-
-def _printable_lines(text: str) -> str:
-    """The advice and JAX's errors may quote environment variables."""
-    return "\n".join(map(printable, text.split("\n")))
 
 
 def _typical_calls() -> dict[str, list[KernelTask]]:

@@ -4,7 +4,12 @@ import sys
 
 from jaxops.corpus.messages import printable
 
-__all__ = ["complain", "describe", "printable"]
+__all__ = ["complain", "describe", "printable", "printable_lines"]
+
+
+def printable_lines(message: object) -> str:
+    """For a message of several lines, which may quote environment variables."""
+    return "\n".join(map(printable, str(message).split("\n")))
 
 
 def complain(command: str, message: object) -> None:

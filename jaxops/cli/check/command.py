@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from jaxops.cli.check.kernels import XLA, KernelTask
 from jaxops.cli.check.machine import UnusableMachine, find_machine, software
 from jaxops.cli.check.runner import LISTING, TIMING, Outcome, Runner, Step
-from jaxops.cli.terminal import printable
+from jaxops.cli.terminal import printable, printable_lines
 from jaxops.ops.check_case import all_cases
 
 SUMMARY = "Run each kernel on this machine's GPU, against float64 and against XLA's time."
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         machine = find_machine()
     except UnusableMachine as error:
-        print(*map(printable, str(error).split("\n")), sep="\n")
+        print(printable_lines(error))
         return 1
     if machine.has_gpu:
         print(f"{machine}; in {args.dtype}")
