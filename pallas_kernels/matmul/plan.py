@@ -235,12 +235,17 @@ def _fit_pipeline(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfi
         return None
 
     def merit(config: MatmulConfig) -> tuple[int, ...]:
-        # Two blocks on a multiprocessor hide each other's barriers and epilogues under `mma`. They
-        # also let all clusters start at once, though a cluster must fit in one part of the chip.
-        wants_company = config.in_cluster or (is_mma and config.consumers == 1)
-        has_company = 2 * shared_bytes(problem, config) + SHARED_ALIGNMENT <= gpu.shared_bytes
-        depths = min(config.stages, 3), min(config.stages, ENOUGH_STAGES)
-        return depths[0], wants_company and has_company, depths[1], config.slab, config.stages
+        fits_twice = 2 * shared_bytes(problem, config) + SHARED_ALIGNMENT <= gpu.shared_bytes
+        return (
+            # A cluster must fit in one part of the chip, so some would otherwise wait for others.
+            fits_twice and config.in_cluster,
+            min(config.stages, ENOUGH_STAGES - 1),
+            # Two small blocks on a multiprocessor hide each other's barriers and epilogues.
+            fits_twice and is_mma and config.consumers == 1,
+            min(config.stages, ENOUGH_STAGES),
+            config.slab,
+            config.stages,
+        )
 
     config = max(fitting, key=merit)
     if problem.norm and config.split == 1:

@@ -20,6 +20,7 @@ from tests.kernels.harness import (
     F16,
     F32,
     assert_close_by_row,
+    candidates,
     coin_flips,
     exact,
     normal,
@@ -136,7 +137,7 @@ def test_persistent_blocks_reuse_their_pipeline(shape, config):
 @pytest.mark.parametrize(
     "config",
     [
-        MatmulConfig(8, 64, 1, blocks=2, split=3, in_cluster=True),
+        MatmulConfig(16, 64, 1, blocks=2, split=3, in_cluster=True),
         MatmulConfig(16, 64, 1, blocks=2, split=3, instruction="mma"),
     ],
     ids=["in a cluster", "in a second launch"],
@@ -217,9 +218,18 @@ def test_nan_stays_in_its_row_and_padding_makes_none():
     assert_close_by_row(np.asarray(y)[good], expected, noise=noise(F16, is_normalized=True))
 
 
-@pytest.mark.parametrize("rows", [5, 35])
-def test_captured_arrays_of_every_broadcast_shape(rows):
-    x, weight = factors(2, rows, 64, 72, dtype=BF16)
+@pytest.mark.parametrize(
+    ("rows", "config"),
+    [
+        (5, None),
+        (35, None),
+        (5, MatmulConfig(16, 64, 1, instruction="mma")),
+        (5, MatmulConfig(16, 64, 1, blocks=2, split=2, instruction="mma")),
+    ],
+    ids=["skinny", "wgmma", "mma", "second launch"],
+)
+def test_captured_arrays_of_every_broadcast_shape(rows, config):
+    x, weight = factors(2, rows, 128, 72, dtype=BF16)
     captured = (
         normal(),
         normal(72, dtype=BF16),
@@ -233,7 +243,11 @@ def test_captured_arrays_of_every_broadcast_shape(rows):
         return np.where(keep, y, per_batch.astype(y.dtype))
 
     epilogue = traced(activation, *(each.dtype for each in captured))
-    y = run_best(linear, x, weight, None, None, captured, activation=epilogue, out_dtype=F32)
+    operands, options = (
+        (x, weight, None, None, captured),
+        {"activation": epilogue, "out_dtype": F32},
+    )
+    y = run(linear, config or candidates(linear, *operands, **options)[0], *operands, **options)
     assert y.dtype == F32
     expected = activation(exact(x) @ exact(weight), *captured, np=np)
     assert_close_by_row(y, expected, noise=noise(BF16))

@@ -137,7 +137,7 @@ def test_the_full_sweep_reaches_every_tile(kernel):
     skinny = {(8, 64), (16, 64), (32, 64)}
     tiles = {(config.tile_rows, config.columns) for config in configs}
     assert tiles == skinny | {(64, 64), (64, 128), (128, 128), (128, 256)}
-    assert {config.rows for config in configs if config.in_cluster} >= {8, 16, 32}
+    assert {config.is_skinny for config in configs if config.in_cluster} == {True, False}
 
 
 @needs_card_or_emulator
