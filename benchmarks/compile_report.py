@@ -1,4 +1,4 @@
-"""What the kernels and their plain JAX equivalents compile to for an H100. Needs no GPU.
+"""What the kernels and their plain JAX equivalents compile to for a GPU, which need not be there.
 
 These are compile-time figures: nothing is run, and XLA's choices are not autotuned.
 Run as `python -m benchmarks.compile_report`.
@@ -19,9 +19,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.timing import table
-from jaxops.ops.epilogue import trace
-from pallas_kernels import H100
+from pallas_kernels import Gpu
 from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.matmul.activation import Gelu
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
 
@@ -92,28 +92,27 @@ def cases() -> Iterator[Case]:
     operands = [x, statistic, statistic, shaped(1024), x]
     yield Case("layer_norm backward", norm_backward, plain_norm_backward, operands)
 
-    activation, _ = trace("linear", jax.nn.gelu, jax.core.ShapedArray((8, 8), jnp.float32))
-    gelu = {"activation": activation}
+    gelu = {"activation": Gelu.TANH}
     operands = [x, shaped(1024, 3072), shaped(3072), shaped(16384, 3072)]
     yield Case("linear + gelu + residual", linear, plain_linear, operands, gelu)
     layer_norm = {"subtract_mean": True, "epsilon": EPSILON, **gelu}
-    for m, k, n in ((16384, 1024, 3072), (999, 1000, 1512), (3, 2048, 5632)):
+    for m, k, n in ((16384, 1024, 3072), (999, 1000, 1512), (3, 2048, 5632), (1, 4096, 1024)):
         operands = [shaped(m, k), shaped(k), shaped(k), shaped(k, n), shaped(n)]
         yield Case("layer_norm_linear + gelu", norm_linear, plain_norm_linear, operands, layer_norm)
 
 
-def measure(case: Case) -> dict[str, Any]:
+def measure(case: Case, card: str) -> dict[str, Any]:
     """The figures of the plain JAX function and of every candidate, best guess first."""
-    plain = absent_gpu.report("h100", case.plain, *case.operands)
+    plain = absent_gpu.report(card, case.plain, *case.operands)
     xla = {
         "launches": plain.launches,
-        "registers": absent_gpu.xla_registers("h100", case.plain, *case.operands),
+        "registers": absent_gpu.xla_registers(card, case.plain, *case.operands),
         "temp_bytes": plain.temp_bytes,
     }
-    candidates = []
-    for config in case.kernel.candidates(*case.operands, **case.options, gpu=H100):
+    candidates, gpu = [], Gpu.of(absent_gpu.devices(card)[0])
+    for config in case.kernel.candidates(*case.operands, **case.options, gpu=gpu):
         call = functools.partial(case.kernel.run, **case.options, config=config)
-        report = absent_gpu.report("h100", call, *case.operands)
+        report = absent_gpu.report(card, call, *case.operands)
         candidates.append(
             {
                 "config": dataclasses.asdict(config),
@@ -150,14 +149,19 @@ def main() -> None:
     parser.add_argument(
         "--json", type=Path, help="also write each candidate's figures to this file"
     )
+    parser.add_argument("--card", choices=absent_gpu.CARDS, default="h100")
+    parser.add_argument("--only", default="", help="only the calls with this in their name")
     arguments = parser.parse_args()
+    name = absent_gpu.CARDS[arguments.card].name
+    if not (chosen := [case for case in cases() if arguments.only in case.name]):
+        parser.error(f"no call has {arguments.only!r} in its name")
     if reason := absent_gpu.why_no_cross_compiler():
-        parser.exit(1, f"Cannot compile for an H100: {reason}.\n")
+        parser.exit(1, f"Cannot compile for the {name}: {reason}.\n")
     jax.config.update("jax_platforms", "cpu")  # The CUDA plugin must not look for a driver.
 
     versions = {name: importlib.metadata.version(name) for name in ("jax", "nvidia-cuda-nvcc")}
-    results = [measure(case) for case in cases()]
-    print("Compile-time figures for an H100, in bfloat16; nothing was run.")
+    results = [measure(case, arguments.card) for case in chosen]
+    print(f"Compile-time figures for the {name}, in bfloat16; nothing was run.")
     print(", ".join(f"{name} {version}" for name, version in versions.items()), end="\n\n")
     print(table([summary(result) for result in results]))
     if arguments.json:

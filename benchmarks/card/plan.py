@@ -37,10 +37,10 @@ PARTS |= {name: (name,) for name in CASES if not any(name in part for part in PA
 NAMES = list(dict.fromkeys(name for part, kernels in PARTS.items() for name in (part, *kernels)))
 
 
-def _rows(op: str, columns: int) -> CheckCase:
+def _rows(op: str, columns: int, **options: bool) -> CheckCase:
     """256 MiB in half precision, which is five times an H100's L2 cache."""
     case = norm_cases.case if "norm" in op else softmax_cases.case
-    return replace(case(op, columns, elements=2**27), sampled={"m": 64})
+    return replace(case(op, columns, elements=2**27, **options), sampled={"m": 64})
 
 
 def _product(op: str, m: int, k: int, n: int) -> CheckCase:
@@ -54,10 +54,19 @@ def _attention(
     return replace(case, sampled={"b": 1, "h": 1})
 
 
+def _decoding(batch: int, keys: int, key_heads: int, group: int) -> CheckCase:
+    """One query against a full KV cache."""
+    case = attention_cases.decoding_case(batch, 1, keys, key_heads, group, 128, is_ragged=False)
+    return replace(case, sampled={"b": 1, "h": 1})
+
+
 # The sizes of real models. The ragged cases of `jaxops check` run before them, and are not timed.
 TIMED = {
     "softmax": [_rows("softmax", columns) for columns in (1024, 4096, 16384)],
-    "softmax_long_rows": [_rows("softmax", columns) for columns in (32768, 50257, 131072)],
+    "softmax_long_rows": [
+        *(_rows("softmax", columns) for columns in (32768, 50257, 131072)),
+        _rows("softmax", 50257, masked=True),
+    ],
     "log_softmax": [_rows("log_softmax", 151936)],
     "layer_norm_linear": [
         *(
@@ -74,6 +83,8 @@ TIMED = {
         for sizes in ((16384, 1024, 3072), (16, 4096, 4096), (1, 4096, 1024))
     ],
     "attention": [
+        _decoding(1, 32768, 8, 4),
+        _decoding(32, 4096, 8, 4),
         _attention("attention", 2, 8192, 16, 128, False),
         _attention("attention", 2, 8192, 16, 128, True),
         _attention("attention", 8, 1024, 12, 64, True),
