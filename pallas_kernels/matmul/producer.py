@@ -39,7 +39,7 @@ def pipeline_barriers(problem: Problem, config: MatmulConfig) -> dict[str, plgpu
 
 
 def produce(block: Block) -> None:
-    end, _ = block.for_each_tile(
+    end, _tiles = block.for_each_tile(
         lambda tile, _: _load_stages(block, tile, block.product_steps, with_weight=True),
         lambda tile: _load_stages(block, tile, block.statistics_steps, with_weight=False),
     )

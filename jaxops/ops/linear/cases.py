@@ -77,8 +77,9 @@ def case(op: str, m: int, k: int, n: int) -> CheckCase:
 
 
 def _head(x: jax.Array, scale: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-    options = {"epsilon": EPSILON, "transpose_weight": True, "activation": jax.nn.gelu}
-    return layer_norm_linear(x, scale, None, weight, bias, **options)
+    return layer_norm_linear(
+        x, scale, None, weight, bias, epsilon=EPSILON, transpose_weight=True, activation=jax.nn.gelu
+    )
 
 
 def _head_reference(
