@@ -4,6 +4,7 @@ import errno
 import hashlib
 import http.server
 import json
+import os
 import socket
 import threading
 import time
@@ -213,14 +214,32 @@ def test_a_cache_that_lacks_the_rare_files_loads_with_no_network(hub, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(socket, "create_connection", unreachable)
+        patch.setattr(time, "sleep", lambda seconds: pytest.fail("it waited to try again"))
         huggingface_hub.close_session()
         with pytest.warns(UserWarning, match="the Hub cannot be reached.*added_tokens.json"):
+            assert load().vocab_size == 3
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *arguments, **keywords: False)
+        with pytest.warns(UserWarning, match="cache is read-only.*added_tokens.json"):
             assert load().vocab_size == 3
     hub.fail("added_tokens.json", 503)
     with pytest.raises(FileNotFoundError, match=r"its added_tokens\.json could not be fetched"):
         load()
     hub.faults.clear()
     assert load().vocab_size == 4
+
+
+@pytest.mark.parametrize("revision", [None, "main"])
+@pytest.mark.parametrize("fault", [(401, "GatedRepo"), (503, None)])
+def test_a_cached_tokenizer_loads_if_the_hub_gives_no_chat_template(hub, fault, revision):
+    hub.commits[OLD] = TOKENIZER | {"tokenizer_config.json": '{"added_tokens_decoder": {}}'}
+    for file in hub.commits[OLD]:
+        huggingface_hub.hf_hub_download("some/model", file)
+    for file in (*hub.commits[OLD], "chat_template.jinja", "additional_chat_templates"):
+        hub.fail(file, *fault)
+    hub.requests.clear()
+    assert load(revision=revision).vocab_size == 3
+    assert set(hub.requests) == {"tokenizer.json"}
 
 
 def test_a_full_disk_and_bad_names(hub, monkeypatch):

@@ -54,12 +54,14 @@ class Repository:
             self._why_offline = f"{option} is set"
         self._unchecked: list[str] = []  # Files that the cache alone says nothing of.
         self._has_answered = False
+        self._main_file = ""
 
     def first_of(self, files: Sequence[str]) -> Path:
         """The first of `files` that exists. Files fetched afterwards come from the same commit."""
         for file in files:
             if path := self._fetch(file):
                 self.revision = path.parents[len(self._path_of(file).parts) - 1].name
+                self._main_file = file
                 return path
         if self._unchecked:
             raise self._failure(f"it is not in the Hub's cache, and {self._why_offline}")
@@ -72,19 +74,17 @@ class Repository:
     def rare_sibling(self, file: str) -> Path | None:
         """A file that most tokenizers do without, so that a cache may well say nothing of it.
 
-        If all else is cached and the Hub cannot be reached, that is a warning and not an error.
+        If all else is cached and nothing can be fetched, that is a warning and not an error.
         """
-        try:
-            return self._fetch(file)
-        except FileNotFoundError as error:
-            if self._has_answered or _status(error.__cause__) is not None:
-                raise
-            self._why_offline = "the Hub cannot be reached"
-            return self._fetch(file)
+        if not self._is_known(file):
+            self._check_hub()
+        return self._fetch(file)
 
     def templates_in(self, folder: str) -> list[str]:
         """The `.jinja` files in a folder, by their paths from `subfolder`. They are all fetched."""
-        if not self._why_offline and not self._note(folder).exists():
+        if not (is_listed := self._note(folder).exists()):
+            self._check_hub()
+        if not is_listed and not self._why_offline:
             try:
                 api = huggingface_hub.HfApi()
                 path = str(self._path_of(folder))
@@ -98,8 +98,7 @@ class Repository:
                     self._fetch(f"{folder}/{PurePosixPath(entry.path).name}")
             if entries:
                 self._write_note(folder)
-        cached = self._folder / "snapshots" / self._commit() / self._path_of(folder)
-        return [f"{folder}/{path.name}" for path in cached.glob("*.jinja")]
+        return [f"{folder}/{path.name}" for path in self._cached(folder).glob("*.jinja")]
 
     def warn_of_unchecked(self) -> None:
         """Warn of the files so far that may exist, yet could not be looked for."""
@@ -111,11 +110,31 @@ class Repository:
                 stacklevel=1,
             )
 
+    def _check_hub(self) -> None:
+        """Keep to the cache if nothing can be fetched. The client would retry for half a minute."""
+        if self._why_offline or self._has_answered:
+            return
+        if not os.access(self._folder, os.W_OK):
+            self._why_offline = "the Hub's cache is read-only"
+            return
+        path = str(self._path_of(self._main_file))
+        try:
+            url = huggingface_hub.hf_hub_url(self.name, path, revision=self.revision)
+            huggingface_hub.get_hf_file_metadata(url)
+            self._has_answered = True
+        except Exception as error:  # Such as for a gated model, on a machine with no login.
+            self._why_offline = f"the Hub cannot be reached ({type(error).__name__})"
+
+    def _cached(self, file: str) -> Path:
+        return self._folder / "snapshots" / self._commit() / self._path_of(file)
+
+    def _is_known(self, file: str) -> bool:
+        """Whether the cache has the file, or a record that there is none."""
+        absent = self._folder / ".no_exist" / self._commit() / self._path_of(file)
+        return any(path.is_file() for path in (self._cached(file), absent, self._note(file)))
+
     def _fetch(self, file: str) -> Path | None:
-        commit, path = self._commit(), self._path_of(file)
-        cached = self._folder / "snapshots" / commit / path
-        is_absent = (self._folder / ".no_exist" / commit / path).is_file()
-        is_known = cached.is_file() or is_absent or self._note(file).is_file()
+        cached, is_known = self._cached(file), self._is_known(file)
         may_have_moved = self.revision is not None and not _COMMIT.fullmatch(self.revision)
         if self._why_offline:
             self._unchecked += [] if is_known else [file]
@@ -123,7 +142,9 @@ class Repository:
             from huggingface_hub.errors import LocalEntryNotFoundError
 
             try:
-                return self._download(file)
+                found = self._download(file)
+                self._has_answered |= not is_known  # A known file may have come from the cache.
+                return found
             except LocalEntryNotFoundError as error:
                 if not is_known:  # No answer, or an HTTP error.
                     cause = error.__cause__ or error
@@ -153,7 +174,6 @@ class Repository:
             if isinstance(error, OSError) and error.errno:  # Such as a full disk.
                 raise
             raise self._fetch_failure(file, error) from error
-        self._has_answered = True
         if found is None and _COMMIT.fullmatch(self.revision or ""):
             self._write_note(file)
         return None if found is None else Path(found)
