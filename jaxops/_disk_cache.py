@@ -82,12 +82,6 @@ def read(name: str, restore: Callable[..., T]) -> T | None:
     return None
 
 
-def can_write() -> bool:
-    with contextlib.suppress(OSError), _open_store(create=True) as store:
-        return os.access(".", os.W_OK, dir_fd=store)
-    return False
-
-
 def write(name: str, values: Callable[[], tuple[object, ...]]) -> None:
     """Store `values()` if that can be done, and remove the oldest entries to make room."""
     with contextlib.suppress(Exception), _open_store(create=True) as store:

@@ -52,7 +52,8 @@ def test_what_others_can_write_is_not_read(store, name, mode):
     write(7)
     (store / name).chmod(mode)
     assert read() is None
-    assert _disk_cache.can_write() == bool(name)
+    write(8)  # A file is replaced, but a folder stays out of use.
+    assert read() == (8 if name else None)
 
 
 def test_another_user_s_folder_or_a_link_is_not_used(store, monkeypatch):
@@ -105,7 +106,7 @@ def test_a_folder_that_cannot_be_made(store, monkeypatch, tmp_path):
     for folder in (store.parent, "~no-such-user/cache"):
         monkeypatch.setenv("JAXOPS_CACHE_DIR", str(folder))
         write(7)
-        assert (read(), _disk_cache.can_write()) == (None, False)
+        assert read() is None
     assert os.listdir() == [store.parent.name]
 
 

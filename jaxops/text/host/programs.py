@@ -21,6 +21,7 @@ from jax.experimental import serialize_executable
 from jax.tree_util import PyTreeDef
 
 from jaxops import _checks, _disk_cache, _jax_compat
+from jaxops.text.core.stream import GAP
 from jaxops.text.core.struct import on_device
 from jaxops.text.stages.pipeline import Pipeline
 
@@ -111,23 +112,29 @@ class Programs:
         )
         if (restored := _disk_cache.read(name, restore)) is not None:
             return restored
-        if not _disk_cache.can_write():
-            return self._compile(tables, size, options)
-        # A CPU program that came out of JAX's persistent cache is serialized without its machine
-        # code, and fails when it runs. A name that was never used keeps it from coming from there.
-        compiled = self._compile(tables, size, options, suffix=f"_{os.urandom(8).hex()}")
-        _disk_cache.write(name, lambda: serialize_executable.serialize(compiled))
+        compiled = self._compile(tables, size, options)
+
+        def serialize() -> tuple:
+            serialized = serialize_executable.serialize(compiled)
+            # A CPU program that came out of JAX's persistent cache is serialized without its
+            # machine code. Running it then raises, and nothing is stored.
+            if jax.config.values["jax_compilation_cache_dir"]:
+                empty = np.full(size, GAP, np.uint8)
+                jax.block_until_ready(restore(*serialized)(tables.arrays, empty))
+            return serialized
+
+        _disk_cache.write(name, serialize)
         return compiled
 
     def _compile(
-        self, tables: Tables, size: int, options: dict[str, Hashable], suffix: str = ""
+        self, tables: Tables, size: int, options: dict[str, Hashable]
     ) -> jax.stages.Compiled:
         structure = tables.structure
 
         def run(arrays: list[jax.Array], data: jax.Array) -> Any:
             return self._function(structure.unflatten(arrays), data, **options)
 
-        run.__name__ = self._function.__name__ + suffix
+        run.__name__ = self._function.__name__
         program = jax.jit(run, compiler_options=self._compiler_options())
         data = jax.ShapeDtypeStruct((size,), np.uint8, sharding=tables.arrays[0].sharding)
         return program.lower(tables.arrays, data).compile()
