@@ -1,19 +1,14 @@
-"""The tokenizer at its extremes: the first call, one short string, and text with no breaks.
+"""The tokenizer at its extremes: one short string, and text with no breaks.
 
 python -m benchmarks.tokenizer_limits [TOKENIZER...]
 """
 
 import argparse
 import random
-import subprocess
-import sys
-import time
 
 from benchmarks.timing import table, time_interleaved
 from benchmarks.tokenizer import GPT2
 from jaxops import text
-
-_FIRST_CALL = "from jaxops import text; text.tokenize(text.load_tokenizer({!r}), ['Hello, world'])"
 
 
 def unbroken_texts(size: int) -> dict[str, str]:
@@ -22,10 +17,8 @@ def unbroken_texts(size: int) -> dict[str, str]:
 
 
 def measure(name: str) -> dict[str, object]:
-    tokenizer = text.load_tokenizer(name)  # Downloads it, if need be.
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", _FIRST_CALL.format(name)], check=True)
-    row: dict[str, object] = {"tokenizer": name, "new process s": time.perf_counter() - start}
+    tokenizer = text.load_tokenizer(name)
+    row: dict[str, object] = {"tokenizer": name}
 
     def seconds(*strings: str, rounds: int) -> list[float]:
         calls = {each: lambda each=each: text.tokenize(tokenizer, [each]) for each in strings}
