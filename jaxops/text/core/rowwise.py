@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,13 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxops import _jax_compat
+from jaxops._types import PyTree
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.native import with_whole_loops
 
 # Bytes of input per step, which bounds temporary memory. A step should fit a CPU's cache, and on an
 # accelerator be large enough to hide the cost of kernel launches.
 STEP_BYTES = {"cpu": 1 << 18, "other": 1 << 24}
-
-PyTree: TypeAlias = Any
 
 
 class RowFunction(Protocol):
