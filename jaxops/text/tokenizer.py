@@ -13,7 +13,7 @@ import numpy as np
 from jaxops import _checks
 from jaxops.text.core.struct import on_device
 from jaxops.text.stages.added_tokens import AddedToken
-from jaxops.text.stages.decoders import SPECIAL, DecoderTables
+from jaxops.text.stages.decoders import DecoderTables
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.post_processors import PostProcessor
 
@@ -29,6 +29,7 @@ class Vocabulary:
     ids: dict[str, int] = dataclasses.field(compare=False, repr=False)
     tokens: list[str | None] = dataclasses.field(compare=False, repr=False)
     added: tuple[AddedToken, ...] = dataclasses.field(compare=False, repr=False)
+    special_ids: tuple[int, ...] = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Tokenizer:
     @property
     def special_ids(self) -> tuple[int, ...]:
         """The ids that `skip_special_tokens` skips, in order."""
-        return tuple(np.flatnonzero(np.asarray(self._decoder.kinds) == SPECIAL).tolist())
+        return self._vocabulary.special_ids
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -147,8 +148,8 @@ class Tokenizer:
     def with_tokens(self, tokens: Iterable[str], *, special: bool = False) -> "Tokenizer":
         """A tokenizer that also finds `tokens` in the text, each as one id. This one is unchanged.
 
-        A token that the vocabulary has keeps its id. The others get the next ids, so the model's
-        embeddings must grow to the new `vocab_size`.
+        A token that the vocabulary has keeps its id and, as in `tokenizers`, gets the new flags.
+        The others get the next ids, so the model's embeddings must grow to the new `vocab_size`.
 
         Args:
             tokens: strings, or `tokenizers.AddedToken`s to set flags such as `lstrip`.

@@ -87,6 +87,11 @@ def test_leaves_that_the_user_made_stay_as_they_are():
     assert on_device(tokenizer._decoder, last).pool.devices() == {last}
 
 
+def test_special_ids_can_be_read_inside_jit():
+    tokenizer = from_json({"model": MODEL}).with_tokens(["<a>"], special=True)
+    assert jax.jit(lambda traced: traced.special_ids)(tokenizer) == (2,)
+
+
 def test_jit_does_not_mix_up_the_settings_of_tokenizers_with_one_fingerprint(tmp_path):
     from_json({"model": MODEL}).save(tmp_path)
     same, loaded = jax.jit(lambda tokenizer: tokenizer), []

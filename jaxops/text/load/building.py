@@ -14,7 +14,7 @@ from jaxops.text.load.config import Config
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages import models, normalizers, post_processors, pre_tokenizers
 from jaxops.text.stages.added_tokens import AddedToken, AddedTokens
-from jaxops.text.stages.decoders import DecoderTables
+from jaxops.text.stages.decoders import SPECIAL, DecoderTables
 from jaxops.text.stages.normalizers import bert
 from jaxops.text.stages.normalizers.prepend import Prepend
 from jaxops.text.stages.normalizers.strings import normalize_string
@@ -89,11 +89,13 @@ def build_tokenizer(
         tuple(config.warnings),
     )
     added.sort(key=operator.attrgetter("id"))
+    decoder = DecoderTables.build(spec["decoder"], tokens, special)
+    special_ids = tuple(np.flatnonzero(decoder.kinds == SPECIAL).tolist())
     return Tokenizer(
         pipeline,
-        DecoderTables.build(spec["decoder"], tokens, special),
+        decoder,
         post_processor,
-        Vocabulary(fingerprint(), ids, tokens, tuple(added)),
+        Vocabulary(fingerprint(), ids, tokens, tuple(added), special_ids),
         settings,
         pad_id=next(each for each in (pad, eos, 0) if each is not None),
         bos_id=bos,
