@@ -207,10 +207,26 @@ def test_a_bare_vocabulary_that_shows_nothing_is_warned_of(load, tmp_path):
     assert load(BARE, tokenizer_class="GPT2Tokenizer").fingerprint == guessed.fingerprint
     hub(GPT2)[1].model.save(str(tmp_path))
     assert text.load_tokenizer(tmp_path).eos_id == 50256  # Its own merges show it.
+    (tmp_path / "config.json").write_text('{"model_type": "deberta"}')
+    with pytest.warns(UserWarning, match="read as a GPT2Tokenizer"):
+        text.load_tokenizer(tmp_path)
     with pytest.raises(ValueError, match=r"tokenizer_class is for a vocab\.json"):
         load(described(), tokenizer_class="GPT2Tokenizer")
     with pytest.raises(ValueError, match="tokenizer_class: Magic cannot be rebuilt"):
         load(BARE, tokenizer_class="Magic")
+
+
+def test_the_class_in_the_model_s_config_comes_before_its_type(load):
+    model = {"model_type": "gpt2", "tokenizer_class": "RobertaTokenizer"}
+    files = BARE | {"vocab.json": VOCAB | {"<s>": 258, "</s>": 259}, "config.json": model}
+    assert [part.token for part in load(files)._post_processor.single] == [258, None, 259]
+
+
+def test_a_token_that_loses_its_role_is_ordinary_in_a_bare_vocabulary(load):
+    files = BARE | config(tokenizer_class="GPT2Tokenizer", pad_token="ab")
+    replaced = load(files | {"special_tokens_map.json": {"pad_token": "<|endoftext|>"}})
+    assert (load(files).special_ids, replaced.special_ids) == ((256, 257), (257,))
+    assert load(files).fingerprint != replaced.fingerprint
 
 
 def test_a_bare_vocabulary_obeys_add_eos_token(load):
@@ -302,7 +318,9 @@ def test_a_damaged_setting_is_warned_of_and_ignored(load, siblings, warning):
 def test_with_tokens_adds_what_tokenizers_adds(load):
     files = described()
     first, theirs = load(files), tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
-    plain, special = ["new", "ab", "new", tokenizers.AddedToken("<l>", lstrip=True)], ["<s1>"]
+    plain = ["new", "ab", "new", tokenizers.AddedToken("<l>", lstrip=True)]
+    stripping = [tokenizers.AddedToken(each, rstrip=True) for each in ("<r>", "<|endoftext|>")]
+    special = ["<s1>", "ab", *stripping]
     ours = first.with_tokens(plain).with_tokens(special, special=True)
     theirs.add_tokens(plain)
     theirs.add_special_tokens(special)
@@ -327,7 +345,8 @@ def test_with_tokens_refuses_bad_tokens(load, tokens, error, message):
         load(described()).with_tokens(tokens)
 
 
-UNIGRAM = {"type": "Unigram", "unk_id": 0, "vocab": [["?", -1.0], ["a", -9.613215446472168]]}
+# From a file, `tokenizers` reads the second score one bit off.
+UNIGRAM = {"type": "Unigram", "unk_id": 0, "vocab": [["?", -1.0], ["a", -12.647482872009277]]}
 
 
 @pytest.mark.parametrize(
@@ -404,12 +423,25 @@ def test_save_leaves_alone_what_is_not_its_own(load, folder):
         load(described() | config(chat_template={"../up": "a"})).save(path)
 
 
+def test_a_loaded_unigram_tokenizer_keeps_every_bit_of_its_scores(load):
+    scores = dict(UNIGRAM["vocab"])
+    theirs = tokenizers.Tokenizer(tokenizers.models.Unigram(list(scores.items()), 0))
+    from_file = tokenizers.Tokenizer.from_str(theirs.to_str())
+    assert from_file.to_str() != theirs.to_str()
+    for each in (theirs, from_file):
+        spec = text.load_tokenizer(each)._settings.recipe.read()[0]
+        assert spec["model"]["vocab"].value == json.loads(each.to_str())["model"]["vocab"]
+    assert_same_tables(load({"tokenizer.json": theirs.to_str()}), text.load_tokenizer(from_file))
+
+
 def test_a_loaded_tokenizer_is_taken_as_it_is_now(folder):
     theirs = transformers.AutoTokenizer.from_pretrained(folder(BARE | NAMED_GPT2))
     theirs.add_special_tokens({"pad_token": "<p>"})
     theirs.chat_template, theirs.padding_side = "a", "left"
     ours = text.load_tokenizer(theirs)
     assert (ours.pad_id, ours.chat_template, ours.padding_side) == (258, "a", "left")
+    theirs(["a"], padding="max_length", truncation=True, max_length=4)
+    assert text.load_tokenizer(theirs).fingerprint == ours.fingerprint
     with pytest.raises(TypeError, match=r"`source` is a ByT5Tokenizer, but must be a tokenizers\."):
         text.load_tokenizer(transformers.ByT5Tokenizer())
     with pytest.raises(ValueError, match="`revision` is 'main', but must be None"):

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Collection, Container, Iterable, Mapping
 
 from jaxops.text.load.config import ROLES, Config, content
+from jaxops.text.load.formats import class_tokens
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.added_tokens import AddedToken
 from jaxops.text.stages.models.vocab import MAX_ID, Model, check_sizes
@@ -30,13 +31,12 @@ def read_added_tokens(
     listed = _listed(config)
     with_flags = {} if config.is_legacy else {token.content: token for token, _ in listed}
     # A bare vocabulary's converter gave its special tokens the usual flags, which files override.
-    usual = {text: described[text] for text in described if text not in with_flags}
+    overridden = with_flags.keys() | config.replaced_tokens(class_tokens(spec, config))
+    usual = {text: described[text] for text in described if text not in overridden}
     added = _Adder(model, usual.copy() if is_bare else described.copy())
     _add_listed(added, listed, config, keep_ids=not (renumber or is_bare))
     _add_special(added, config, usual if is_bare else {})
     for token in extra:
-        if earlier := added.tokens.get(token.content):
-            token = dataclasses.replace(earlier, special=token.special)
         added.add(token, Spec(None, "with_tokens"))
     check_sizes(Spec(None, "the added tokens"), added.tokens)
 

@@ -180,7 +180,8 @@ def with_tokens(tokenizer: Tokenizer, tokens: Iterable[Any], special: bool) -> T
         if all(hasattr(token, name) for name in ("content", *FLAGS)):
             flags, token = {name: getattr(token, name) for name in FLAGS}, token.content
         _check_token("with_tokens", f"tokens[{index}]", token)
-        flags["special"] |= special
+        if special and not flags["special"]:  # An `AddedToken` is `normalized` unless special.
+            flags |= {"special": True, "normalized": False}
         extra.append(AddedToken(str(token), NO_ID, **flags))
     recipe = tokenizer._settings.recipe
     recipe = dataclasses.replace(recipe, extra_tokens=(*recipe.extra_tokens, *extra))

@@ -117,6 +117,11 @@ class Config:
             if token and token in vocab
         ]
 
+    def replaced_tokens(self, defaults: Mapping[str, str]) -> set[str]:
+        """The config's tokens whose every role went to another, by a later file or the caller."""
+        in_use = {self.token(role) or defaults.get(role) for role in ROLES}
+        return {content(self.spec[f"{role}_token"]) for role in ROLES} - in_use
+
     def named_tokens(self, special: Container[str], defaults: Mapping[str, str]) -> dict[str, str]:
         """The token for each role, such as `{"eos_token": "</s>"}`.
 

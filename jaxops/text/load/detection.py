@@ -14,6 +14,9 @@ _OTHER_FILES = "tekken.json", "tokenizer.model", "spiece.model", "sentencepiece.
 MAIN_FILES = *_JSON_FILES, *_OTHER_FILES
 # A local folder is searched with these too. Mistral adds a version, as in ".model.v3".
 _SEARCH_ORDER = *_JSON_FILES, "*.tiktoken", *_OTHER_FILES, "tekken*.json", "*.model", "*.model.v*"
+# How the description of a loaded tokenizer begins. Its scores are the ones in use, so they must not
+# be rounded as `tokenizers` rounds a file's: one bit decides between splits that tie.
+EXACT_SCORES = b'{"exact_scores": true, '
 
 
 def main_file(path: Path) -> Path:
@@ -60,7 +63,7 @@ def as_tokenizer_json(
         raise ValueError(f"{path} is half of a tokenizer: name its vocab.json or its folder")
     if suffix == ".txt":
         return Spec(formats.from_vocab_txt(file, config)), False
-    spec = Spec(file.json(parse_float=tokenizers_float))
+    spec = Spec(file.json(float if file.data.startswith(EXACT_SCORES) else tokenizers_float))
     fields = spec.expect(dict)
     if fields and all(type(value) is int for value in fields.values()):
         merges = read_sibling("merges.txt")

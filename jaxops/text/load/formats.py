@@ -28,8 +28,8 @@ _SAME_AS = {
 }
 # By `model_type` in the model's `config.json`.
 _CLASS_OF_MODEL = {
-    **dict.fromkeys(["gpt2", "gpt_neo", "gptj", "codegen"], _GPT2),
-    **dict.fromkeys(["roberta", "bart"], _ROBERTA),
+    **dict.fromkeys(["gpt2", "gpt_neo", "gptj", "codegen", "opt", "phi"], _GPT2),
+    **dict.fromkeys(["roberta", "bart", "longformer"], _ROBERTA),
     **dict.fromkeys(["qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe"], _QWEN),
     "clip": _CLIP,
 }
@@ -156,7 +156,8 @@ def _byte_level_class(
 ) -> str:
     """The class that is named, or else the one that the vocabulary shows. It must fit."""
     classes = _GPT2, _ROBERTA, _QWEN, _CLIP
-    named = _named_class(config, classes, path) or _class_of_model(config)
+    hint = _named_class(config, classes, path) or _class_of_model(config)
+    named = hint if hint in classes else ""
     if "\u0120" not in vocab:
         raise ValueError(f"{path} is not a byte-level vocabulary; load the model's tokenizer.json")
     advice = (
@@ -171,7 +172,8 @@ def _byte_level_class(
         raise ValueError(f"{path} {found} the ends of words with </w>, unlike a {name}. {advice}")
     if name in (_GPT2, _ROBERTA):
         merges = "\n".join(pair for pair in pairs if not pair.startswith("#version"))
-        if hashlib.sha256(merges.encode()).hexdigest() == _GPT2_MERGES:
+        # Models that we do not know, such as DeBERTa, put other tokens around GPT-2's merges.
+        if hint == named and hashlib.sha256(merges.encode()).hexdigest() == _GPT2_MERGES:
             return name
         strays = [pair for pair in merges.split("\n") if _NOT_GPT2_MERGE.search(pair)]
         if len(strays) > (_STRAY_MERGES * len(pairs) if named else 0):
@@ -188,9 +190,11 @@ def _byte_level_class(
 
 
 def _class_of_model(config: Config) -> str:
+    """The class by the model's `config.json`, or else its `model_type`, or ""."""
     with contextlib.suppress(KeyError, ValueError):  # It is the model's file, and only a hint.
         model = Spec(config.siblings["config.json"].json())
-        return _CLASS_OF_MODEL[model.get("model_type", str)]
+        kind = model.get("model_type", str, "")
+        return _usual_name(model.get("tokenizer_class", str, "")) or _CLASS_OF_MODEL.get(kind, kind)
     return ""
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from jaxops import _checks
 from jaxops.text.load import config
-from jaxops.text.load.detection import MAIN_FILES, main_file
+from jaxops.text.load.detection import EXACT_SCORES, MAIN_FILES, main_file
 from jaxops.text.load.reading import TextFile
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -156,9 +156,13 @@ def files_of(tokenizer: Any) -> Files:
         fix = "Pass a processor's `.tokenizer`, or else the name or folder that it was loaded from."
         raise TypeError(_checks.message("load_tokenizer", "source", f"is a {kind}", rule, fix))
     try:
-        main = TextFile(Path(kind, "tokenizer.json"), backend.to_str().encode())
+        description = json.loads(backend.to_str())
     except Exception as error:  # `tokenizers` raises nothing more specific.
         raise ValueError(f"cannot load this {kind}: {error}") from None
+    # Each call of a `transformers` tokenizer sets these, which must not change the fingerprint.
+    description |= {"padding": None, "truncation": None}
+    data = EXACT_SCORES + json.dumps(description, ensure_ascii=False).encode().removeprefix(b"{")
+    main = TextFile(Path(kind, "tokenizer.json"), data)
     if backend is tokenizer:
         return Files(main, {})
     fields = dict.fromkeys(f"{role}_token" for role in config.ROLES) | tokenizer.special_tokens_map
