@@ -74,7 +74,7 @@ def test_switched_off_it_reads_and_writes_nothing(store, monkeypatch):
     assert (process.traced, len([*store.glob("program-*")])) == (2, 1)
 
 
-def test_jax_s_own_cache_is_used_and_leaves_no_broken_program(store, tmp_path):
+def test_jax_s_own_cache_is_used_and_leaves_no_broken_program(store, tmp_path, monkeypatch):
     settings = {
         "jax_compilation_cache_dir": str(tmp_path / "jax"),
         "jax_persistent_cache_min_compile_time_secs": 0,
@@ -94,6 +94,10 @@ def test_jax_s_own_cache_is_used_and_leaves_no_broken_program(store, tmp_path):
         Process().run()
         assert set((tmp_path / "jax").glob("jit_add*")) == kept_by_jax != set()
         assert Process().run().tolist() == [2] * 4
+        monkeypatch.setattr(programs, "_processor", lambda: ["a new key, for the same computation"])
+        Process().run()
+        (process := Process()).run()
+        assert process.traced == 0
     finally:
         apply(before)
 

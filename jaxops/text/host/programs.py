@@ -112,7 +112,8 @@ class Programs:
         )
         if (restored := _disk_cache.read(name, restore)) is not None:
             return restored
-        compiled = self._compile(tables, size, options)
+        # Named after the entry, it is in JAX's persistent cache only if this very entry was lost.
+        compiled = self._compile(tables, size, options, suffix=f"_{name[-16:]}")
 
         def serialize() -> tuple:
             serialized = serialize_executable.serialize(compiled)
@@ -127,14 +128,14 @@ class Programs:
         return compiled
 
     def _compile(
-        self, tables: Tables, size: int, options: dict[str, Hashable]
+        self, tables: Tables, size: int, options: dict[str, Hashable], suffix: str = ""
     ) -> jax.stages.Compiled:
         structure = tables.structure
 
         def run(arrays: list[jax.Array], data: jax.Array) -> Any:
             return self._function(structure.unflatten(arrays), data, **options)
 
-        run.__name__ = self._function.__name__
+        run.__name__ = self._function.__name__ + suffix
         program = jax.jit(run, compiler_options=self._compiler_options())
         data = jax.ShapeDtypeStruct((size,), np.uint8, sharding=tables.arrays[0].sharding)
         return program.lower(tables.arrays, data).compile()
