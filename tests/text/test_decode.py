@@ -141,6 +141,16 @@ def test_same_text_as_the_reference(name):
     assert ["".join(streamed(stream, row)) for row in rows] == expected
 
 
+@pytest.mark.parametrize("name", DECODERS)
+def test_long_rows_on_the_host(name):
+    ours, reference = with_decoder(DECODERS[name])
+    ids = np.concatenate(random_rows(random.Random(0), 200))
+    expected = reference.decode(ids.tolist())
+    padded = np.pad(ids, 300, constant_values=-100)
+    rows = [ids.astype(">u2"), padded, padded.repeat(2)[::2]]
+    assert text.detokenize(ours, rows) == [expected] * 3
+
+
 @pytest.mark.one_jax
 @pytest.mark.parametrize(
     ("edit", "platform"), [(edits.Strip("é", 1, 2), "cpu"), (edits.Replace("éaé", "b"), "other")]

@@ -36,7 +36,7 @@ def detokenize(
         for row, flags in zip(rows, masks, strict=True):
             check_mask("detokenize", flags, row)
         rows = [row[flags.astype(bool)] for row, flags in zip(rows, masks, strict=True)]
-    return [decoder.decode(row.tolist()) for row in rows]
+    return list(map(decoder.decode, rows))
 
 
 def _rows(name: str, values: Iterable[IntArrayLike]) -> list[np.ndarray]:

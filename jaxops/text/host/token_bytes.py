@@ -1,14 +1,16 @@
 """A decoder's tables as Python objects, which `detokenize` and `StreamDecoder` share.
 
 For a few ids, a call to NumPy costs more than looking each of them up in a dict. The dicts are
-filled as ids occur, so a large vocabulary costs nothing up front.
+filled as ids occur. Long rows are gathered by NumPy.
 """
 
 import re
 import weakref
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxops.batching.ragged import run_indices
 from jaxops.text.stages.decoders import POSITIONS, SPECIAL, DecoderTables, are_shown
 from jaxops.text.stages.decoders.edits import Position, apply_rules
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
@@ -16,35 +18,44 @@ from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 # With byte fallback all other tokens are UTF-8, which leaves these bytes free to be marks.
 FALLBACK = 0xFF  # Comes before each fallback byte.
 EMPTY = b"\xfe"  # Stands for a token with no text, which still ends a run of fallback bytes.
-_MARKED = re.compile(rb"(?:\xff.)+|\xfe", re.DOTALL)
+_MARKS = b"".join(bytes([FALLBACK, byte]) for byte in range(256)) + EMPTY
+_MARKED = re.compile(rb"\xff.(?:\xff.)*|\xfe", re.DOTALL)  # `re` skips fast to a plain first byte.
 _ESCAPED_TO_REPLACEMENT = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
+_LONG_ROW = 256  # From about this many ids, NumPy is faster than the dict.
 
 
 class TokenBytes(dict[int, bytes]):
     """From any id to its bytes in one variant, with the marks above. A skipped id has none."""
 
-    def __init__(self, tables: DecoderTables, variant: int, shown: bytes) -> None:
+    def __init__(self, tables: DecoderTables, variant: int, shown: np.ndarray) -> None:
         super().__init__()
         entries = slice(variant * len(shown), (variant + 1) * len(shown))
-        self._shown = shown
-        self._kinds = np.asarray(tables.kinds).data if tables.by_character else None
-        self._pool = np.asarray(tables.pool).data
-        self._spans = np.asarray(tables.spans)[entries].data
-        self._is_byte = None if tables.is_byte is None else np.asarray(tables.is_byte)[entries].data
+        pool, (addresses, sizes) = np.asarray(tables.pool), np.asarray(tables.spans)[entries].T
+        sizes = sizes * shown
+        if tables.is_byte is not None:
+            is_byte = np.asarray(tables.is_byte)[entries] & shown
+            is_empty = shown & (sizes == 0)
+            if tables.by_character:
+                is_empty |= ~shown & (np.asarray(tables.kinds) == SPECIAL)
+            marks = np.where(is_byte, 2 * pool.take(addresses, mode="clip").astype(np.int32), 512)
+            addresses = np.where(is_byte | is_empty, len(pool) + marks, addresses)
+            sizes = sizes + (is_byte | is_empty)
+            pool = np.concatenate([pool, np.frombuffer(_MARKS, np.uint8)])
+        self._pool, self._addresses, self._sizes = pool, addresses, sizes
 
     def __missing__(self, id: int) -> bytes:
-        if not 0 <= id < len(self._shown):
+        if not 0 <= id < len(self._sizes):
             return b""  # Not stored, so that the dict stays within the size of the vocabulary.
-        data = b""
-        if self._shown[id]:
-            address = self._spans[id, 0]
-            data = self._pool[address : address + self._spans[id, 1]].tobytes()
-            if self._is_byte is not None:
-                data = bytes([FALLBACK]) + data if self._is_byte[id] else data or EMPTY
-        elif self._kinds is not None and self._kinds[id] == SPECIAL:
-            data = EMPTY
-        self[id] = data
-        return data
+        address = self._addresses.item(id)
+        self[id] = self._pool[address : address + self._sizes.item(id)].tobytes()
+        return self[id]
+
+    def joined(self, ids: Sequence[int]) -> bytes:
+        if len(ids) < _LONG_ROW:
+            return b"".join(map(self.__getitem__, ids))
+        array = np.asarray(ids)
+        array = array[(array >= 0) & (array < len(self._sizes))]
+        return self._pool[run_indices(self._addresses[array], self._sizes[array])].tobytes()
 
 
 class HostDecoder:
@@ -58,8 +69,9 @@ class HostDecoder:
     """
 
     def __init__(self, tables: DecoderTables, skip_special_tokens: bool) -> None:
-        self.shown = are_shown(np.asarray(tables.kinds), skip_special_tokens).tobytes()
-        variants = {each: TokenBytes(tables, each, self.shown) for each in set(tables.variants)}
+        shown = are_shown(np.asarray(tables.kinds), skip_special_tokens)
+        self.shown = shown.tobytes()
+        variants = {each: TokenBytes(tables, each, shown) for each in set(tables.variants)}
         self.by_position = tuple(variants[each] for each in tables.variants)
         self.has_fallback = tables.is_byte is not None
         self.text_edits = tables.text_edits if tables.strip is None else (tables.strip,)
@@ -69,17 +81,15 @@ class HostDecoder:
         keeps_first = () if tables.keeps_first is None else np.asarray(tables.keeps_first)
         self.keeps_first = frozenset(np.flatnonzero(keeps_first).tolist())
 
-    def decode(self, ids: list[int]) -> str:
-        parts = list(map(self.by_position[0].__getitem__, ids))
-        if self._has_variants and (first := self._first_shown(ids, range(len(ids)))) is not None:
-            while ids[first] in self.keeps_first:
-                if (following := self._first_shown(ids, range(first + 1, len(ids)))) is None:
-                    break
-                parts[first], first = self.by_position[1][ids[first]], following
-            last = self._first_shown(ids, range(len(ids) - 1, first, -1))
-            parts[first] = self.by_position[3 if last is None else 1][ids[first]]
-            if last is not None:
-                parts[last] = self.by_position[2][ids[last]]
+    def decode(self, row: np.ndarray) -> str:
+        ids = row.astype(np.int64).data  # Its items are Python ints.
+        inner, parts, done = self.by_position[0], [], 0
+        for index, position in self._ends(ids) if self._has_variants else ():
+            if index > done:
+                parts.append(inner.joined(ids[done:index]))
+            parts.append(self.by_position[position][ids[index]])
+            done = index + 1
+        parts.append(inner.joined(ids[done:]))
         data = b"".join(parts)
         if self.has_fallback:
             data = _MARKED.sub(self._unmarked, data)
@@ -107,7 +117,20 @@ class HostDecoder:
         position = POSITIONS[(match.start() == 0) + 2 * (match.end() == match.endpos)]
         return self.decode_run(match[0][1::2], position).encode()
 
-    def _first_shown(self, ids: list[int], order: range) -> int | None:
+    def _ends(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """The index of each token that is first or last, and its index in `POSITIONS`."""
+        last = self._first_shown(ids, range(len(ids) - 1, -1, -1))
+        if last is None:
+            return
+        first = -1
+        while (found := self._first_shown(ids, range(first + 1, last))) is not None:
+            first = found
+            yield first, 1
+            if ids[first] not in self.keeps_first:
+                break
+        yield last, 3 if found is None else 2
+
+    def _first_shown(self, ids: Sequence[int], order: range) -> int | None:
         shown = self.shown
         for index in order:
             if 0 <= ids[index] < len(shown) and shown[ids[index]]:
