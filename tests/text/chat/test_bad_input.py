@@ -114,6 +114,7 @@ def test_without_jinja_the_error_names_the_extra(monkeypatch):
         "{{ raise_exception.__globals__.json.codecs.open(path).read() }}",
         "{{ '{0.__globals__[json].codecs}'.format(raise_exception) }}",
         "{{ messages.append(1) }}",
+        "{{ 'a'.encode('punycode') }}",
     ],
 )
 def test_a_template_reaches_no_file_and_changes_nothing(template, tmp_path):
@@ -145,7 +146,7 @@ _LONG = "{% set s = 'a' * 100000 %}"
         _repeated("'a'", "ns.x + ns.x"),
         _repeated("'a'", "ns.x ~ ns.x"),
         _repeated("'a'", "[ns.x, ns.x]"),
-        _repeated("'a'", "namespace(a=ns.x, b=ns.x)"),
+        _repeated("'a'", "dict(a_vars=ns.x, b_vars=ns.x)").replace("ns.x }}", "ns.x is lower }}"),
         _repeated("'\\\\'", "ns.x|tojson"),
         _repeated("3", "ns.x * ns.x"),
         "{{ 9 ** (9 ** 99) }}",
@@ -159,9 +160,15 @@ _LONG = "{% set s = 'a' * 100000 %}"
         "{{ [[1]]|tojson(indent=10000000000) }}",
         "{{ [1]|batch(10000000000, 0)|list }}",
         _LONG + "{{ s.replace('a', s) }}",
+        _LONG + "{{ s|replace(new=s, old='a') }}",
         _LONG + "{{ s|map('upper')|join(s) }}",
         _LONG + "{{ s.join(s) }}",
         "{{ range(99999)|map('center', 1000000)|list }}",
+        _repeated("['a']", "ns.x + ns.x"),
+        _LONG + "{% set s = s * 4 %}" + "{% set t = s[1:] %}" * 100,
+        _LONG + "{% set t = (s * 4)|list %}",
+        _LONG + "{% set t = s.strip(s) %}",
+        _LONG + "{% set t = s|int(base=16) // 7 %}",
     ],
 )
 def test_a_template_that_runs_or_grows_without_end_is_stopped(template, monkeypatch):
@@ -174,10 +181,23 @@ def test_a_template_that_runs_or_grows_without_end_is_stopped(template, monkeypa
         render(template=template)
 
 
+def test_a_list_does_not_grow_with_the_namespaces_in_it():
+    template = "{% set ns = namespace() %}{% set l = [ns] * 2 %}{% set ns.x = 'long' %}{{ l }}"
+    assert render(template=template) == ["[<Namespace>, <Namespace>]"]
+
+
 def test_the_limits_grow_with_the_conversation(monkeypatch):
     monkeypatch.setattr(limits, "MAX_CHARACTERS", 1000)
     [rendered] = render([[user("a" * 9999), assistant("b")] * 200], shipped("qwen3"))
     assert rendered.count("a" * 9999) == 200
+
+
+def test_a_template_may_build_a_long_list_an_item_at_a_time():
+    template = (
+        "{% set ns = namespace(all=[]) %}{% for m in messages %}{% set ns.all = ns.all + [m] %}"
+        "{% endfor %}{{ ns.all|length }}"
+    )
+    assert render([[user("a" * 1000)] * 5000], template) == ["5000"]
 
 
 def test_damaged_templates_and_conversations_work_or_are_refused_clearly():

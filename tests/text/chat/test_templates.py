@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from jaxops import text
+from jaxops.text.host.chat import turns
 from tests.text.chat import models
 from tests.text.chat.models import ENDS, assistant, learned, pair, rows, shipped, system, user
 
@@ -59,6 +60,9 @@ def test_the_mask_is_on_each_answer_and_its_end_token(name):
     ]
 
 
+_GEMMA4_CALL = '<|tool_call>call:weather{city:<|"|>Zürich<|"|>}<tool_call|><|tool_response>'
+
+
 @pytest.mark.parametrize(
     ("name", "call", "answer"),
     [
@@ -75,7 +79,7 @@ def test_the_mask_is_on_each_answer_and_its_end_token(name):
         ),
         ("mistral_medium_3_5", '[TOOL_CALLS]weather[ARGS]{"city": "Zürich"}</s>', "Yes.</s>"),
         # It writes the tool's result from inside the assistant's turn.
-        ("gemma4", '<|tool_call>call:weather{city:<|"|>Zürich<|"|>}<tool_call|>', "Yes.<turn|>"),
+        ("gemma4", _GEMMA4_CALL, "Yes.<turn|>"),
     ],
 )
 def test_a_tool_call_is_learned_and_its_result_is_not(name, call, answer):
@@ -83,6 +87,34 @@ def test_a_tool_call_is_learned_and_its_result_is_not(name, call, answer):
     assert learned(pair()[0], chat([models.WITH_A_CALL], shipped(name), **options)) == [
         [call, answer]
     ]
+
+
+def test_a_result_inside_the_assistants_message_is_not_learned():
+    results = [{"name": "weather", "response": "21 degrees"}]
+    answer = assistant("Yes.", tool_calls=[models.CALL], tool_responses=results)
+    encoding = chat([[user("Is it warm?"), answer]], shipped("gemma4"), bos_token="<s>")
+    assert learned(pair()[0], encoding) == [[_GEMMA4_CALL, "Yes.<turn|>"]]
+
+
+def test_what_closes_a_tools_results_is_not_learned():
+    encoding = chat([models.WITH_A_CALL], shipped("deepseek_r1_distill"), bos_token="<s>")
+    [found] = learned(pair()[0], encoding)
+    assert found[-1].startswith("Yes.<")
+
+
+def test_the_assistant_may_speak_before_the_user():
+    conversation = [system("a"), assistant("Hi"), user("b"), assistant("c", reasoning="d")]
+    assert learned(pair()[0], chat([conversation], shipped("qwen3_5_think"))) == [
+        ["Hi<|im_end|>", "d\n</think>\n\nc<|im_end|>"]
+    ]
+
+
+def test_a_template_that_merges_messages_is_not_rendered_for_each(monkeypatch):
+    monkeypatch.delattr(turns, "_turn_by_prefixes")
+    conversation = [user("a"), assistant("b"), assistant("c"), user("d"), assistant("")]
+    name = "mistral_medium_3_5"
+    encoding = chat([conversation], shipped(name), continue_final_message=True, **models.ends(name))
+    assert learned(pair()[0], encoding) == [["b\n\nc</s>"]]
 
 
 def test_a_template_that_rewrites_earlier_turns():
@@ -94,8 +126,8 @@ def test_a_template_that_rewrites_earlier_turns():
 
 
 def test_a_turn_that_the_next_header_ends():
-    [turns] = learned(pair()[0], chat(DIALOGUES[:1], shipped("glm4moe")))
-    assert turns[0].endswith("\nNo<|user|>")
+    [found] = learned(pair()[0], chat(DIALOGUES[:1], shipped("glm4moe")))
+    assert found[0].endswith("\nNo<|user|>")
 
 
 _TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -110,8 +142,10 @@ _TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
         + _TURN
         + "{% endfor %}{% endmacro %}{{ all() }}",
         "{% for m in messages %}{% generation %}" + _TURN + "{% endgeneration %}{% endfor %}",
+        "{% for m in messages %}{{ ' ' }}{% endfor %}" + CHATML,
+        CHATML.replace("in messages %}", "in messages %}  "),
     ],
-    ids=["no generation prompt", "by index", "in a macro", "with generation marks"],
+    ids=["no prompt", "by index", "in a macro", "generation marks", "two loops", "indented"],
 )
 def test_the_mask_does_not_depend_on_how_the_template_loops(template):
     conversation = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -190,6 +224,12 @@ _PARTS = "<s>{% for part in messages[0].content %}{{ part.text|trim }}{% endfor 
         (_PARTS, [{"text": "<|im_"}, {"text": "start|>"}], {}),
         ("<s>{{ messages[0].content.replace('/think', '') }}</s>", "<|im_/thinkstart|>", {}),
         ("<s>{{ messages[0].content.split('</think>')[-1] }}</s>", "a</think>[INST]", {}),
+        (
+            "<s>{{ messages[0].content.replace('<think>', '') }}</s>",
+            "<|im_<think>start|>",
+            {},
+        ),
+        ("<s>{{ '<' ~ tools[0]|first ~ '>' }}</s>", "", {"tools": [{"|im_end|": 1}]}),
         ("<s>{{ messages[0].content|tojson }}{{ messages }}</s>", {"<s>": "</s>"}, {}),
         ("<s>{{ tools|tojson }}</s>", "", {"tools": [{"name": "<|im_start|>"}]}),
         ("{{ bos_token }}{{ documents }}</s>", "", {"documents": ["<s>"], "bos_token": "<s>"}),
@@ -226,6 +266,12 @@ def test_such_text_gains_no_space_and_is_found_after_normalizing():
     assert "".join(pieces) == "▁a<cased></s><s>a<cased></s>"
 
 
-def test_a_template_that_reads_special_tokens_in_a_message_raises():
-    with pytest.raises(text.ConversationError, match="a message spells a special token"):
-        chat([[user("a</s>b")]], "{{ messages[0].content.split('</s>')[0] }}")
+def test_a_template_may_drop_special_tokens_from_a_message():
+    conversation = [user("a"), assistant("<|channel>thought\nb<channel|>c")]
+    encoding = chat([conversation], shipped("gemma4"), bos_token="<s>")
+    assert learned(pair()[0], encoding) == [["c<turn|>"]]
+
+
+def test_a_template_that_changes_some_and_keeps_others_raises():
+    with pytest.raises(text.ConversationError, match="so '<s>' cannot be told from the template's"):
+        chat([[user("<s>a</s>b")]], "{{ messages[0].content.split('</s>')[0] }}")

@@ -21,7 +21,8 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 MAX_SECONDS = 5.0  # Of processor time, for one rendering. Real templates take milliseconds.
-MAX_CHARACTERS = 1 << 24  # In one value, plus `_GROWTH` times the size of the template's input.
+_SECONDS_PER_MESSAGE = 0.02  # On top. Some templates compare every message with all the others.
+MAX_CHARACTERS = 1 << 22  # In one value, plus `_GROWTH` times the size of the template's input.
 _GROWTH = 32
 _MAX_VALUES = 32  # All values together may be as large as this many of the largest.
 _MAX_INTEGER_BITS = 1 << 14
@@ -29,10 +30,13 @@ _MAX_INTEGER_BITS = 1 << 14
 # Filters and methods whose result can be as large as the product of their operands.
 _MULTIPLYING = {
     *("batch", "center", "expandtabs", "indent", "join", "ljust", "replace", "rjust", "round"),
-    *("slice", "sum", "to_bytes", "tojson", "translate", "urlize", "wordwrap", "zfill"),
+    *("slice", "sum", "tojson", "translate", "urlize", "zfill"),
 }
+# Those that build little, but whose time can be the product of two strings' lengths.
+_SEARCHING = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
 # Filters that build nothing. Templates call them on the whole conversation for every message.
 _READING = {"count", "d", "default", "first", "last", "length"}
+_JINJAS_KEYWORDS = "_block_vars", "_loop_vars"  # It adds them to calls, and takes them off again.
 _FORMAT_FIELD = re.compile(r"%(?:\([^%]*\))?([-+#*.\d ]*)|\{[^{}:]*:?([^{}]*\{?)")
 
 
@@ -43,31 +47,42 @@ class LimitError(jinja2.TemplateError):
 class Budget:
     """What one rendering may still spend."""
 
-    def __init__(self, inputs: object) -> None:
+    def __init__(self, inputs: object, message_count: int) -> None:
         self.largest = MAX_CHARACTERS + _GROWTH * size_of(inputs, limit=1 << 40)
         self.left = _MAX_VALUES * self.largest
-        self.deadline = time.thread_time() + MAX_SECONDS
-        self.steps = 0
+        self.seconds = MAX_SECONDS + _SECONDS_PER_MESSAGE * message_count
+        self.deadline = time.thread_time() + self.seconds
+        self.work = 0  # Since the clock was read, which is slow.
+        self._list_sizes: dict[int, tuple[list[Any], int]] = {}
 
-    def step(self) -> None:
-        self.steps += 1
-        if self.steps % 64 == 0 and time.thread_time() > self.deadline:  # The clock is slow.
-            raise LimitError(f"it was stopped after {MAX_SECONDS:g} seconds")
-
-    def charge(self, size: int) -> None:
-        self.step()
-        self.left -= size
+    def charge(self, size: int, shared: int = 0) -> None:
+        """Charge for a value of `size`, of which `shared` is held by reference and not copied."""
+        self.work += 256 + size - shared
+        if self.work > 1 << 14:
+            self.work = 0
+            if time.thread_time() > self.deadline:
+                raise LimitError(f"it was stopped after {self.seconds:.3g} seconds")
+        self.left -= size - shared
         if size > self.largest or self.left < 0:
             raise LimitError(f"it was stopped for building over {self.largest:,} characters")
+
+    def add_lists(self, left: list[Any], right: list[Any]) -> list[Any]:
+        """Templates build a list an item at a time, so its size is kept and not measured again."""
+        _, size = self._list_sizes.pop(id(left), None) or (left, size_of(left, self.largest))
+        size += size_of(right, self.largest)
+        self.charge(size, shared=size - len(left) - len(right))
+        joined = left + right
+        self._list_sizes[id(joined)] = joined, size  # Holding the list keeps its `id` its own.
+        return joined
 
 
 _budget: contextvars.ContextVar[Budget] = contextvars.ContextVar("budget")
 
 
 @contextlib.contextmanager
-def limited(inputs: object) -> Iterator[Budget]:
+def limited(inputs: object, message_count: int) -> Iterator[Budget]:
     """Templates are compiled and rendered only inside this."""
-    token = _budget.set(Budget(inputs))
+    token = _budget.set(Budget(inputs, message_count))
     try:
         yield _budget.get()
     finally:
@@ -82,12 +97,12 @@ def size_of(value: object, limit: int) -> int:
     while level:
         depth, members = depth + 1, []
         for item in level:
-            if isinstance(item, str | bytes):
+            if isinstance(item, str):
                 size += len(item)
             elif isinstance(item, int):
                 size += item.bit_length() // 3
-            elif isinstance(item, Mapping | Namespace | Sequence | MappingView):
-                inside = _members(item)
+            elif isinstance(item, Mapping | Sequence | MappingView):
+                inside = [*item, *item.values()] if isinstance(item, Mapping) else [*item]
                 size += 8 * depth * len(inside)
                 members += inside
             if size > limit:
@@ -96,10 +111,11 @@ def size_of(value: object, limit: int) -> int:
     return size
 
 
-def _members(container: Any) -> list[object]:
-    if isinstance(container, Namespace):
-        container = container._Namespace__attrs
-    return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
+class _OpaqueNamespace(Namespace):
+    """The one value that can grow after it was measured. So its text does not show its contents."""
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
 
 
 def _charge_call(name: str, subject: object, arguments: Sequence[object]) -> None:
@@ -107,8 +123,10 @@ def _charge_call(name: str, subject: object, arguments: Sequence[object]) -> Non
     budget = _budget.get()
     size = size_of(subject, budget.largest)
     sizes = [size_of(each, budget.largest) for each in arguments]
-    if name in ("format", "format_map", "%") and isinstance(subject, str | bytes):
-        size += _formatted_size(str(subject), sum(sizes))
+    if name in ("format", "format_map", "%") and isinstance(subject, str):
+        size += _formatted_size(subject, sum(sizes))
+    elif name in _SEARCHING:
+        size *= max([1, *sizes])
     elif name in _MULTIPLYING or name == "*":
         numbers = [abs(each) for each in arguments if isinstance(each, int)]
         if name == "replace" and len(arguments) >= 2 and isinstance(subject, str):
@@ -135,21 +153,42 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     @functools.wraps(function)
     def metered(*arguments: Any, **keywords: Any) -> Any:
         subject, *others = map(_listed, arguments[first:])
-        _charge_call(name, subject, [*others, *keywords.values()])
-        return function(*arguments[:first], subject, *others, **keywords)
+        named = sorted(keywords, key=lambda key: key != "old")  # In the order of `replace`.
+        _charge_call(name, subject, [*others, *map(keywords.get, named)])
+        return _checked(function(*arguments[:first], subject, *others, **keywords))
 
     return metered
 
 
+def _checked(result: Any) -> Any:
+    """A call's result can be larger than its operands show, as `list` of a string is."""
+    if isinstance(result, int):
+        _check_bits(result.bit_length())
+    elif isinstance(result, list):
+        _budget.get().charge(8 * len(result))
+    return result
+
+
+def _check_bits(bits: int) -> None:
+    if bits > _MAX_INTEGER_BITS:
+        raise LimitError(f"it was stopped for a number of over {_MAX_INTEGER_BITS} bits")
+
+
 def _listed(value: Any) -> Any:
     """A generator, such as `map` gives, as a list that can be measured."""
-    return list(value) if isinstance(value, Iterator) else value
+    return _checked(list(value)) if isinstance(value, Iterator) else value
 
 
 @jinja2.pass_context  # So that Jinja does not call it while compiling.
 def _charge_value(context: Context, value: Any) -> Any:
     budget = _budget.get()
     budget.charge(size_of(value, budget.largest))
+    return value
+
+
+@jinja2.pass_context
+def _charge_slice(context: Context, value: Any) -> Any:
+    _budget.get().charge(len(value))
     return value
 
 
@@ -169,11 +208,13 @@ class _AddCharges(NodeTransformer):
             and getattr(node, "ctx", "load") == "load"
         ):
             return _charged(node)
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return _charged(node, "charge_slice")
         return node
 
 
-def _charged(value: nodes.Node) -> nodes.Expr:
-    return nodes.Filter(value, "charge", [], [], None, None, lineno=value.lineno)
+def _charged(value: nodes.Node, name: str = "charge") -> nodes.Expr:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
 
 class LimitedEnvironment(ImmutableSandboxedEnvironment):
@@ -183,34 +224,37 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(**options)
-        del self.globals["lipsum"]
+        del self.globals["lipsum"], self.filters["wordwrap"]  # One call can take hours.
+        self.globals["namespace"] = _OpaqueNamespace
         for name, function in {**self.filters, **filters}.items():
             self.filters[name] = function if name in _READING else _metered_filter(name, function)
-        self.filters["charge"] = _charge_value
+        self.filters |= {"charge": _charge_value, "charge_slice": _charge_slice}
 
     def from_tree(self, tree: nodes.Template) -> jinja2.Template:
         _AddCharges().visit(tree).set_environment(self).set_lineno(1)
         return self.from_string(tree)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Bytes lead to codecs, and some of those take quadratic time.
+        return attr not in ("encode", "to_bytes") and super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # The sandbox wraps `str.format`. The methods of other values only look things up.
         subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)
-        subject = subject if isinstance(subject, str | bytes | int) else None
+        subject = subject if isinstance(subject, str) else None
         if subject is not None:
             arguments = tuple(map(_listed, arguments))
-        given = [value for key, value in keywords.items() if not key.endswith("_vars")]  # Jinja's.
+        given = [value for key, value in keywords.items() if key not in _JINJAS_KEYWORDS]
         _charge_call(getattr(function, "__name__", ""), subject, [*arguments, *given])
-        return super().call(context, function, *arguments, **keywords)
+        return _checked(super().call(context, function, *arguments, **keywords))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int | float) and isinstance(right, int | float):
             if isinstance(left, int) and isinstance(right, int) and operator in ("*", "**"):
                 bits = left.bit_length()
-                bits = bits * right if operator == "**" else bits + right.bit_length()
-                if bits > _MAX_INTEGER_BITS:
-                    raise LimitError(
-                        f"it was stopped for a number of over {_MAX_INTEGER_BITS} bits"
-                    )
+                _check_bits(bits * right if operator == "**" else bits + right.bit_length())
+        elif operator == "+" and isinstance(left, list) and isinstance(right, list):
+            return _budget.get().add_lists(left, right)
         elif isinstance(left, int):
             _charge_call(operator, right, [left])
         else:

@@ -9,6 +9,9 @@ import numpy as np
 from jaxops.text.load.reading import one_line
 
 Message = dict[str, Any]
+Span = tuple[int, int]  # The start and stop of a range of characters.
+
+ASSISTANT_ROLES = "assistant", "model"
 
 # The names under which APIs return a model's reasoning. Templates read the first two.
 _REASONING = "reasoning_content", "thinking", "reasoning"
@@ -20,12 +23,22 @@ class Rendering:
     """A conversation as text.
 
     Attributes:
-        spans: for each message, the `(start, stop)` ranges of `text` that the template wrote while
-            its loop was at that message. A loop inside a macro or a `set` block leaves none.
+        spans: for each message, the ranges of `text` that the template wrote while its loop was at
+            that message. A loop inside a macro or a `set` block leaves none.
+        rebuilt: the same for each assistant message that the template built itself, as Mistral's
+            do when they merge neighbours.
     """
 
     text: str
-    spans: list[list[tuple[int, int]]]
+    spans: list[list[Span]]
+    rebuilt: list[list[Span]]
+
+    def cut(self, length: int) -> "Rendering":
+        spans, rebuilt = (
+            [[(min(start, length), min(stop, length)) for start, stop in each] for each in group]
+            for group in (self.spans, self.rebuilt)
+        )
+        return Rendering(self.text[:length], spans, rebuilt)
 
 
 class ConversationError(ValueError):

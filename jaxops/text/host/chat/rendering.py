@@ -58,11 +58,7 @@ class Chat:
             raise ValueError("the template leaves out the final message, so it cannot be continued")
         if said and not rest.startswith(" "):  # The template trims messages.
             text = text.rstrip()
-        spans = [
-            [(start, min(stop, len(text))) for start, stop in each if start < len(text)]
-            for each in rendering.spans
-        ]
-        return Rendering(text, spans)
+        return rendering.cut(len(text))
 
     def render_other(self, messages: list[Message], add_generation_prompt: bool) -> Rendering:
         variables = self.tokens | self.variables | {"add_generation_prompt": add_generation_prompt}

@@ -6,7 +6,6 @@ disguised text still spells it. The ordinary text is tokenized whole, and the st
 another special token was found are tokenized again as plain text.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from jaxops.text.host.chat.messages import ConversationError, TemplateFailure
+from jaxops.text.host.chat.messages import ConversationError
 from jaxops.text.host.chat.rendering import Chat
 from jaxops.text.host.chunks import HostFields, Tokenized
 from jaxops.text.stages.pipeline import Pipeline
@@ -23,6 +22,8 @@ from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
 
 # Stand-ins are rare Chinese characters: they have no case, and `repr` and `tojson` keep them.
 _FIRST_STAND_IN = 0x20000
+_BARS = "|\uff5c"  # Some templates put "<" and ">" around a tool's key, which could be "|im_end|".
+_TAG = re.compile(r"""<[^<>\s'"]+>|\[/?[A-Z_]+\]""")
 
 # `(pipeline, texts, split_special_tokens)` to their tokens, with offsets.
 TokenizeTexts = Callable[[Pipeline, list[str], bool], Tokenized]
@@ -34,38 +35,43 @@ class SpecialTokens:
     def __init__(self, texts: Mapping[int, str]) -> None:
         self.texts = texts
         self.spellings = tuple(texts.values())
-        self.initials = sorted({text[0] for text in self.spellings})
-
-    @functools.cached_property
-    def _beginnings(self) -> re.Pattern[str]:
-        """Matches the first character of a token, or of the part of one that ends a string."""
-        parts = {text[:size] for text in self.spellings for size in range(1, len(text))}
-        whole, partial = ("|".join(map(re.escape, each)) for each in (self.spellings, parts))
-        initial = "".join(map(re.escape, self.initials))
-        return re.compile(rf"(?=[{initial}])(?={whole}|(?:{partial or '(?!)'})\s*\Z).", re.DOTALL)
+        self._listing = "\n".join(self.spellings)
+        # Hiding every "<" also stops a token that the template joins from parts. A letter cannot be
+        # hidden everywhere, since roles and keys have letters.
+        self._words = [text for text in self.spellings if re.match(r"[\w\s]", text)]
+        self._marks = {text[0] for text in set(self.spellings) - set(self._words)}
+        self._marks |= {bar for bar in _BARS if f"<{bar}" in self._listing}
 
     def disguise(self, chat: Chat, text: str) -> str:
         """The chat's `text`, with stand-ins where a message could have begun a special token."""
         unused = (chr(code) for code in itertools.count(_FIRST_STAND_IN) if chr(code) not in text)
-        stand_ins = dict(zip(self.initials, unused, strict=False))
+        initials = self._marks | {word[0] for word in self._words}
+        stand_ins = dict(zip(sorted(initials), unused, strict=False))
+        hidden_marks = [(mark, stand_ins[mark]) for mark in self._marks]
+        hidden_words = [(word, stand_ins[word[0]] + word[1:]) for word in self._words]
 
-        def hide_all(string: str) -> str:
-            return functools.reduce(lambda s, pair: s.replace(*pair), stand_ins.items(), string)
+        def hide(string: str) -> str:
+            # The template may look for a tag of its own, such as "</think>", in a message.
+            tags = _tags_in(chat.template.source).intersection(_TAG.findall(string))
+            kept = [(_replaced(tag, hidden_marks), tag) for tag in tags if tag not in self._listing]
+            return _replaced(string, [*hidden_marks, *kept, *hidden_words])
 
-        def hide_tokens(string: str) -> str:
-            return self._beginnings.sub(lambda match: stand_ins[match[0]], string)
-
-        # Hiding every "<" also stops a token that the template joins from parts. But it changes
-        # the text of a template that looks for a tag such as "</think>" in a message.
-        for hide in (hide_all, hide_tokens):
-            with contextlib.suppress(TemplateFailure, ValueError):
-                hidden = chat.with_strings(hide)
-                restored = disguised = text if hidden == chat else hidden.render().text
-                for initial, stand_in in stand_ins.items():
-                    restored = restored.replace(stand_in, initial)
-                if restored == text:
-                    return disguised
-        raise ValueError("a message spells a special token, which the template treats specially")
+        hidden = chat.with_strings(hide)
+        if hidden == chat:
+            return text
+        disguised = hidden.render().text
+        if _replaced(disguised, [(new, old) for old, new in stand_ins.items()]) == text:
+            return disguised
+        # The template acts on what was hidden. That is harmless if it only escapes or drops it.
+        token = re.compile("|".join(map(re.escape, sorted(self.spellings, key=len, reverse=True))))
+        for found, own in itertools.zip_longest(token.findall(text), token.findall(disguised)):
+            if found != own:
+                raise ValueError(
+                    "a message spells a special token, and the template changes such text, so "
+                    f"{found or own!r} cannot be told from the template's own. If you trust the "
+                    "messages, pass split_special_tokens=False."
+                )
+        return text
 
     def positions(self, tokens: HostFields) -> list[int]:
         return [at for at, token in enumerate(tokens["ids"].tolist()) if token in self.texts]
@@ -77,6 +83,17 @@ class SpecialTokens:
             span = text[tokens["start"][at] : tokens["end"][at]]
             found[self.texts[tokens["ids"][at]] not in span].append(at)
         return found
+
+
+@functools.lru_cache(maxsize=16)
+def _tags_in(template: str) -> frozenset[str]:
+    return frozenset(_TAG.findall(template))
+
+
+def _replaced(text: str, replacements: list[tuple[str, str]]) -> str:
+    for old, new in replacements:
+        text = text.replace(old, new)
+    return text
 
 
 def tokenize_rendered(

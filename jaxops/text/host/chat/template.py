@@ -16,7 +16,13 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 
 from jaxops.text.host.chat import limits
-from jaxops.text.host.chat.messages import Message, Rendering, TemplateFailure
+from jaxops.text.host.chat.messages import (
+    ASSISTANT_ROLES,
+    Message,
+    Rendering,
+    Span,
+    TemplateFailure,
+)
 
 _MAX_SOURCE = 1 << 20  # Characters. The longest templates in use have about 30,000.
 _TRACER = "message tracer"  # A variable that no template can name.
@@ -30,9 +36,9 @@ class Template:
             raise TemplateFailure(
                 f"it has {len(source):,} characters; the limit is {_MAX_SOURCE:,}"
             )
-        environment = _environment()
+        self.source, environment = source, _environment()
         try:
-            with limits.limited(None):
+            with limits.limited(None, 0):
                 tree = environment.parse(source)
                 self.names = {node.name for node in tree.find_all(nodes.Name)}
                 _add_tracing(tree)
@@ -51,7 +57,7 @@ class Template:
         tracer, pieces = _Tracer(messages), []
         variables = {**variables, "messages": messages}
         try:
-            with limits.limited(variables) as budget:
+            with limits.limited(variables, len(messages)) as budget:
                 for piece in self._compiled.generate({**variables, _TRACER: tracer}):
                     pieces.append(piece)
                     tracer.wrote(len(piece))
@@ -61,7 +67,7 @@ class Template:
             raise TemplateFailure(str(error)) from None
         except Exception as error:  # A template can cause any error that a Python expression can.
             raise TemplateFailure(f"{type(error).__name__}: {error}") from None
-        return Rendering("".join(pieces), tracer.spans)
+        return Rendering("".join(pieces), tracer.spans, tracer.rebuilt)
 
 
 compile_template = functools.lru_cache(maxsize=16)(Template)
@@ -71,29 +77,40 @@ class _Tracer:
     """Follows the template's loops, and gives what it writes to the innermost current message."""
 
     def __init__(self, messages: list[Message]) -> None:
-        self.indices = {id(message): index for index, message in enumerate(messages)}
-        self.spans: list[list[tuple[int, int]]] = [[] for _ in messages]
+        self.spans: list[list[Span]] = [[] for _ in messages]
+        self.rebuilt: list[list[Span]] = []
         self.position = 0
-        self.items: list[object] = []  # The current item of each loop that is running.
-        self.current: int | None = None
+        self._items: list[object] = []  # The current item of each loop that is running.
+        self._current: list[Span] | None = None
+        # By `id`, each message and its spans. Holding the message keeps its `id` from being reused.
+        self._known = {id(pair[0]): pair for pair in zip(messages, self.spans, strict=True)}
+        for message in messages:  # Gemma 4 takes a tool's results inside the assistant's message.
+            if isinstance(results := message.get("tool_responses"), list):
+                self._known |= {id(each): (each, []) for each in results if isinstance(each, dict)}
 
     def notify(self, event: str, value: object) -> None:
         if event == "enter":
-            self.items.append(None)
+            self._items.append(None)
         elif event == "leave":
-            self.items.pop()
+            self._items.pop()
         elif event == "item":
-            self.items[-1] = value
-        elif id(value) in self.indices and isinstance(self.items[-1], int):
-            self.items[-1] = value  # As in `for i in range(n)`, then `set message = messages[i]`.
-        found = (self.indices.get(id(item)) for item in reversed(self.items))
-        self.current = next((index for index in found if index is not None), None)
+            self._items[-1] = value
+        elif id(value) in self._known and isinstance(self._items[-1], int):
+            self._items[-1] = value  # As in `for i in range(n)`, then `set message = messages[i]`.
+        self._current = None
+        for item in reversed(self._items):
+            if known := self._known.get(id(item)):
+                self._current = known[1]
+                return
+        if event == "item" and isinstance(value, dict) and value.get("role") in ASSISTANT_ROLES:
+            self._current = []
+            self._known[id(value)] = value, self._current
+            self.rebuilt.append(self._current)
 
     def wrote(self, length: int) -> None:
-        start = self.position
+        start, spans = self.position, self._current
         self.position += length
-        if self.current is not None and length:
-            spans = self.spans[self.current]
+        if spans is not None and length:
             if spans and spans[-1][1] == start:
                 start = spans.pop()[0]
             spans.append((start, self.position))

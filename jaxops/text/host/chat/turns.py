@@ -4,21 +4,25 @@ A turn is what the template wrote for an assistant's message. The model does not
 which is the template's generation prompt, nor the whitespace after the token that ends it.
 """
 
+import contextlib
 import re
 
 import numpy as np
 
-from jaxops.text.host.chat.messages import Message, Rendering
+from jaxops.text.host.chat.messages import (
+    ASSISTANT_ROLES,
+    Message,
+    Rendering,
+    Span,
+    TemplateFailure,
+)
 from jaxops.text.host.chat.rendering import Chat
 from jaxops.text.host.chat.special_tokens import SpecialTokens
 from jaxops.text.host.chunks import HostFields
 
-_ASSISTANT_ROLES = "assistant", "model"
 # Headers are compared in these units, so that "<think>" and "<tool_call>" share no "<t".
 _UNITS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|[^\s<\[]+|.", re.DOTALL)
 _PROBE = "Qzxj"  # A message that no template would write by itself.
-
-Span = tuple[int, int]
 
 
 def assistant_spans(
@@ -29,26 +33,42 @@ def assistant_spans(
     Args:
         disguised: the text, in which only the template's own special tokens are spelled.
     """
-    messages = chat.messages
-    for index, role in enumerate(message["role"] for message in messages):
-        if role not in _ASSISTANT_ROLES and role.strip().lower() in _ASSISTANT_ROLES:
+    roles = [message["role"] for message in chat.messages]
+    for index, role in enumerate(roles):
+        if role not in ASSISTANT_ROLES and role.strip().lower() in ASSISTANT_ROLES:
             raise ValueError(f"message {index} has the role {role!r}; write it as 'assistant'")
-    indices = [index for index, each in enumerate(messages) if each["role"] in _ASSISTANT_ROLES]
-    if not indices:
-        return []
-    header = _header(messages[: indices[0]] or [{"role": "user", "content": "Hello"}], chat)
+    indices = [index for index, role in enumerate(roles) if role in ASSISTANT_ROLES]
+    openers = [index for index in indices if not index or roles[index - 1] not in ASSISTANT_ROLES]
+    # The header can depend on who spoke before, as DeepSeek's does after a tool.
+    first_after = {roles[index - 1] if index else None: index for index in reversed(openers)}
+    headers = [_header(chat.messages[:index], chat) for index in first_after.values()]
+    call_end = _end_of_calls(chat, indices, special.spellings)
+
+    def with_text(turn: list[Span]) -> list[Span]:  # Other loops over the messages leave spaces.
+        return [(start, stop) for start, stop in turn if not disguised[start:stop].isspace()]
+
+    turns = [with_text(rendering.spans[index]) for index in indices]
+    rebuilt = list(filter(None, map(with_text, rendering.rebuilt)))
+    if not any(turns) and len(rebuilt) in (len(indices), len(openers)):
+        turns = rebuilt
     spans = []
-    for index in indices:
-        turn = list(rendering.spans[index]) or _turn_by_prefixes(chat, index, rendering.text)
+    for index, turn in zip(indices, turns, strict=False):
+        turn = turn or _turn_by_prefixes(chat, index, rendering.text)
         start, stop = turn[0]
-        turn[0] = start + _shared_length(header, rendering.text[start:stop]), stop
-        turn[-1] = turn[-1][0], _end_of_turn(disguised, turn[-1], header, special.spellings)
-        spans += [(start, stop) for start, stop in turn if start < stop]
+        written = rendering.text[start:stop]
+        turn[0] = start + max(_header_length(header, written) for header in headers), stop
+        turn[-1] = turn[-1][0], _end_of_turn(disguised, turn[-1], headers, special.spellings)
+        for start, stop in turn:
+            if disguised.startswith(call_end, stop) and not disguised.endswith(call_end, 0, stop):
+                stop += len(call_end)
+            spans.append((start, stop))
     return spans
 
 
 def _header(before: list[Message], chat: Chat) -> str:
     """What the template writes between the messages `before` and the assistant's own words."""
+    if not any(message["role"] == "user" for message in before):  # Many templates require one.
+        before = [*before, {"role": "user", "content": "Hello"}]
     plain, prompted = (chat.render_other(before, prompt).text for prompt in (False, True))
     if prompt := prompted[_shared_length(plain, prompted) :]:
         return prompt
@@ -58,6 +78,14 @@ def _header(before: list[Message], chat: Chat) -> str:
     start = spans[0][0] if spans else _shared_length(plain, answered.text)
     stop = max(answered.text.find(_PROBE, start), start)
     return answered.text[start:stop].rstrip(" ")  # A space belongs to the word after it.
+
+
+def _header_length(header: str, turn: str) -> int:
+    """How much of the start of `turn` is `header`, even if they are indented differently."""
+    unindented = turn.lstrip()
+    if shared := _shared_length(header.lstrip(), unindented):
+        return len(turn) - len(unindented) + shared
+    return _shared_length(header, turn)
 
 
 def _shared_length(first: str, second: str) -> int:
@@ -81,14 +109,36 @@ def _turn_by_prefixes(chat: Chat, index: int, text: str) -> list[Span]:
     return [(len(before), len(through))]
 
 
-def _end_of_turn(text: str, span: Span, header: str, special_tokens: tuple[str, ...]) -> int:
+def _end_of_calls(chat: Chat, indices: list[int], special_tokens: tuple[str, ...]) -> str:
+    """The token after which a model waits for its tools, or "".
+
+    Once their results follow, Gemma 4's template writes that token as the start of those.
+    """
+    index = next((index for index in indices if chat.messages[index].get("tool_calls")), None)
+    if index is not None:
+        call = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": chat.messages[index]["tool_calls"],
+        }
+        with contextlib.suppress(TemplateFailure):
+            waiting = chat.render_other([*chat.messages[:index], call], False)
+            for _, stop in waiting.spans[-1][-1:]:
+                return max(
+                    filter(waiting.text[:stop].endswith, special_tokens), key=len, default=""
+                )
+    return ""
+
+
+def _end_of_turn(text: str, span: Span, headers: list[str], special_tokens: tuple[str, ...]) -> int:
     start, stop = span
     turn = text[start:stop].rstrip()
     if turn.endswith(special_tokens):
         return start + len(turn)
     # Some models, such as GLM, end their turn by writing the next one's header.
     following = [token for token in special_tokens if text.startswith(token, stop)]
-    return stop + max((len(token) for token in following if token not in header), default=0)
+    ends = [token for token in following if not any(token in header for header in headers)]
+    return stop + max(map(len, ends), default=0)
 
 
 def mask_of(tokens: HostFields, spans: list[Span], text: str, special: SpecialTokens) -> np.ndarray:
