@@ -140,6 +140,14 @@ def is_compile_only(device: Any) -> bool:
 # axis or how it is sharded, and an unmapped operand can be broadcast only with both.
 
 
+def inputs_read(traced: jax.stages.Traced) -> list[bool]:
+    """For each leaf of the arguments, whether any result or effect depends on it."""
+    from jax.interpreters import partial_eval
+
+    closed: Any = traced.jaxpr
+    return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1]
+
+
 def register_batching_rule(primitive: Any, rule: Callable[..., Any]) -> None:
     """Register `rule(axis, operands, dims, **params)`. It is called even if nothing is mapped."""
     from jax.interpreters import batching

@@ -209,6 +209,11 @@ print(jax.devices("cpu")[0].platform)
     assert run_python(program) == "broken division by zero\ncpu"
 
 
+def test_jax_tells_which_inputs_are_read():
+    traced = jax.jit(lambda a, b: (a + 1, b * 2)[1]).trace(1.0, 2.0)
+    assert list(_jax_compat.inputs_read(traced)) == [False, True]
+
+
 def test_jax_tells_whether_its_backends_have_started():
     """`tests/test_fork.py` shows that it says no until then."""
     jax.devices()

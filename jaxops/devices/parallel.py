@@ -3,15 +3,13 @@
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxops import _checks, _fork
+from jaxops import _checks, _fork, _jax_compat
 from jaxops._types import PyTree
 
 _NAME = "data_parallel"
@@ -125,7 +123,9 @@ def _check_integers(
             if not isinstance(leaf, jax.Array):
                 _checks.integers_fit(_NAME, name, leaf)
         except ValueError:
-            if isinstance(leaf, int) or inputs_read(trace())[index]:  # `jit` takes no such `int`.
+            if (
+                isinstance(leaf, int) or _jax_compat.inputs_read(trace())[index]
+            ):  # `jit` takes no such `int`.
                 raise
 
 
@@ -212,12 +212,6 @@ def batch_length(function: str, batch: Sequence[PyTree]) -> int:
             fix = "Bind what is not batched, such as parameters, with functools.partial."
             raise ValueError(_checks.message(function, name, found, rule, fix))
     return length
-
-
-def inputs_read(traced: jax.stages.Traced) -> list[bool]:
-    """For each leaf of the arguments, whether any result or effect depends on it."""
-    closed: Any = traced.jaxpr
-    return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1]
 
 
 def types_for_twice_the_rows(trace: Callable[[], PyTree], results: PyTree, rows: int) -> PyTree:

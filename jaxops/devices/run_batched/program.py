@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxops import _checks
+from jaxops import _checks, _jax_compat
 from jaxops.devices.memory import format_bytes
-from jaxops.devices.parallel import inputs_read, types_for_twice_the_rows
+from jaxops.devices.parallel import types_for_twice_the_rows
 from jaxops.devices.run_batched.rows import Rows, bytes_of
 
 CHUNKS_IN_FLIGHT = 2  # On each device: one is computed while the other is transferred.
@@ -46,7 +46,7 @@ class Program:
         is_first = rows.results is None
         rows.prepare_results(results, size)
         if is_first:
-            rows.are_read = inputs_read(traced)
+            rows.are_read = _jax_compat.inputs_read(traced)
             larger = types_for_twice_the_rows(
                 lambda: jitted.trace(*rows.types(2 * size)).out_info, results, size
             )
