@@ -1,13 +1,19 @@
 """Text, ids and assistant masks for real chat templates."""
 
 import dataclasses
+import importlib.metadata
+import json
+import shutil
 
+import jax
 import numpy as np
 import pytest
+import sentencepiece
 import transformers
 
 from jaxops import text
-from jaxops.text.host.chat import turns
+from jaxops.text.host.chat import special_tokens, turns
+from jaxops.text.host.chunks import tokenize_texts
 from tests.text.chat import models
 from tests.text.chat.models import ENDS, assistant, learned, pair, rows, shipped, system, user
 
@@ -264,6 +270,18 @@ def test_such_text_gains_no_space_and_is_found_after_normalizing():
     assert _control_tokens(encoding, "metaspace") == ["<s>"]
     pieces = map(pair("metaspace")[0].id_to_token, rows(encoding)[0])
     assert "".join(pieces) == "▁a<cased></s><s>a<cased></s>"
+
+
+def test_such_text_gains_no_space_from_a_sentencepiece_model(tmp_path):
+    data = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data")
+    model = shutil.copy(f"{data}/tokenizer.model.v1", tmp_path / "tokenizer.model")
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    pipeline = special_tokens._inside_text(text.load_tokenizer(tmp_path)._pipeline)
+    options = {"split_special_tokens": True, "offsets": False}
+    tokenized = tokenize_texts(pipeline, [" a </s> b"], jax.devices()[0], None, **options)
+    expected = sentencepiece.SentencePieceProcessor(str(model)).encode("a </s> b")
+    assert special_tokens._rows(tokenized)[0]["ids"].tolist() == expected
 
 
 def test_a_template_may_drop_special_tokens_from_a_message():

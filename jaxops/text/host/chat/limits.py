@@ -10,7 +10,7 @@ import contextvars
 import functools
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any
 
 import jinja2
@@ -68,8 +68,8 @@ class Budget:
 
     def add_lists(self, left: list[Any], right: list[Any]) -> list[Any]:
         """Templates build a list an item at a time, so its size is kept and not measured again."""
-        _, size = self._list_sizes.pop(id(left), None) or (left, size_of(left, self.largest))
-        size += size_of(right, self.largest)
+        known = self._list_sizes.pop(id(left), None)
+        size = (known[1] if known else size_of(left, self.largest)) + size_of(right, self.largest)
         self.charge(size, shared=size - len(left) - len(right))
         joined = left + right
         self._list_sizes[id(joined)] = joined, size  # Holding the list keeps its `id` its own.
@@ -101,7 +101,7 @@ def size_of(value: object, limit: int) -> int:
                 size += len(item)
             elif isinstance(item, int):
                 size += item.bit_length() // 3
-            elif isinstance(item, Mapping | Sequence | MappingView):
+            elif isinstance(item, Mapping | Sequence | KeysView | ValuesView | ItemsView):
                 inside = [*item, *item.values()] if isinstance(item, Mapping) else [*item]
                 size += 8 * depth * len(inside)
                 members += inside

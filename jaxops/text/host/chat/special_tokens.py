@@ -17,12 +17,14 @@ import numpy as np
 from jaxops.text.host.chat.messages import ConversationError
 from jaxops.text.host.chat.rendering import Chat
 from jaxops.text.host.chunks import HostFields, Tokenized
+from jaxops.text.stages.models.sentencepiece import SentencePiece
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
 
 # Stand-ins are rare Chinese characters: they have no case, and `repr` and `tojson` keep them.
 _FIRST_STAND_IN = 0x20000
 _BARS = "|\uff5c"  # Some templates put "<" and ">" around a tool's key, which could be "|im_end|".
+_WORD = re.compile(r"[\w\s]")
 _TAG = re.compile(r"""<[^<>\s'"]+>|\[/?[A-Z_]+\]""")
 
 # `(pipeline, texts, split_special_tokens)` to their tokens, with offsets.
@@ -38,7 +40,7 @@ class SpecialTokens:
         self._listing = "\n".join(self.spellings)
         # Hiding every "<" also stops a token that the template joins from parts. A letter cannot be
         # hidden everywhere, since roles and keys have letters.
-        self._words = [text for text in self.spellings if re.match(r"[\w\s]", text)]
+        self._words = [text for text in self.spellings if _WORD.match(text)]
         self._marks = {text[0] for text in set(self.spellings) - set(self._words)}
         self._marks |= {bar for bar in _BARS if f"<{bar}" in self._listing}
 
@@ -168,7 +170,11 @@ def _inside_text(pipeline: Pipeline) -> Pipeline:
         else stage
         for stage in pipeline.pre_tokenizers
     ]
-    return dataclasses.replace(pipeline, pre_tokenizers=tuple(stages))
+    model = pipeline.model
+    if isinstance(model, SentencePiece) and model.normalizer.dummy == "first":
+        normalizer = dataclasses.replace(model.normalizer, dummy="none")
+        model = dataclasses.replace(model, normalizer=normalizer)
+    return dataclasses.replace(pipeline, pre_tokenizers=tuple(stages), model=model)
 
 
 def _rows(tokenized: Tokenized) -> list[HostFields]:
