@@ -44,6 +44,11 @@ class _Constant:
     text: str  # Compared in place of the value, so that NaN equals itself and -0.0 is not 0.0.
     value: np.ndarray = field(compare=False, repr=False)  # A scalar.
 
+    @classmethod
+    def of(cls, value: object, dtype: np.dtype) -> "_Constant":
+        scalar = np.asarray(value).astype(dtype)[()]
+        return cls(f"{scalar.dtype}({scalar.item()!r})", scalar)
+
 
 _Sources = dict[Var, int | _Constant]
 
@@ -150,6 +155,8 @@ def _append_steps(
         inputs = [_source(atom, sources) for atom in equation.invars]
         if name in _IDENTITIES or _is_plain_broadcast(equation):
             outputs = inputs
+        elif name == "convert_element_type" and isinstance(inputs[0], _Constant):
+            outputs = [_Constant.of(inputs[0].value, params["new_dtype"])]
         elif (
             name in _CUSTOM_DERIVATIVES
             and "call_jaxpr" in params
@@ -174,8 +181,7 @@ def _source(atom: Atom, sources: _Sources) -> int | _Constant:
     aval: Any = atom.aval
     if aval.shape:
         raise NotElementwise("an array that is not an operand")
-    value = np.asarray(atom.val, aval.dtype)[()]
-    return _Constant(f"{value.dtype}({value.item()!r})", value)
+    return _Constant.of(atom.val, aval.dtype)
 
 
 def trace(
@@ -221,15 +227,21 @@ def trace(
 
 
 def _equations_of_the_epilogue(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """Those that depend on `y`, and the broadcasts that feed them, which a kernel does for free."""
-    depends_on_y = set(jaxpr.invars)
+    """Those that depend on `y`, and the broadcasts and constants that feed them, which are free."""
+    depends_on_y, constants = set(jaxpr.invars), set[Var]()
     for equation in jaxpr.eqns:
-        if depends_on_y.intersection(_variables(equation.invars)):
+        inputs = _variables(equation.invars)
+        if depends_on_y.intersection(inputs):
             depends_on_y.update(equation.outvars)
+        # In `shard_map` a literal passes through `pvary`, so JAX cannot fold its conversion.
+        is_cast = equation.primitive.name in ("pvary", "convert_element_type")
+        if is_cast and constants.issuperset(inputs):
+            constants.update(equation.outvars)
+    inside = depends_on_y | constants
 
     def is_inside(equation: JaxprEqn) -> bool:
         free = equation.primitive.name == "pvary" or _is_plain_broadcast(equation)
-        return free or bool(depends_on_y.intersection(equation.outvars))
+        return free or bool(inside.intersection(equation.outvars))
 
     return _needed_equations(list(filter(is_inside, jaxpr.eqns)), jaxpr.outvars)
 

@@ -186,3 +186,18 @@ def test_values_that_differ_between_tiles_become_operands(factor):
     activation, (captured,) = trace("linear", lambda y: y * factor(), jax.typeof(TILE))
     assert [step.primitive.name for step in activation.steps] == ["mul"]
     np.testing.assert_array_equal(captured, factor())
+
+
+@pytest.mark.parametrize(
+    "function", [ACTIVATIONS["gelu"], ACTIVATIONS["exact gelu"], jax.nn.leaky_relu, jax.nn.relu6]
+)
+def test_literals_stay_constants_inside_shard_map(function):
+    """As operands they would cost registers, and hide a GELU from the kernels."""
+    expected, _ = trace("linear", function, jax.typeof(TILE))
+
+    def check(y):
+        assert trace("linear", function, jax.typeof(y)) == (expected, [])
+        return y
+
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:1], ("rows",)), jax.P("rows")
+    jax.eval_shape(jax.shard_map(check, mesh=mesh, in_specs=rows, out_specs=rows), TILE)
