@@ -42,12 +42,11 @@ class Block(NamedTuple):
 class Model:
     """A pytree of weights. The token embedding is the output layer too."""
 
-    token_embedding: jax.Array  # [vocab_size rounded up to a multiple of 8, width]
+    token_embedding: jax.Array  # [vocab_size, width]
     position_embedding: jax.Array  # [context, width]
     blocks: tuple[Block, ...]
     final_norm: Affine
     heads: int = field(metadata={"static": True})
-    vocab_size: int = field(metadata={"static": True})
 
     @property
     def context(self) -> int:
@@ -106,14 +105,13 @@ def hidden_states(
 
 def logits(model: Model, hidden: jax.Array) -> jax.Array:
     """`[..., width]` to `float32[..., vocab_size]`."""
-    padded = jaxops.layer_norm_linear(
+    return jaxops.layer_norm_linear(
         hidden,
         *model.final_norm,
         model.token_embedding,
         transpose_weight=True,
         out_dtype=jnp.float32,
     )
-    return padded[..., : model.vocab_size]
 
 
 def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
@@ -129,7 +127,7 @@ def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
 
     layers = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
     return Model(
-        token_embedding=_padded(array("wte.weight")),
+        token_embedding=array("wte.weight"),
         position_embedding=array("wpe.weight"),
         blocks=tuple(
             Block(*(affine(f"h.{index}.{layer}") for layer in layers))
@@ -137,7 +135,6 @@ def load(source: str, dtype: DTypeLike = jnp.float32) -> Model:
         ),
         final_norm=affine("ln_f"),
         heads=config["n_head"],
-        vocab_size=config["vocab_size"],
     )
 
 
@@ -161,15 +158,9 @@ def initialize(
         return Block(*attention, norm(), linear(width, 4 * width), linear(4 * width, width))
 
     return Model(
-        token_embedding=_padded(matrix(vocab_size, width)),
+        token_embedding=matrix(vocab_size, width),
         position_embedding=matrix(context, width),
         blocks=tuple(block() for _ in range(layers)),
         final_norm=norm(),
         heads=heads,
-        vocab_size=vocab_size,
     )
-
-
-def _padded(embedding: jax.Array) -> jax.Array:
-    """The matmul kernels need a multiple of 8 outputs, which 50,257 is not."""
-    return jnp.pad(embedding, ((0, -len(embedding) % 8), (0, 0)))

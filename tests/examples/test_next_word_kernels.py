@@ -44,11 +44,9 @@ def test_the_kernels_choose_the_next_words_that_xla_does():
     (tokenizer, model), prompts = load(), PROMPTS
     is_whole = real_gpu() is not None or os.environ.get("JAXOPS_WHOLE_MODEL") == "1"
     if not is_whole:
-        prompts, embedding = COMMON_WORDS, model.token_embedding[: FIRST_WORDS + -FIRST_WORDS % 8]
+        prompts, embedding = COMMON_WORDS, model.token_embedding[:FIRST_WORDS]
         assert all(text.tokenize(tokenizer, [each]).ids.max() < FIRST_WORDS for each in prompts)
-        model = dataclasses.replace(
-            model, blocks=model.blocks[:1], token_embedding=embedding, vocab_size=FIRST_WORDS
-        )
+        model = dataclasses.replace(model, blocks=model.blocks[:1], token_embedding=embedding)
     arguments = tokenizer, model, text.from_strings(prompts)
 
     with_kernels = functools.partial(predict, "pallas")

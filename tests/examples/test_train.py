@@ -35,7 +35,7 @@ def plain_loss(model, windows):
         attended = jax.nn.dot_product_attention(*by_head, is_causal=True).reshape(x.shape)
         x += dense(attended, block.attention_out)
         x += dense(jax.nn.gelu(dense(norm(x, block.mlp_norm), block.mlp_in)), block.mlp_out)
-    logits = norm(x, model.final_norm) @ model.token_embedding[: model.vocab_size].T
+    logits = norm(x, model.final_norm) @ model.token_embedding.T
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1).mean()
 
 
