@@ -39,6 +39,10 @@ def synchronize_block() -> None:
     _emit("bar.sync 0;")
 
 
+def synchronize_warpgroup() -> None:
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
 def commit_copies() -> None:
     """Make a group of this thread's copies since the last call."""
     _emit("cp.async.commit_group;")

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul import producer
+from pallas_kernels.matmul import producer, ptx
 from pallas_kernels.matmul.block import Block, Tile
 from pallas_kernels.matmul.epilogue import await_stores, start_epilogue
 from pallas_kernels.matmul.plan import MatmulConfig, weight_strip
@@ -78,6 +78,10 @@ def _multiply(block: Block) -> None:
                         weight.transpose((1, 0)) if block.problem.weight_is_k_major else weight,
                         accumulate=panel > 0 or index > 0,
                     )
+            # One thread releases the stage. Were it refilled before another warp had seen it
+            # arrive, that warp would miss a phase of the barrier and hang.
+            if not block.interpret:
+                ptx.synchronize_warpgroup()
             plgpu.tcgen05_commit_arrive(block.barriers["released"].at[slot])
 
         plgpu.tcgen05_commit_arrive(block.barriers["multiplied"].at[_turn(tile.number)])
