@@ -1,7 +1,7 @@
 """The main loop of Ampere, Ada and RTX 50: a multi-stage `cp.async` pipeline that feeds `mma`.
 
 These GPUs cannot move registers between warpgroups, so none is set aside to copy. All threads start
-the copies of a later stage, and then multiply the current one. Each step takes one barrier.
+the copies of a later stage while they multiply the current one. Each step takes one block barrier.
 """
 
 import functools
@@ -25,7 +25,8 @@ from pallas_kernels.mosaic import Ref
 from pallas_kernels.support import WARPGROUP
 
 T = TypeVar("T")
-StageFunction = Callable[[jax.Array, jax.Array, T], T]  # `(step, slot, carry) -> carry`
+Refill = Callable[[], None]  # Starts the copies of a later stage.
+StageFunction = Callable[[jax.Array, jax.Array, Refill, T], T]  # `(step, slot, refill, carry)`
 
 
 def warpgroups(config: MatmulConfig) -> int:
@@ -56,7 +57,11 @@ def _product(
     starts = range(0, block.problem.panel, ptx.MMA_DEPTH)
     weight_k_axis = int(block.problem.weight_is_k_major)
 
-    def multiply(step: jax.Array, slot: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+    def multiply(
+        step: jax.Array, slot: jax.Array, refill: Refill, sums: list[jax.Array]
+    ) -> list[jax.Array]:
+        if config.is_skinny:  # It waits for memory, so its copies cannot start too early.
+            refill()
         prepare_stage(block, statistics, consumer, slot, step)
         for panel, k in itertools.product(range(config.panels), starts):
             x = load(block.tiled["x"].at[slot, panel, rows], k, left, k_axes=(1, 1))
@@ -65,6 +70,8 @@ def _product(
                 plgpu.mma(so_far, x, load(weight, k, right, k_axes=(weight_k_axis, 0)))
                 for so_far, weight in zip(sums, strips, strict=True)
             ]
+            if (panel, k) == (0, 0) and not config.is_skinny:  # The tensor cores now have work.
+                refill()
         return sums
 
     zeros = [block.product_frame(width).full(jnp.float32(0))] * (config.columns // width)
@@ -72,29 +79,30 @@ def _product(
     return lax.concatenate(sums, dimension=1)
 
 
-def _scan_x(block: Block, tile: Tile, read: StageFunction[T], carry: T) -> T:
-    return _pipeline(block, tile, block.statistics_steps, read, carry, with_weight=False)
+def _scan_x(block: Block, tile: Tile, read: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
+    def use(step: jax.Array, slot: jax.Array, refill: Refill, carry: T) -> T:
+        refill()
+        return read(step, slot, carry)
+
+    return _pipeline(block, tile, block.statistics_steps, use, carry, with_weight=False)
 
 
 def _pipeline(
     block: Block, tile: Tile, steps: Steps, use: StageFunction[T], carry: T, *, with_weight: bool
 ) -> T:
-    """One pass over K, with the copies `stages - 1` steps ahead of `use`."""
+    """One pass over K, with the copies `stages - 1` steps ahead. `use` calls `refill` once."""
     ahead = block.config.stages - 1
 
     def start(index: jax.Array) -> None:
-        @pl.when(index < steps.length)
-        def _() -> None:
-            _start_copies(block, tile, steps.first + index, block.slot(index), with_weight)
-
+        step, slot = steps.first + index, block.slot(index)
+        _start_copies(block, tile, step, slot, with_weight, only_if=index < steps.length)
         ptx.commit_copies()  # Even with none, since waits count the groups.
 
     def take_step(index: jax.Array, carry: T) -> T:
         ptx.wait_for_copies(ahead - 1)
         # Now every thread's part of this stage has landed, and the stage before it is free.
         ptx.synchronize_block()
-        start(index + ahead)
-        return use(steps.first + index, block.slot(index), carry)
+        return use(steps.first + index, block.slot(index), lambda: start(index + ahead), carry)
 
     ptx.synchronize_block()  # The previous pass, or its epilogue, may still be reading.
     pl.loop(0, ahead)(start)
@@ -102,7 +110,12 @@ def _pipeline(
 
 
 def _start_copies(
-    block: Block, tile: Tile, step: jax.Array, slot: jax.Array, with_weight: bool
+    block: Block,
+    tile: Tile,
+    step: jax.Array,
+    slot: jax.Array,
+    with_weight: bool,
+    only_if: jax.Array,
 ) -> None:
     problem, config = block.problem, block.config
 
@@ -116,6 +129,7 @@ def _start_copies(
             transforms=tiled_transforms(buffer) if len(axes) == 2 else (),
             ragged=[size % tile > 0 for size, (_, tile) in zip(array.shape, axes, strict=True)],
             threads=config.consumers * WARPGROUP,
+            only_if=only_if,
             stacked_along=int(name == "weight" and not problem.weight_is_k_major),
         )
 

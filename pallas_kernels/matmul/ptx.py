@@ -61,6 +61,7 @@ def start_copy(
     transforms: tuple[Any, ...],
     ragged: Sequence[bool],
     threads: int,
+    only_if: jax.Array,
     stacked_along: int = 0,
 ) -> None:
     """Start copying the window of `array` at `corner` to `buffer`, with zeros past its edges.
@@ -71,6 +72,7 @@ def start_copy(
         transforms: those of `buffer`.
         ragged: for each axis, whether the window may reach past the end.
         threads: all those of the block, each of which must call this.
+        only_if: a predicate. A branch would keep ptxas from mixing the copies with other work.
         stacked_along: the axis of `array` along which a stack's matrices are adjacent.
     """
     matrices, rows, columns = (1, 1, *buffer.shape)[-3:]
@@ -80,8 +82,8 @@ def start_copy(
     assert rows == 1 or (across == 8 and rows % down == 0), (buffer.shape, threads)
     rank = len(corner)
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, plgpu.RefType(transforms), [_SCALAR] * rank))
-    def copy(_: object, source: ir.Value, target: ir.Value, corner: list[Any]) -> None:
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, plgpu.RefType(transforms), [_SCALAR] * rank, _SCALAR))
+    def copy(_: object, source: ir.Value, target: ir.Value, corner: list[Any], wanted: Any) -> None:
         thread = mgpu.thread_idx()
         row, chunk = arith.divui(thread, _int(across)), arith.remui(thread, _int(across))
         own = (row, arith.muli(chunk, _int(per_chunk)))[-rank:]
@@ -89,13 +91,16 @@ def start_copy(
         place = arith.xori(thread, arith.remui(row, _int(8))) if rows > 1 else thread
         start = llvm.ptrtoint(_integer(32), utils.memref_ptr(target))
         start = arith.addi(start, arith.muli(place, _int(_CHUNK)))
-        takes_part = arith.cmpi(arith.CmpIPredicate.ult, row, _int(rows))
+        takes_part = wanted.registers.item()
+        if rows < down:
+            in_buffer = arith.cmpi(arith.CmpIPredicate.ult, row, _int(rows))
+            takes_part = arith.andi(takes_part, in_buffer)
         for matrix, first in itertools.product(range(matrices), range(0, rows, down)):
             offset = [first, 0][-rank:]
             offset[stacked_along] += matrix * (rows, columns)[stacked_along]
             size = arith.select(window.contains(offset, ragged), _int(_CHUNK), _int(0))
             _asm(
-                f"{'@$3 ' * (rows < down)}cp.async.cg.shared.global [$0], [$1], {_CHUNK}, $2;",
+                f"@$3 cp.async.cg.shared.global [$0], [$1], {_CHUNK}, $2;",
                 "r,l,r,b",
                 arith.addi(start, _int((matrix * rows + first) * across * _CHUNK)),
                 window.address(offset),
@@ -103,7 +108,7 @@ def start_copy(
                 takes_part,
             )
 
-    copy(array, buffer, list(corner))
+    copy(array, buffer, list(corner), only_if)
 
 
 def load_fragments(
