@@ -16,6 +16,7 @@ from jaxops.ops.linear.api import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.matmul import matmul
 from jaxops.ops.norm.api import layer_norm, rms_norm
 from jaxops.ops.reduce import reduce
+from jaxops.ops.rope import rope
 from jaxops.ops.softmax.api import log_softmax, softmax
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "reduce",
     "rms_norm",
     "rms_norm_linear",
+    "rope",
     "softmax",
     "tune",
     "use_implementation",

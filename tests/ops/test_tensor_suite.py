@@ -58,6 +58,13 @@ def reductions_by_hand(x):
     return x.max(-2) + x.std(-2, ddof=1) + x.prod(-2)
 
 
+def rope_by_hand(x):
+    angles = np.arange(6)[:, None, None] * np.array([1, 0.01])
+    cos, sin = (each(angles).reshape(*[1] * (x.ndim - 3), 6, 1, 2) for each in (np.cos, np.sin))
+    first, second, rest = jnp.split(x, 3, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
 CASES = [
     Case(
         "matmul",
@@ -83,6 +90,12 @@ CASES = [
         lambda **o: jaxops.conv2d(**o, padding="VALID", activation=jnp.tanh),
         convolution,
         {"x": (4, 2, 4), "kernel": (2, 1, 4, 6), "bias": (6,)},
+    ),
+    Case(
+        "rope",
+        lambda x: jaxops.rope(x, np.arange(6), rotary_size=4),
+        rope_by_hand,
+        {"x": (6, 2, 6)},
     ),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
