@@ -33,6 +33,7 @@ MODULES = [
 @pytest.mark.parametrize("page", WITH_CODE)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests" / "released" / "shards-v1", tmp_path / "shards")
+    shutil.copytree(ROOT / "tests" / "released" / "shards-v2", tmp_path / "chat-shards")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     exec("\n".join(block for block in blocks if nnx or "nnx" not in block), {})

@@ -119,8 +119,9 @@ def test_a_card_that_is_not_there_gets_xla_unless_a_kernel_is_named():
 
 
 def pallas_linear_on_an_a100():
+    x = jax.ShapeDtypeStruct((64, 64), "float32")  # Only Hopper has a kernel for tf32.
     try:
-        absent_gpu.compile_for("a100", lambda x: jaxops.linear(x, x.T, implementation="pallas"), X)
+        absent_gpu.compile_for("a100", lambda x: jaxops.linear(x, x.T, implementation="pallas"), x)
     except NotImplementedError as error:
         return str(error)
 

@@ -19,6 +19,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jaxops
 from jaxops.ops.linear import api as linear
 from jaxops.ops.softmax import api as softmax
+from pallas_kernels.matmul.activation import Gelu
 from tests import absent_gpu
 from tests.ops import reference
 from tests.ops.cases import BY_NAME, every_case, value_and_gradients
@@ -122,6 +123,8 @@ def shards(monkeypatch):
 
     def norm_linear(x, scale, offset, weight, *, bias, activation, return_statistics, **unused):
         y = reference.layer_norm(x, scale, offset) @ weight + bias
+        if isinstance(activation, Gelu):
+            activation = functools.partial(jax.nn.gelu, approximate=activation is Gelu.TANH)
         y = y if activation is None else activation(y)
         return (y, x.mean(-1), (x.var(-1) + 1e-5) ** -0.5) if return_statistics else y
 
