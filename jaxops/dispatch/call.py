@@ -172,6 +172,11 @@ def is_row(label: str | None) -> bool:
     return label is not None and label.startswith((_ROW, _VMAP))
 
 
+def is_own_row(label: str | None) -> bool:
+    """Like `is_row`, but false for a mapped axis."""
+    return label is not None and label.startswith(_ROW)
+
+
 def shape_of(value: ArrayType) -> jax.ShapeDtypeStruct:
     """The shape and dtype of `value`, without its sharding."""
     return jax.ShapeDtypeStruct(value.shape, value.dtype)

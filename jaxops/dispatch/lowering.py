@@ -88,6 +88,8 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence
 
     choice = decide(global_types, target)
     if choice is not None and choice.kernel is None:
+        if call.op.lower_xla:
+            return call.op.lower_xla(ctx, *operands, call=call)
         return mlir.lower_fun(call.xla)(ctx, *operands)
 
     if call.implementation != "interpret" and target.placement is not Placement.TYPED:

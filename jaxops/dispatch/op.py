@@ -112,6 +112,10 @@ class Op:
         compared: `(results) -> what autotuning compares`, if not the results themselves.
         tolerance: `(options) -> relative error` that autotuning allows, where that is more than the
             operands' dtypes suggest.
+        lower_xla: a lowering rule, `(ctx, *operands, call)`, to use in place of lowering `xla`. It
+            can suit the computation to the platform and the shards, and need not be differentiable.
+        maps_as_rows: whether a `vmap` that maps no weight adds an axis of rows, so that the
+            weights' gradients are summed inside the op. Its operands' rows must not broadcast.
     """
 
     name: str
@@ -125,6 +129,8 @@ class Op:
     sample: Callable[[Any, jax.Array, Operands], Operands] = lambda options, key, operands: operands
     compared: Callable[[Results], Results] = lambda results: results
     tolerance: Callable[[Any], float] = lambda options: 0.0
+    lower_xla: Callable[..., Sequence[Any]] | None = None
+    maps_as_rows: bool = False
 
     def kernel_for(self, implementation: str | None) -> Kernel | None:
         """The kernel that `implementation` names, if this op has it."""

@@ -186,7 +186,7 @@ def over_automatic_shards(
         return mesh, function, (of_results, replicated), of_operands
 
     partitioned = custom_partitioning(lambda *_: (zeros(ctx.avals_out)(), jnp.array(False)))
-    rule = _sharding_rule(call, ctx.avals_in)
+    rule = sharding_rule(call, ctx.avals_in, scalar_results=1)  # Whether a kernel was chosen.
     partitioned.def_partition(partition, sharding_rule=rule, decode_shardings=False)
 
     def function(*operands: jax.Array) -> Results:
@@ -240,7 +240,9 @@ def _shard_type(
     return jax.ShapeDtypeStruct(shape, array.dtype)
 
 
-def _sharding_rule(call: Call, types: Sequence[ArrayType]) -> SdyShardingRule:
+def sharding_rule(
+    call: Call, types: Sequence[ArrayType], scalar_results: int = 0
+) -> SdyShardingRule:
     """Shardings spread between axes of one label, except along reductions and broadcasts."""
     unrelated = (f"whole{number}" for number in itertools.count())
     whole = (None, *call.signature.reduced)
@@ -250,7 +252,7 @@ def _sharding_rule(call: Call, types: Sequence[ArrayType]) -> SdyShardingRule:
         return ArrayMapping(*(factor.replace(" ", "_") for factor in factors))
 
     of_operands, of_results = call.labels(types)
-    of_results.append(())  # Whether a kernel was chosen.
+    of_results += [()] * scalar_results
     return SdyShardingRule(tuple(map(mapping, of_operands)), tuple(map(mapping, of_results)))
 
 

@@ -99,6 +99,12 @@ def _batch(
     if all(dim is None for dim in dims):
         results = _bind(call, *operands)
         return results, [None] * len(results)
+    if (
+        call.op.maps_as_rows
+        and all(dims[at] is None for at in call.weight_positions)
+        and all(labels.startswith("...") for labels in call.signature.results)
+    ):
+        return _batch_as_rows(axis, operands, dims, call)
 
     moved, mapped = [], []
     for name, operand, dim in zip(call.names, operands, dims, strict=True):
@@ -109,6 +115,19 @@ def _batch(
         moved.append(operand)
     results = _bind(replace(call, mapped=(tuple(mapped), *call.mapped)), *moved)
     return results, [0] * len(results)
+
+
+def _batch_as_rows(
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], call: Call
+) -> Any:
+    """The mapped axis becomes the first axis of rows, after those of earlier `vmap`s."""
+    moved = list(operands)
+    for at, name in enumerate(call.names):
+        if at not in call.weight_positions:
+            leading = _jax_compat.mapped_axis_first(axis, operands[at], dims[at])
+            moved[at] = jnp.moveaxis(leading, 0, sum(name in names for names in call.mapped))
+    results = _bind(call, *moved)
+    return results, [len(call.mapped)] * len(results)
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
