@@ -11,6 +11,7 @@ from jaxops.fusion import FusionConfig, fuse
 from jaxops.ops.attention.api import attention
 from jaxops.ops.batch_norm import batch_norm
 from jaxops.ops.conv import conv2d
+from jaxops.ops.cross_entropy.api import linear_cross_entropy
 from jaxops.ops.elementwise import elementwise
 from jaxops.ops.linear.api import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.matmul import matmul
@@ -40,6 +41,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_linear",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "matmul",
     "reduce",

@@ -88,6 +88,7 @@ class Case:
         inputs: how to make each operand.
         result: the axes of the result.
         odd_features: a size for `features` that fills no tile, but that the op's kernel supports.
+        has_kernel: if not, only "xla" is tested.
     """
 
     name: str
@@ -96,6 +97,7 @@ class Case:
     inputs: dict[str, Operand]
     result: str = "... features"
     odd_features: int = 197
+    has_kernel: bool = True
 
     @property
     def by_row(self):
@@ -137,10 +139,7 @@ def _softmax_case(op, log):
     )
 
 
-def _label_score(x, labels):
-    is_label = labels[..., None] == jax.lax.broadcasted_iota(labels.dtype, x.shape, x.ndim - 1)
-    return jnp.where(is_label, jaxops.log_softmax(x), 0).sum(-1)
-
+LOSS = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 5.0}
 
 CASES = [
     _softmax_case(jaxops.softmax, log=False),
@@ -197,13 +196,15 @@ CASES = [
         {"x": X, "scale": SCALE, "weight": WEIGHT, "residual": RESIDUAL},
         **LINEAR,
     ),
-    # Not an op of jaxops. It keeps the suite working for integer operands and one result a row.
     Case(
-        "label_score",
-        lambda o: _label_score(**o),
-        lambda o: reference.label_score(**o),
-        {"x": X, "labels": integers("...", below="features")},
+        "linear_cross_entropy",
+        lambda o: jaxops.linear_cross_entropy(
+            **o, where=o["labels"] % 4 > 0, reduction="none", **LOSS
+        ).astype(o["x"].dtype),
+        lambda o: reference.cross_entropy(**o, where=o["labels"] % 4 > 0, **LOSS),
+        {"x": X, "weight": WEIGHT, "bias": BIAS, "labels": integers("...", below="outputs")},
         result="...",
+        has_kernel=False,
     ),
 ]
 BY_NAME = {case.name: case for case in CASES}

@@ -28,9 +28,18 @@ def softmax(x, axis=-1, where=True, scale=1.0, bias=0.0, is_causal=False, log=Fa
     return xp.where(keep, log_y, -np.inf) if log else xp.where(keep, xp.exp(log_y), 0)
 
 
-def label_score(x, labels):
-    """The log-probability of each row's label."""
-    return (softmax(x, log=True) * (labels[..., None] == np.arange(x.shape[-1]))).sum(-1)
+def cross_entropy(
+    x, weight, labels, bias=0.0, where=True, label_smoothing=0.0, z_loss=0.0, soft_cap=None
+):
+    """Each row's loss."""
+    xp = (x @ weight + bias).__array_namespace__()
+    keep = (labels >= 0) & where
+    z = xp.where(keep[..., None], x, 0) @ weight + bias
+    z = z if soft_cap is None else soft_cap * xp.tanh(z / soft_cap)
+    log_sum_exp = xp.log(xp.exp(z).sum(-1))
+    picked = xp.where(labels[..., None] == np.arange(z.shape[-1]), z, 0).sum(-1)
+    losses = log_sum_exp - (1 - label_smoothing) * picked + z_loss * log_sum_exp**2
+    return xp.where(keep, losses - label_smoothing * z.mean(-1) if label_smoothing else losses, 0)
 
 
 def rms_norm(x, scale=1.0, epsilon=1e-6):

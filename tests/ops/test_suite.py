@@ -36,6 +36,7 @@ def across_implementations(pairs, interpreted):
     return [
         pytest.param(case, variant, name, id=f"{case.name}-{variant}-{name}", marks=marks_of(name))
         for (case, variant), name in itertools.product(pairs, IMPLEMENTATIONS)
+        if name == "xla" or case.has_kernel
         if name != "interpret" or interpreted(case, variant)
     ]
 
