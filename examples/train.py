@@ -32,22 +32,30 @@ Batch = np.ndarray | batching.Packed
 Loss = Callable[[gpt2.Model, Any], jax.Array]
 
 
+def cross_entropy(
+    model: gpt2.Model, hidden: jax.Array, labels: jax.Array, **options: Any
+) -> jax.Array:
+    """The loss of the logits that `gpt2.logits` would give, without holding them."""
+    normalized = jaxops.layer_norm(hidden, *model.final_norm)
+    return jaxops.linear_cross_entropy(
+        normalized, model.token_embedding, labels, transpose_weight=True, **options
+    )
+
+
 def next_token_loss(model: gpt2.Model, windows: jax.Array) -> jax.Array:
     """The mean cross-entropy of each token in `int[batch, length + 1]`, given those before it."""
-    logits = gpt2.logits(model, gpt2.hidden_states(model, windows[:, :-1]))
-    return -jnp.take_along_axis(jaxops.log_softmax(logits), windows[:, 1:, None], -1).mean()
+    return cross_entropy(model, gpt2.hidden_states(model, windows[:, :-1]), windows[:, 1:])
 
 
 def packed_loss(model: gpt2.Model, packed: batching.Packed) -> jax.Array:
     """The same for packed rows, where a token is predicted from its own document only."""
     ids, segments = packed.values.astype(jnp.int32), packed.segment_ids
     hidden = gpt2.hidden_states(model, ids[:, :-1], segments[:, :-1], packed.positions[:, :-1])
-    log_probabilities = jaxops.log_softmax(gpt2.logits(model, hidden))
-    losses = -jnp.take_along_axis(log_probabilities, ids[:, 1:, None], -1)[..., 0]
     is_target = packed.positions[:, 1:] > 0  # Neither padding nor a document's first token.
+    total = cross_entropy(model, hidden, ids[:, 1:], where=is_target, reduction="sum")
     # Devices have different numbers of targets, and each target should weigh the same.
-    targets = jax.lax.pmean(is_target.sum(dtype=losses.dtype), "batch")
-    return losses.sum(where=is_target) / jnp.where(targets > 0, targets, 1)
+    targets = jax.lax.pmean(is_target.sum(dtype=total.dtype), "batch")
+    return total / jnp.where(targets > 0, targets, 1)
 
 
 class State(NamedTuple):
