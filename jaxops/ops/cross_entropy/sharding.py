@@ -27,6 +27,7 @@ Pass = Callable[[Shard, Operands], Results]
 
 VOCABULARY = "v"  # Its label in the ops' signatures.
 _DEVICES = "jaxops_devices"
+_VERSION = 1  # Raise it when the passes or their tiles change, so that cached programs are rebuilt.
 
 
 def over_explicit_axes(local: Pass, call: Call, *operands: jax.Array) -> Results:
@@ -97,7 +98,7 @@ def over_automatic_axes(
 
     def function(*operands: jax.Array) -> Results:
         # The loops are not in the program until it is compiled, so tell JAX's cache what they are.
-        with _jax_compat.tagging_operations(jaxops_key=f"{call.op.name} {call}"):
+        with _jax_compat.tagging_operations(jaxops_key=f"{call.op.name} {_VERSION} {call}"):
             return partitioned(*operands)
 
     return function
