@@ -218,11 +218,7 @@ def _tokenize(
         truncation_side=truncation_side,
         is_split_into_words=is_split_into_words,
     )
-    layout.check(function)
-    if stride is not None:
-        check_stride(function, stride, layout)
-    if batch_size is not None:
-        _checks.integer(function, "batch_size", batch_size, least=1, most=INT32_MAX)
+    check_rows(function, layout, stride, batch_size)
     device = checked_device(function, device)
     options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
 
@@ -246,7 +242,16 @@ def _tokenize(
     return arrange(function, sequences, first.valid & last.valid, layout, stride)
 
 
-def check_stride(function: str, stride: int, layout: Layout) -> None:
+def check_rows(function: str, layout: Layout, stride: int | None, batch_size: int | None) -> None:
+    """Check the arguments that say how texts are batched and cut into rows."""
+    layout.check(function)
+    if stride is not None:
+        _check_stride(function, stride, layout)
+    if batch_size is not None:
+        _checks.integer(function, "batch_size", batch_size, least=1, most=INT32_MAX)
+
+
+def _check_stride(function: str, stride: int, layout: Layout) -> None:
     if layout.max_length is None:
         rule = "be given with `stride`, as the size of a window"
         raise ValueError(_checks.message(function, "max_length", "is None", rule))

@@ -18,8 +18,8 @@ from jaxops.text.host.chat.messages import ConversationError
 from jaxops.text.host.chat.rendering import Chat, blame_conversation, read_chats
 from jaxops.text.host.chat.special_tokens import SpecialTokens, tokenize_rendered
 from jaxops.text.host.chunks import Tokenized, tokenize_texts
-from jaxops.text.host.tokenize import check_stride, checked_device, width_rule
-from jaxops.text.layout import INT32_MAX, Layout, Padding, Side
+from jaxops.text.host.tokenize import check_rows, checked_device, width_rule
+from jaxops.text.layout import Layout, Padding, Side
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import Encoding
@@ -135,11 +135,7 @@ def tokenize_chat(
         truncation_side=truncation_side,
         is_split_into_words=False,
     )
-    layout.check(name)
-    if stride is not None:
-        check_stride(name, stride, layout)
-    if batch_size is not None:
-        _checks.integer(name, "batch_size", batch_size, least=1, most=INT32_MAX)
+    check_rows(name, layout, stride, batch_size)
     chats = read_chats(
         tokenize_chat,
         tokenizer,
