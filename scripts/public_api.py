@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 REFERENCE, RECORD = ROOT / "docs" / "api.md", ROOT / "tests" / "released" / "api.json"
 
 MODULES = {
-    "jaxops": "[Ops](ops.md), [Attention](attention.md) and [Fusion](fusion.md)",
+    "jaxops": "[Ops](ops.md), [Attention](attention.md), [Loss](loss.md) and [Fusion](fusion.md)",
     "jaxops.text": "[Tokenizing](text.md), [Chat](chat.md), [Supported tokenizers](tokenizers.md)",
     "jaxops.batching": "[Batching](batching.md)",
     "jaxops.corpus": "[Corpus](corpus.md)",
