@@ -137,7 +137,11 @@ def _run_command(documents: list[str], times: int, name: str) -> tuple[float, in
             os.fsync(file.fileno())  # Or the command's first fsync would wait for this file too.
         command = [sys.executable, "-m", "jaxops", "tokenize", path, "--tokenizer", name]
         start = time.perf_counter()
-        report = subprocess.check_output([*command, "--out", folder, "--no-progress"], text=True)
+        report = subprocess.check_output(
+            [*command, "--out", folder, "--no-progress"],
+            text=True,
+            env=os.environ | {"JAXOPS_TOKENIZER_CACHE": "0"},  # Each run starts equally cold.
+        )
         seconds = time.perf_counter() - start
         peak = re.search(r"peak memory ([\d,]+) MB", report)
         return seconds, peak and int(peak[1].replace(",", "")), corpus.Corpus(folder).token_count
