@@ -119,5 +119,5 @@ def _from_byte_alphabet(texts: list[str]) -> tuple[bytes, np.ndarray]:
     data, parts, done = letters.astype(np.uint8).tobytes(), [], 0
     for index in np.unique(np.searchsorted(ends, np.flatnonzero(letters < 0), side="right")):
         parts += [data[done : ends[index] - sizes[index]], texts[index].encode()]
-        done, sizes[index] = ends[index], len(parts[-1])
+        done, sizes[index] = int(ends[index]), len(parts[-1])
     return b"".join([*parts, data[done:]]), sizes

@@ -78,7 +78,7 @@ def _reachable(darts: Darts) -> np.ndarray:
         counts = np.searchsorted(parents, darts.bases[nodes], side="right") - firsts
         if not counts.any():
             return np.flatnonzero(seen)
-        if (visits := visits + counts.sum()) > _MAX_VISITS:
+        if (visits := visits + int(counts.sum())) > _MAX_VISITS:
             raise ValueError(f"has more than {_MAX_VISITS} paths, which is the limit")
         nodes = units[
             np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
