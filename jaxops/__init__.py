@@ -13,6 +13,7 @@ from jaxops.ops.batch_norm import batch_norm
 from jaxops.ops.conv import conv2d
 from jaxops.ops.cross_entropy.api import linear_cross_entropy
 from jaxops.ops.elementwise import elementwise
+from jaxops.ops.gated_linear.api import gated_linear
 from jaxops.ops.linear.api import layer_norm_linear, linear, rms_norm_linear
 from jaxops.ops.matmul import matmul
 from jaxops.ops.norm.api import layer_norm, rms_norm
@@ -38,6 +39,7 @@ __all__ = [
     "elementwise",
     "explain",
     "fuse",
+    "gated_linear",
     "layer_norm",
     "layer_norm_linear",
     "linear",

@@ -197,6 +197,14 @@ CASES = [
         **LINEAR,
     ),
     Case(
+        "gated_linear",
+        lambda o: jaxops.gated_linear(**o),
+        lambda o: reference.silu(o["x"] @ o["gate_weight"]) * (o["x"] @ o["up_weight"]),
+        {"x": X, "gate_weight": WEIGHT, "up_weight": WEIGHT},
+        has_kernel=False,
+        **LINEAR,
+    ),
+    Case(
         "linear_cross_entropy",
         lambda o: jaxops.linear_cross_entropy(
             **o, where=o["labels"] % 4 > 0, reduction="none", **LOSS

@@ -55,6 +55,10 @@ def gelu(y):
     return y / 2 * (1 + xp.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3)))
 
 
+def silu(y):
+    return y / (1 + y.__array_namespace__().exp(-y))
+
+
 def float64(tree):
     """Floating-point arrays as NumPy float64, which holds every narrower float exactly."""
 

@@ -1,7 +1,7 @@
 """`linear`, `layer_norm_linear` and `rms_norm_linear`: the public functions and their checks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import jax
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops import _checks, dispatch
 from jaxops.ops import eager, user_functions
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.epilogue import NotElementwise, trace
+from jaxops.ops.epilogue import Activation, NotElementwise, trace
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
 from jaxops.ops.linear.xla import LinearOptions, add_residual
 from jaxops.ops.mosaic import XlaOrPallas
@@ -20,6 +20,7 @@ from jaxops.ops.norm.xla import Norm
 # An eager call must trace a user's activation every time. For a result of up to this many
 # elements, running it unfused after the op is faster than that.
 _MAX_UNFUSED_ELEMENTS = 1 << 18
+_LAYOUTS = {False: "[in, out]", True: "[out, in]"}  # By `transpose_weight`.
 
 
 def linear(
@@ -202,16 +203,34 @@ def _with_activation(
     dtype = operands["weight"].dtype
     affine = replace(options, out_dtype=accumulator_dtype(dtype))
     before = {name: operand for name, operand in operands.items() if name != "residual"}
+    outputs = operands["weight"].shape[0 if options.transpose_weight else 1]
+    if traced := traced_epilogue(op, affine, implementation, function, before, outputs):
+        activation, captured = traced
+        options = replace(options, activation=activation)
+        return dispatch.bind(op, options, implementation, **operands, **captured)[0]
 
-    def unfused() -> jax.Array:
-        y = _compute_cached(op, affine, implementation, dtype, None, before)
-        y = user_functions.activated(op.name, function, y)
-        return add_residual(y, operands.get("residual"), options.out_dtype)
+    y = _compute_cached(op, affine, implementation, dtype, None, before)
+    y = user_functions.activated(op.name, function, y)
+    return add_residual(y, operands.get("residual"), options.out_dtype)
 
+
+def traced_epilogue(
+    op: dispatch.Op,
+    options: Hashable,
+    implementation: str | None,
+    function: Callable[[jax.Array], jax.Array],
+    operands: dispatch.Operands,
+    outputs: int,
+) -> tuple[Activation, dispatch.Operands] | None:
+    """`function` as an epilogue, and the operands that it captures. None if it must run unfused.
+
+    With these `options` and `operands`, `op` gives the type of the function's argument, which is
+    `[..., outputs]`.
+    """
     kernel_is_required = op.kernel_for(implementation) is not None
-    if not kernel_is_required and _is_faster_unfused(options, operands):
-        return unfused()
-    (y_type,) = dispatch.result_types(op, affine, **before)
+    if not kernel_is_required and _is_faster_unfused(math.prod(operands["x"].shape[:-1]) * outputs):
+        return None
+    (y_type,) = dispatch.result_types(op, options, **operands)
     try:
         activation, captured = trace(op.name, function, y_type)
     except NotElementwise as culprit:
@@ -220,18 +239,35 @@ def _with_activation(
             fix = '"xla" supports every call.'
             text = _checks.message(op.name, "activation", f"uses {culprit}", rule, fix)
             raise NotImplementedError(text) from None
-        return unfused()
-
-    operands = operands | {f"captured{index}": value for index, value in enumerate(captured)}
-    return dispatch.bind(op, replace(options, activation=activation), implementation, **operands)[0]
+        return None
+    return activation, {f"captured{index}": value for index, value in enumerate(captured)}
 
 
-def _is_faster_unfused(options: LinearOptions, operands: dispatch.Operands) -> bool:
+def _is_faster_unfused(elements: int) -> bool:
     # Unfused, `debug_nans` would report an intermediate NaN that the activation later discards.
     if not eager.is_eager() or jax.debug_nans.value or jax.debug_infs.value:
         return False
-    outputs = operands["weight"].shape[0 if options.transpose_weight else 1]
-    return math.prod(operands["x"].shape[:-1]) * outputs <= _MAX_UNFUSED_ELEMENTS
+    return elements <= _MAX_UNFUSED_ELEMENTS
+
+
+def checked_weight(
+    function: str, name: str, value: ArrayLike | None, x: jax.Array, transpose_weight: bool
+) -> jax.Array:
+    """A matrix that `x` can be multiplied by."""
+    weight = _checks.float_array(function, name, value)
+    layout = _LAYOUTS[transpose_weight]
+    if weight.ndim != 2:
+        found, rule = f"has shape {weight.shape}", f"be a matrix, {layout}"
+        fix = "Reshape a weight with several output axes, and use jax.vmap for a stack of weights."
+        raise ValueError(_checks.message(function, name, found, rule, fix))
+    inputs, outputs = weight.shape[::-1] if transpose_weight else weight.shape
+    if inputs != x.shape[-1]:
+        found = f"has shape {weight.shape}"
+        rule = f"be {layout} with in = {x.shape[-1]}, since `x` has shape {x.shape}"
+        fits_transposed = outputs == x.shape[-1]
+        fix = f"Did you mean transpose_weight={not transpose_weight}?" if fits_transposed else ""
+        raise ValueError(_checks.message(function, name, found, rule, fix))
+    return weight
 
 
 def _checked(
@@ -239,20 +275,9 @@ def _checked(
 ) -> dispatch.Operands:
     """The operands that are present, as arrays whose shapes agree."""
     x = _checks.rows(function, given["x"])
-    weight = _checks.float_array(function, "weight", given["weight"])
-    layout = "[out, in]" if transpose_weight else "[in, out]"
-    if weight.ndim != 2:
-        found, rule = f"has shape {weight.shape}", f"be a matrix, {layout}"
-        fix = "Reshape a weight with several output axes, and use jax.vmap for a stack of weights."
-        raise ValueError(_checks.message(function, "weight", found, rule, fix))
+    weight = checked_weight(function, "weight", given["weight"], x, transpose_weight)
     inputs, outputs = weight.shape[::-1] if transpose_weight else weight.shape
-    if inputs != x.shape[-1]:
-        found = f"has shape {weight.shape}"
-        rule = f"be {layout} with in = {x.shape[-1]}, since `x` has shape {x.shape}"
-        fits_transposed = outputs == x.shape[-1]
-        fix = f"Did you mean transpose_weight={not transpose_weight}?" if fits_transposed else ""
-        raise ValueError(_checks.message(function, "weight", found, rule, fix))
-
+    layout = _LAYOUTS[transpose_weight]
     per_input = f"feature of `x`, whose shape is {x.shape}"
     per_output = f"output of `weight`, which is {layout} with shape {weight.shape}"
     operands = {

@@ -102,8 +102,8 @@ def _jvp_with_activation(
     return jax.jvp(in_two_stages, ({name: operands[name] for name in tangents},), (tangents,))
 
 
-def _sample(options: LinearOptions, key: jax.Array, operands: Operands) -> Operands:
-    """Scale the weight as an initialiser would, so that the activation sees values near one.
+def sample_operands(options: object, key: jax.Array, operands: Operands) -> Operands:
+    """Scale the weights as an initialiser would, so that the activation sees values near one.
 
     Integers that the activation captured are small, as masks, counts and exponents are.
     """
@@ -112,18 +112,25 @@ def _sample(options: LinearOptions, key: jax.Array, operands: Operands) -> Opera
         for at, (name, each) in enumerate(operands.items())
         if jnp.issubdtype(each.dtype, jnp.integer)
     }
-    weight = operands["weight"] / math.sqrt(operands["x"].shape[-1])
-    return operands | integers | {"weight": weight}
+    root = math.sqrt(operands["x"].shape[-1])
+    weights = {name: each / root for name, each in operands.items() if name.endswith("weight")}
+    return operands | integers | weights
 
 
-def _tolerance(options: LinearOptions) -> float:
+def tf32_tolerance(options: object) -> float:
     """XLA and the kernel may each round float32 to tf32, and need not round the same values."""
     return 4 * 2.0**-10
 
 
 def _op(name: str, kernel: Kernel) -> Op:
     return Op(
-        name, _signature, xla.forward, _jvp, kernels=(kernel,), sample=_sample, tolerance=_tolerance
+        name,
+        _signature,
+        xla.forward,
+        _jvp,
+        kernels=(kernel,),
+        sample=sample_operands,
+        tolerance=tf32_tolerance,
     )
 
 
