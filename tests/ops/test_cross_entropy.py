@@ -138,6 +138,21 @@ def test_rows_and_vocabulary_stay_sharded(axis_type):
 
 
 @needs_four_devices
+@pytest.mark.parametrize(
+    ("axis_type", "vocabulary"),
+    [(AxisType.Auto, ("model", "data")), (AxisType.Explicit, "data")],
+    ids=str,
+)
+def test_a_vocabulary_split_like_the_rows_is_never_whole(axis_type, vocabulary, small_tiles):
+    specs = {"x": P("data"), "labels": P("data"), "weight": P(None, vocabulary)}
+    operands = placed(CASE.operands(), mesh_of(axis_type), specs)
+    with jax.set_mesh(mesh_of(axis_type)):
+        compiled = jax.jit(value_and_gradients(CASE.op)).lower(operands).compile()
+    assert_close(compiled(operands), expected(CASE))
+    assert not re.search(r"f32\[(24,40|40,24|4,3,24|12,24)\]", compiled.as_text())
+
+
+@needs_four_devices
 def test_gradients_for_each_example_of_a_sharded_batch_need_no_communication():
     mesh = mesh_of(AxisType.Explicit)
     o = placed(CASE.operands(), mesh, {"x": P("data"), "labels": P("data")})

@@ -137,12 +137,22 @@ def _compute(
 
 
 def _aligned(options: LossOptions, operands: dispatch.Operands) -> dispatch.Operands:
-    """Sharded to agree, with the features whole: partial logits would need an all-reduce a tile."""
+    """Sharded to agree, with the features whole: partial logits would need an all-reduce a tile.
+
+    Rows and vocabulary are aligned apart, so both may stay split over one mesh axis.
+    """
     if "keep" in operands:
         operands = operands | {"keep": jnp.broadcast_to(operands["keep"], operands["labels"].shape)}
     call, values = dispatch.Call.of(STATISTICS, options, None, operands)
-    labels = [tuple(None if a == "k" else a for a in axes) for axes in call.labels(values)[0]]
-    return dispatch.align_labelled(call.named(values), labels)
+    labels = {
+        name: tuple(None if axis == "k" else axis for axis in axes)
+        for name, axes in zip(call.names, call.labels(values)[0], strict=True)
+    }
+    aligned = {}
+    for group in (("x", "labels", "keep"), ("weight", "bias")):
+        present = {name: operands[name] for name in group if name in operands}
+        aligned |= dispatch.align_labelled(present, [labels[name] for name in present])
+    return aligned
 
 
 def _axis_size(axis_name: Hashable | None) -> int:

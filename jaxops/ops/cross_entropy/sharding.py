@@ -1,7 +1,7 @@
 """Running a pass on each device's own rows and slice of the vocabulary.
 
 Left alone, XLA would gather both, because the loops slice them. Here the devices exchange only
-statistics and gradients.
+statistics and gradients. Where the same devices split both, they pass the weight a block at a time.
 """
 
 import functools
@@ -19,15 +19,16 @@ from jax.sharding import AbstractMesh, Sharding
 from jaxops import _jax_compat
 from jaxops.dispatch import Call, Operands, Results, vary_over
 from jaxops.dispatch.call import Labels, is_own_row
+from jaxops.dispatch.op import ArrayType
 from jaxops.dispatch.partition import Arrays, sharding_rule
-from jaxops.dispatch.sharding import mesh_of, spec_for, splits_of
+from jaxops.dispatch.sharding import Splits, mesh_axes_by_axis, mesh_of, spec_for, splits_of
 from jaxops.ops.cross_entropy.xla import Peers, Shard
 
 Pass = Callable[[Shard, Operands], Results]
 
 VOCABULARY = "v"  # Its label in the ops' signatures.
 _DEVICES = "jaxops_devices"
-_VERSION = 1  # Raise it when the passes or their tiles change, so that cached programs are rebuilt.
+_VERSION = 2  # Raise it when the passes or their tiles change, so that cached programs are rebuilt.
 
 
 def over_explicit_axes(local: Pass, call: Call, *operands: jax.Array) -> Results:
@@ -38,13 +39,19 @@ def over_explicit_axes(local: Pass, call: Call, *operands: jax.Array) -> Results
         with jax.sharding.use_abstract_mesh(mesh):
             return _run(local, Shard(), call, operands)
     rows = tuple(axis for label, axes in splits.items() if is_own_row(label) for axis in axes)
+    lenders = () if VOCABULARY in splits else _lenders(call, types, splits)
+    if lenders:
+        splits[VOCABULARY] = lenders
     vocabulary = splits.get(VOCABULARY, ())
     # No names means every axis that a `vmap` has not taken. Automatic axes are the compiler's.
     axis_names = set().union(*splits.values()) if mesh.auto_axes else set()
 
     def per_shard(*shards: jax.Array) -> Results:
         index = jax.lax.axis_index(vocabulary) if vocabulary else 0
-        return _run(local, Shard(Peers(rows), Peers(vocabulary), index), call, shards)
+        shard = Shard(Peers(rows), Peers(vocabulary), index)
+        if lenders:
+            shard = Shard(Peers(rows), Peers(), index, Peers(lenders), jax.lax.axis_size(lenders))
+        return _run(local, shard, call, shards)
 
     in_specs, out_specs = (
         tuple(spec_for(labels, splits) for labels in group) for group in call.labels(types)
@@ -61,6 +68,15 @@ def over_explicit_axes(local: Pass, call: Call, *operands: jax.Array) -> Results
         return tuple(vary_over(each, types[0].manual_axis_type.varying) for each in results)
 
 
+def _lenders(call: Call, types: Sequence[ArrayType], splits: Splits) -> tuple[str, ...]:
+    """The mesh axes of the weight's vocabulary, unless `splits` has one for other than rows."""
+    at = call.names.index("weight")
+    spec = mesh_axes_by_axis(types[at].sharding.spec)
+    axes = spec[call.labels(types)[0][at].index(VOCABULARY)]
+    taken = {axis for label, each in splits.items() if not is_own_row(label) for axis in each}
+    return () if taken & set(axes) else axes
+
+
 def over_automatic_axes(
     local: Pass, call: Call, ctx: mlir.LoweringRuleContext
 ) -> Callable[..., Results]:
@@ -75,17 +91,30 @@ def over_automatic_axes(
             layout.adopt(operand, labels, whole=call.signature.reduced)
         rows = layout.peers([label for label in layout.indices if is_own_row(label)])
 
+        # If rows took the devices that split the vocabulary, the weights keep their own layout.
+        of_weights = layout
+        if VOCABULARY not in layout.indices and all(map(is_own_row, layout.indices)):
+            of_weights, at = _Layout(devices), call.names.index("weight")
+            only_vocabulary = [each if each == VOCABULARY else None for each in operand_labels[at]]
+            of_weights.adopt(operands[at], tuple(only_vocabulary), whole=())
+
         def per_shard(*shards: jax.Array) -> Results:
             # Compiling may happen under another mesh, or another x64 setting, than lowering did.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(x64):
                 shard = Shard(rows)
-                if VOCABULARY in layout.indices:
-                    index = jnp.asarray(layout.indices[VOCABULARY])[jax.lax.axis_index(_DEVICES)]
-                    shard = Shard(rows, layout.peers([VOCABULARY]), index)
+                if VOCABULARY in of_weights.indices:
+                    indices, peers = of_weights.indices[VOCABULARY], of_weights.peers([VOCABULARY])
+                    index = jnp.asarray(indices)[jax.lax.axis_index(_DEVICES)]
+                    shard = Shard(rows, peers, index)
+                    if of_weights is not layout:
+                        shard = Shard(rows, Peers(), index, peers, of_weights.count(VOCABULARY))
                 return _run(local, shard, call, shards)
 
+        def sharding(labels: Labels) -> Sharding:
+            return (of_weights if VOCABULARY in labels else layout).sharding(labels)
+
         of_operands, of_results = (
-            tuple(map(layout.sharding, group)) for group in (operand_labels, result_labels)
+            tuple(map(sharding, group)) for group in (operand_labels, result_labels)
         )
         return AbstractMesh((len(devices),), (_DEVICES,)), per_shard, of_results, of_operands
 
@@ -125,12 +154,12 @@ class _Layout:
             if count == 1 or size % count or label in (None, *whole, *self.indices):
                 continue
             held = np.bincount(self._shard_numbers(self.indices) * count + index)
-            if len(held) == math.prod(map(self._count, self.indices)) * count and not np.ptp(held):
+            if len(held) == math.prod(map(self.count, self.indices)) * count and not np.ptp(held):
                 self.indices[label] = index.astype(np.int32)
 
     def sharding(self, labels: Labels) -> Sharding:
         order = np.argsort(self._shard_numbers(labels), kind="stable")
-        return _jax_compat.sharding_from_grid(order, list(map(self._count, labels)), self._devices)
+        return _jax_compat.sharding_from_grid(order, list(map(self.count, labels)), self._devices)
 
     def peers(self, labels: Sequence[str | None]) -> Peers:
         """Groups of devices that hold every slice of these axes once, and agree on the others."""
@@ -138,16 +167,16 @@ class _Layout:
             return Peers()
         others = [label for label in self.indices if label not in labels]
         order = np.argsort(self._shard_numbers([*others, *labels]), kind="stable")
-        outer, inner = (math.prod(map(self._count, group)) for group in (others, labels))
+        outer, inner = (math.prod(map(self.count, group)) for group in (others, labels))
         groups = order.reshape(outer, inner, -1).swapaxes(1, 2)  # The last axis was the replicas.
         return Peers(_DEVICES, groups.reshape(-1, inner).tolist())
 
-    def _count(self, label: str | None) -> int:
+    def count(self, label: str | None) -> int:
         return int(self.indices[label].max()) + 1 if label in self.indices else 1
 
     def _shard_numbers(self, labels: Iterable[str | None]) -> np.ndarray:
         """For each device, the row-major number of its shard of an array with these axes."""
         numbers = np.zeros(len(self._devices), np.int64)
         for label in labels:
-            numbers = numbers * self._count(label) + self.indices.get(label, 0)
+            numbers = numbers * self.count(label) + self.indices.get(label, 0)
         return numbers

@@ -8,7 +8,7 @@ vocabulary, so only one block of the weight's gradient is ever held in float32.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,17 @@ import numpy as np
 
 from jaxops.dispatch import Operands, Results, vary_over
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.cross_entropy.tiles import Index, KeptRows, Tiling, add, over_columns, put, take
+from jaxops.ops.cross_entropy.tiles import (
+    Index,
+    KeptRows,
+    Step,
+    T,
+    Tiling,
+    add,
+    over_columns,
+    put,
+    take,
+)
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -50,6 +60,14 @@ class Peers:
             return x
         return jax.lax.psum(x, self.axis_name, axis_index_groups=self.groups)
 
+    def concatenate(self, x: jax.Array, axis: int) -> jax.Array:
+        if self.axis_name == ():
+            return x
+        groups = self.groups
+        return jax.lax.all_gather(
+            x, self.axis_name, axis_index_groups=groups, axis=axis, tiled=True
+        )
+
     def log_sum_exp(self, x: jax.Array) -> jax.Array:
         if self.axis_name == ():
             return x
@@ -60,11 +78,22 @@ class Peers:
 
 @dataclass(frozen=True)
 class Shard:
-    """One device's place: who has the other rows and columns, and which vocabulary slice is its."""
+    """One device's place among those that share a call.
+
+    Attributes:
+        rows: the devices that have the other rows.
+        vocabulary: those that have these rows, and compute their other logits.
+        vocabulary_index: which slice of the vocabulary this device holds.
+        lenders: those that hold the other slices but have other rows, as in FSDP. This device
+            then computes all its logits itself, on blocks with a few columns from each lender.
+        slices: how many lenders there are, this device included.
+    """
 
     rows: Peers = Peers()
     vocabulary: Peers = Peers()
     vocabulary_index: int | jax.Array = 0
+    lenders: Peers = Peers()
+    slices: int = 1
 
 
 class _Logits:
@@ -73,12 +102,15 @@ class _Logits:
     def __init__(
         self, options: LossOptions, tiling: Tiling, shard: Shard, operands: Operands
     ) -> None:
-        self.options, self.operands = options, operands
+        self.options, self.shard, self.operands = options, shard, operands
+        self._tiling = replace(tiling, columns=max(tiling.columns // shard.slices, 1))
         self.dtype = accumulator_dtype(options.compute_dtype)
         self.columns = operands["weight"].shape[options.vocabulary_axis]
         self.rows = KeptRows(tiling, operands["keep"])
         self.x = self.rows.pack(cast(operands["x"], options.compute_dtype))
-        self.labels = self.rows.pack(operands["labels"]) - shard.vocabulary_index * self.columns
+        first = shard.vocabulary_index * self.columns if shard.slices == 1 else 0
+        labels = self.rows.pack(operands["labels"]) - first
+        self._label_slices, self._label_columns = jnp.divmod(labels, self.columns)
         if "log_sum_exp" in operands:  # The infinity gives padding probabilities of 0.
             self.log_sum_exp = self.rows.pack(operands["log_sum_exp"], fill=np.inf)
 
@@ -89,15 +121,19 @@ class _Logits:
         array = jnp.full(shape, value, self.dtype if dtype is None else dtype)
         return vary_over(array, jax.typeof(self.x).manual_axis_type.varying)
 
+    def over_columns(self, step: Step[T], carry: T) -> T:
+        return over_columns(self._tiling, self.columns, step, carry)
+
     def block(self, column: Index, width: int) -> Operands:
-        """These columns of the weight, the bias and their tangents."""
-        block = {}
+        """These columns of each lender's weight, bias and tangents, side by side."""
+        block, lenders, axis = {}, self.shard.lenders, self.options.vocabulary_axis
         for name, operand in self.operands.items():
             if name.startswith("weight"):
-                part = take(operand, column, width, self.options.vocabulary_axis)
-                block[name] = cast(part, self.options.compute_dtype)
+                part = cast(take(operand, column, width, axis), self.options.compute_dtype)
+                block[name] = lenders.concatenate(part, axis)
             elif name.startswith("bias"):
-                block[name] = cast(take(operand, column, width), self.dtype)[None]
+                part = cast(take(operand, column, width), self.dtype)
+                block[name] = lenders.concatenate(part, 0)[None]
         return block
 
     def dot(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
@@ -123,9 +159,16 @@ class _Logits:
     def probabilities(self, z: jax.Array, row: Index) -> jax.Array:
         return jnp.exp(z - take(self.log_sum_exp, row, len(z))[:, None])
 
+    def label_positions(self, z: jax.Array, row: Index, column: Index) -> jax.Array:
+        """Each row's label as a column of the tile `z`. It is out of range if it is elsewhere."""
+        width = z.shape[1] // self.shard.slices
+        at = take(self._label_columns, row, len(z)) - column
+        start = take(self._label_slices, row, len(z)) * width
+        return jnp.where((at >= 0) & (at < width), start + at, -1)
+
     def target(self, z: jax.Array, row: Index, column: Index) -> jax.Array:
         """This tile's part of each row's `target`."""
-        at = take(self.labels, row, len(z)) - column
+        at = self.label_positions(z, row, column)
         picked = jnp.take_along_axis(z, at[:, None], 1, mode="clip")[:, 0]
         target = self.options.label_share * jnp.where((at >= 0) & (at < z.shape[1]), picked, 0)
         share = self.options.uniform_share
@@ -152,9 +195,7 @@ def forward(options: LossOptions, tiling: Tiling, shard: Shard, operands: Operan
         return logits.rows.loop(by_rows, carry)
 
     start = tuple(logits.full((logits.rows.size,), value) for value in (lowest, 0, 0))
-    maxima, sums, targets = map(
-        logits.rows.unpack, over_columns(tiling, logits.columns, by_columns, start)
-    )
+    maxima, sums, targets = map(logits.rows.unpack, logits.over_columns(by_columns, start))
     log_sum_exp = shard.vocabulary.log_sum_exp(
         maxima + jnp.log(jnp.where(operands["keep"], sums, 1))
     )
@@ -189,7 +230,7 @@ def tangent(options: LossOptions, tiling: Tiling, shard: Shard, operands: Operan
         return logits.rows.loop(by_rows, carry)
 
     zeros = logits.full((logits.rows.size,), 0)
-    tangents = over_columns(tiling, logits.columns, by_columns, (zeros, zeros))
+    tangents = logits.over_columns(by_columns, (zeros, zeros))
     return tuple(shard.vocabulary.sum(logits.rows.unpack(each)) for each in tangents)
 
 
@@ -208,8 +249,8 @@ def backward(options: LossOptions, tiling: Tiling, shard: Shard, operands: Opera
 
         def by_rows(row: Index, height: int, sums: Operands) -> Operands:
             z = logits.tile(block, row, height)
-            at = take(logits.labels, row, height) - column
-            is_label = at[:, None] == jnp.arange(width, dtype=at.dtype)[None]
+            at = logits.label_positions(z, row, column)
+            is_label = at[:, None] == jnp.arange(z.shape[1], dtype=at.dtype)[None]
             shares = is_label.astype(z.dtype) * options.label_share + options.uniform_share
             dz = take(of_log_sum_exp, row, height) * logits.probabilities(z, row)
             dz = logits.times_slope(dz + take(of_target, row, height) * shares, z)
@@ -223,11 +264,13 @@ def backward(options: LossOptions, tiling: Tiling, shard: Shard, operands: Opera
                 sums["bias"] += dz.sum(0)
             return sums
 
-        shapes = {"weight": (features, width), "bias": (width,)}
+        shapes = {"weight": (features, width * shard.slices), "bias": (width * shard.slices,)}
         zeros = {name: logits.full(shapes[name], 0) for name in gradients if name != "x"}
         sums = logits.rows.loop(by_rows, gradients | zeros)
         for name in zeros:
             part = cast(shard.rows.sum(sums[name] / scale), gradients[name].dtype)
+            if shard.slices > 1:
+                part = take(part, jnp.asarray(shard.vocabulary_index) * width, width, part.ndim - 1)
             axis = options.vocabulary_axis if name == "weight" else 0
             sums[name] = put(gradients[name], part if axis else part.T, column, axis)
         return sums
@@ -238,7 +281,7 @@ def backward(options: LossOptions, tiling: Tiling, shard: Shard, operands: Opera
         else logits.full(operands[name].shape, 0, operands[name].dtype)
         for name in options.gradients
     }
-    gradients = over_columns(tiling, logits.columns, by_columns, start)
+    gradients = logits.over_columns(by_columns, start)
     if "x" in gradients:
         dx = shard.vocabulary.sum(logits.rows.unpack(gradients["x"] / scale))
         gradients["x"] = cast(dx, operands["x"].dtype)
