@@ -14,10 +14,12 @@ from pallas_kernels.matmul.plan import (
     Buffer,
     MatmulConfig,
     has_tma_epilogue,
+    product_columns,
     run_grid,
     shared_buffers,
     steps_over_k,
     steps_per_share,
+    weight_strip,
 )
 from pallas_kernels.matmul.problem import SWIZZLE_BYTES, OperandKind, Problem
 from pallas_kernels.mosaic import Frame, Layout, Ref, divide, row_layout, swizzled
@@ -53,7 +55,7 @@ class Block:
     config: MatmulConfig
     arrays: dict[str, Ref]  # Operands and results, in global memory.
     shared: dict[str, Ref]  # `shared_buffers`, as copies and loads address them.
-    tiled: dict[str, Ref]  # The same memory for `x` and the weight, as tensor cores address it.
+    tiled: dict[str, Ref]  # The same memory for `x` and the weights, as tensor cores address it.
     barriers: dict[str, Ref]
     share: Index  # Which share of K is this block's.
     interpret: bool
@@ -61,6 +63,16 @@ class Block:
     @property
     def rounds_to_tf32(self) -> bool:
         return needs_rounding(self.problem, self.interpret)
+
+    @property
+    def product_columns(self) -> int:
+        return product_columns(self.problem, self.config)
+
+    @property
+    def strips(self) -> list[tuple[str, int]]:
+        """The weight and the index of each strip, in the order of the product's columns."""
+        count = self.config.columns // weight_strip(self.problem, self.config)
+        return [(name, strip) for name in self.problem.weights for strip in range(count)]
 
     @property
     def product_steps(self) -> Steps:
@@ -168,9 +180,10 @@ def tiled_transforms(operand: Buffer | Ref) -> tuple[Any, ...]:
 
 def shared_memory(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, object]:
     """The buffers to allocate for each block."""
+    factors = "x", *problem.weights
 
     def allocate(name: str, buffer: Buffer) -> object:
-        is_factor = name in ("x", "weight")
+        is_factor = name in factors
         if is_factor and config.instruction != "mma":
             return wgmma_operand(buffer, interpret)
         transforms = swizzled(config.slab * itemsize(buffer)) if buffer.is_slab else ()
@@ -180,8 +193,7 @@ def shared_memory(problem: Problem, config: MatmulConfig, interpret: bool) -> di
 
     shared = {name: allocate(name, each) for name, each in shared_buffers(problem, config).items()}
     if config.instruction == "mma":
-        factors = [shared.pop("x"), shared.pop("weight")]
-        shared["reused"] = _RefUnion(factors, shared.pop("staging"))
+        shared["reused"] = _RefUnion([shared.pop(name) for name in factors], shared.pop("staging"))
     return shared
 
 
@@ -226,13 +238,15 @@ def assemble(
     barriers: dict[str, Ref],
 ) -> Block:
     """A `Block` from the references that `shared_memory` asked for."""
+    factors = "x", *problem.weights
     if config.instruction == "mma":
-        (x, weight), staging = shared["reused"]
-        shared = shared | {"x": [x], "weight": [weight], "staging": staging}
-    views = {name: list(shared[name]) for name in ("x", "weight")}
+        buffers, staging = shared["reused"]
+        only_views = {name: [buffer] for name, buffer in zip(factors, buffers, strict=True)}
+        shared = shared | only_views | {"staging": staging}
+    views = {name: list(shared[name]) for name in factors}
     untiled = {name: both[0] for name, both in views.items()}
     tiled = {name: both[-1] for name, both in views.items()}
     share = lax.axis_index(SHARE_AXIS) if config.split > 1 else 0
     if config.writes_partial_sums:
-        arrays = arrays | {"output": arrays["output"].at[share]}
+        arrays = arrays | {name: arrays[name].at[share] for name in problem.outputs}
     return Block(problem, config, arrays, shared | untiled, tiled, barriers, share, interpret)

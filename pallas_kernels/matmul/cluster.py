@@ -21,7 +21,7 @@ def add_up(block: Block, product: jax.Array, finish: Callable[[jax.Array], None]
     @pl.when(block.share == 0)
     def _() -> None:
         plgpu.barrier_wait(block.barriers["sums_inbox"])
-        frame, inbox = block.product_frame(block.config.columns), block.shared["sums_inbox"]
+        frame, inbox = block.product_frame(block.product_columns), block.shared["sums_inbox"]
         finish(sum((frame.load(inbox.at[i]) for i in range(block.config.split - 1)), product))
 
 

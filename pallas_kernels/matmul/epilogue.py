@@ -1,4 +1,4 @@
-"""Bias, activation, residual and the store, one slab of columns at a time.
+"""Bias, activation, gating, residual and the store, one slab of columns at a time.
 
 TMA moves the slabs if the GPU has it and the output's rows are aligned. Otherwise the threads do.
 """
@@ -6,7 +6,7 @@ TMA moves the slabs if the GPU has it and the output's rows are aligned. Otherwi
 import abc
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.matmul import cluster, ptx
 from pallas_kernels.matmul.activation import SpecialFunctions, apply_to_tile
 from pallas_kernels.matmul.block import Block, Index, Tile
-from pallas_kernels.matmul.plan import has_tma_epilogue
+from pallas_kernels.matmul.plan import has_tma_epilogue, output_buffers
 from pallas_kernels.matmul.problem import OperandKind, Problem
 from pallas_kernels.matmul.producer import fetch
 from pallas_kernels.mosaic import Frame, Ref, columns_of, row_layout, store
@@ -28,19 +28,23 @@ SlabLoader = Callable[[int, int], jax.Array]  # `(first column, width) -> float3
 
 def apply_epilogue(
     problem: Problem,
-    y: jax.Array,
+    products: Sequence[jax.Array],
     operands: dict[str, jax.Array],
     activate: Callable[..., jax.Array] = apply_to_tile,
-) -> jax.Array:
-    """The float32 result, from the product and from `epilogue_operands` in the same shape."""
+) -> dict[str, jax.Array]:
+    """The `outputs` in float32, from each weight's product and `epilogue_operands`, of one shape."""
+    y = products[0]
     captured = [each for name, each in operands.items() if name not in ("bias", "residual")]
     if "bias" in operands:
         y += operands["bias"].astype(jnp.float32)
     if problem.activation is not None:
         y = activate(problem.activation, y, *captured)
+    if problem.up_weight is not None and not problem.is_partial:
+        y *= products[1]
     if "residual" in operands:
         y += operands["residual"].astype(jnp.float32)
-    return y
+    values = dict(zip(problem.product_names, products, strict=True)) | {"output": y}
+    return {name: values[name] for name in problem.outputs}
 
 
 def start_epilogue(block: Block, consumer: Index, tile: Tile) -> "Epilogue":
@@ -69,7 +73,7 @@ class Epilogue(abc.ABC):
     column: jax.Array
 
     def write(self, product: jax.Array) -> None:
-        """Apply the epilogue to, and store, this block's float32 `[rows, columns]` product."""
+        """Apply the epilogue to, and store, this block's float32 product."""
 
         def write_whole(product: jax.Array) -> None:
             self.write_slabs(functools.partial(columns_of, product))
@@ -98,7 +102,14 @@ class Epilogue(abc.ABC):
     def slabs(self) -> int:
         return self.block.config.columns // self.block.config.slab
 
-    def _apply(self, y: jax.Array, operands: dict[str, jax.Array]) -> jax.Array:
+    def _starts(self, slab: int) -> range:
+        """Where a slab starts in the product, for each weight."""
+        config = self.block.config
+        return range(slab * config.slab, self.block.product_columns, config.columns)
+
+    def _apply(
+        self, products: Sequence[jax.Array], operands: dict[str, jax.Array]
+    ) -> dict[str, jax.Array]:
         layout, special = self.frame.layout, SpecialFunctions()
         if not self.block.interpret:
             special = SpecialFunctions(
@@ -110,7 +121,7 @@ class Epilogue(abc.ABC):
             y = apply_to_tile(*arguments, special=special)  # type: ignore[arg-type]
             return plgpu.layout_cast(y, layout)  # A constant result has no layout yet.
 
-        return apply_epilogue(self.block.problem, y, operands, activate)
+        return apply_epilogue(self.block.problem, products, operands, activate)
 
     def _operands(self, slab: int) -> dict[str, jax.Array]:
         return {name: self._operand(name, slab) for name in self.block.problem.epilogue_operands}
@@ -143,7 +154,7 @@ class _TmaEpilogue(Epilogue):
     """TMA handles partial tiles, for loads and for stores.
 
     Slabs alternate between two buffers, so that one slab's operands arrive and another's result
-    leaves while a third is computed.
+    leaves while a third is computed. Several outputs have one buffer each, and take turns.
     """
 
     @property
@@ -166,15 +177,21 @@ class _TmaEpilogue(Epilogue):
         for slab in range(self.slabs):
             if "slab_loaded" in block.barriers:
                 plgpu.barrier_wait(self._loaded(slab))
-            y = self._apply(load(slab * width, width), self._operands(slab))
-
-            # Wait until the last store from this buffer has read it. The other buffer's may go on.
-            plgpu.wait_smem_to_gmem(min(self.slabs - 1, 1), wait_read_only=True)
-            store(self._buffer("output", slab), y)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(self._buffer("output", slab), self._window("output", slab))
+            products = [load(start, width) for start in self._starts(slab)]
+            for name, values in self._apply(products, self._operands(slab)).items():
+                self._store(name, slab, values)
             if slab + 2 < self.slabs:
                 self._fetch_operands(slab + 2)
+
+    def _store(self, name: str, slab: int, values: jax.Array) -> None:
+        problem = self.block.problem
+        each = min(output_buffers(problem), self.slabs)
+        buffer = self.block.shared[name].at[self.consumer, slab % each]
+        # Wait until the last store from this buffer has read it. The other buffers' may go on.
+        plgpu.wait_smem_to_gmem(each * len(problem.outputs) - 1, wait_read_only=True)
+        store(buffer, values)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(buffer, self._window(name, slab))
 
     def _load_vector(self, name: str, slab: int) -> jax.Array:
         width = self.block.config.slab
@@ -216,13 +233,19 @@ class _ThreadEpilogue(Epilogue):
         staging = block.shared["staging"].at[self.consumer, :, :width]
         for slab in range(self.slabs):
             operands = self._operands(slab)  # First, so that they arrive during the staging.
-            store(staging, load(slab * width, width))
-            y = self._apply(self.frame.load(staging), operands).astype(block.problem.out_dtype)
-            if block.interpret:
-                store(self._window("output", slab), y)
-            else:
-                corner = self.row, self._first_column(slab)
-                ptx.store_clipped(block.arrays["output"], corner, y, self.frame.layout)
+            products = []
+            for start in self._starts(slab):
+                store(staging, load(start, width))
+                products.append(self.frame.load(staging))
+            for name, values in self._apply(products, operands).items():
+                self._store(name, slab, values.astype(block.problem.outputs[name]))
+
+    def _store(self, name: str, slab: int, values: jax.Array) -> None:
+        if self.block.interpret:
+            store(self._window(name, slab), values)
+        else:
+            corner = self.row, self._first_column(slab)
+            ptx.store_clipped(self.block.arrays[name], corner, values, self.frame.layout)
 
     def _load_vector(self, name: str, slab: int) -> jax.Array:
         array, start, width = self.block.arrays[name], self._first_column(slab), self.frame.shape[1]

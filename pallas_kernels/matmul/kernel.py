@@ -1,6 +1,7 @@
 """Launch the matmul: operands in the shapes that the kernel addresses, and the right main loop."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -26,26 +27,33 @@ _MAIN_LOOPS = {"mma": mma, "wgmma": wgmma, "tcgen05": tcgen05}
 
 
 def matmul(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
-    """Returns "output", `[..., n]`, and if the norm asks for them, "mean" and "rstd", `[...]`."""
+    """Returns `problem.outputs`, `[..., n]`, and if the norm asks, "mean" and "rstd", `[...]`."""
     if interpret and config.instruction == "mma":
         raise NotImplementedError("the interpreter has neither `mma` nor `cp.async`")
     if interpret:  # It has no clusters, and a second launch adds up the same shares.
         config = dataclasses.replace(config, in_cluster=False)
-    results = _launch(kernel_problem(problem, config), config, interpret)
+    in_kernel = kernel_problem(problem, config)
+    results = _launch(in_kernel, config, interpret)
 
-    leading, output = problem.x.shape[:-1], results.pop("output")[..., : problem.m, : problem.n]
-    if config.writes_partial_sums:
-        output = _finish(problem, output.reshape(config.split, *leading, problem.n))
+    leading, shares = problem.x.shape[:-1], (config.split,) if in_kernel.is_partial else ()
+    outputs = {
+        name: results.pop(name)[..., : problem.m, : problem.n].reshape(*shares, *leading, problem.n)
+        for name in in_kernel.outputs
+    }
+    if in_kernel.is_partial:
+        outputs = _finish(problem, outputs.values())
     statistics = {name: padded[: problem.m].reshape(leading) for name, padded in results.items()}
-    return {"output": output.reshape(*leading, problem.n), **statistics}
+    return outputs | statistics
 
 
-def _finish(problem: Problem, partial_sums: jax.Array) -> jax.Array:
+def _finish(problem: Problem, partial_sums: Iterable[jax.Array]) -> dict[str, jax.Array]:
     """Add up the shares of K in their order, and apply the epilogue. XLA makes it one launch."""
-    y = sum(partial_sums[1:], partial_sums[0])
-    operands = {n: jnp.broadcast_to(each, y.shape) for n, each in problem.epilogue_operands.items()}
+    products = [sum(shares[1:], shares[0]) for shares in partial_sums]
+    shape = products[0].shape
+    operands = {n: jnp.broadcast_to(each, shape) for n, each in problem.epilogue_operands.items()}
     with jax.enable_x64(False):  # As when the kernel is traced.
-        return apply_epilogue(problem, y, operands).astype(problem.out_dtype)
+        values = apply_epilogue(problem, products, operands)
+        return {name: values[name].astype(dtype) for name, dtype in problem.outputs.items()}
 
 
 def _launch(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str, jax.Array]:
@@ -55,14 +63,17 @@ def _launch(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str
     if interpret and not has_tma_epilogue(problem, config):  # Its threads cannot stop at an edge.
         extent = padded_rows, ceil_div(problem.n, config.columns) * config.columns
     shares = (config.split,) if config.writes_partial_sums else ()
-    outputs = {"output": jax.ShapeDtypeStruct((*shares, *extent), problem.out_dtype)}
+    outputs = {
+        name: jax.ShapeDtypeStruct((*shares, *extent), dtype)
+        for name, dtype in problem.outputs.items()
+    }
     if problem.norm and problem.norm.return_statistics:
         for name in ("mean", "rstd") if problem.norm.subtract_mean else ("rstd",):
             outputs[name] = jax.ShapeDtypeStruct((padded_rows,), jnp.float32)
 
     shared = shared_memory(problem, config, interpret)
     if config.instruction == "tcgen05":
-        shared["accumulators"] = tcgen05.tensor_memory(config)
+        shared["accumulators"] = tcgen05.tensor_memory(problem, config)
     barriers = main_loop.barriers(problem, config, interpret) | common_barriers(problem, config)
     grid: dict[str, Any] = {"grid": (*shares, config.blocks)}
     grid["grid_names"] = (SHARE_AXIS, "block") if shares else ("block",)
@@ -76,7 +87,7 @@ def _launch(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str
     return launch(
         body,
         _factors(problem, interpret) | _epilogue_operands(problem, padded_rows, extent),
-        name="norm_linear" if problem.norm else "linear",
+        name=_name(problem),
         interpret=interpret,
         compiler_params={"reduction_scratch_bytes": 0},  # No row is shared between warps.
         out_type=outputs,
@@ -87,12 +98,21 @@ def _launch(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[str
     )
 
 
+def _name(problem: Problem) -> str:
+    if problem.up_weight is not None:
+        return "gated_linear"
+    return "norm_linear" if problem.norm else "linear"
+
+
 def _factors(problem: Problem, interpret: bool) -> dict[str, jax.Array]:
-    weight = problem.weight
-    if problem.weight_is_k_major and not problem.transpose_weight:
+    def as_the_kernel_reads(weight: jax.Array) -> jax.Array:
+        if problem.transpose_weight or not problem.weight_is_k_major:
+            return weight
         # One fusion does both.
-        weight = (round_to_tf32(weight) if needs_rounding(problem, interpret) else weight).T
-    return {"x": problem.x.reshape(problem.m, problem.k), "weight": weight, **problem.norm_operands}
+        return (round_to_tf32(weight) if needs_rounding(problem, interpret) else weight).T
+
+    weights = {name: as_the_kernel_reads(weight) for name, weight in problem.weights.items()}
+    return {"x": problem.x.reshape(problem.m, problem.k), **weights, **problem.norm_operands}
 
 
 def _epilogue_operands(

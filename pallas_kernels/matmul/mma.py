@@ -49,7 +49,7 @@ def run_warpgroup(block: Block, consumer: jax.Array) -> None:
 def _product(
     block: Block, consumer: jax.Array, tile: Tile, statistics: Statistics | None
 ) -> jax.Array:
-    """This consumer's float32 `[rows, columns]`."""
+    """This consumer's float32 `[rows, product columns]`."""
     config, width = block.config, weight_strip(block.problem, block.config)
     rows = pl.ds(consumer * config.rows, config.rows)
     left, right = map(block.mma_layout, (plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS))
@@ -65,7 +65,7 @@ def _product(
         prepare_stage(block, statistics, consumer, slot, step)
         for panel, k in itertools.product(range(config.panels), starts):
             x = load(block.tiled["x"].at[slot, panel, rows], k, left, k_axes=(1, 1))
-            strips = (block.tiled["weight"].at[slot, panel, strip] for strip in range(len(sums)))
+            strips = (block.tiled[name].at[slot, panel, strip] for name, strip in block.strips)
             sums = [
                 plgpu.mma(so_far, x, load(weight, k, right, k_axes=(weight_k_axis, 0)))
                 for so_far, weight in zip(sums, strips, strict=True)
@@ -74,7 +74,7 @@ def _product(
                 refill()
         return sums
 
-    zeros = [block.product_frame(width).full(jnp.float32(0))] * (config.columns // width)
+    zeros = [block.product_frame(width).full(jnp.float32(0))] * len(block.strips)
     sums = _pipeline(block, tile, block.product_steps, multiply, zeros, with_weight=True)
     return lax.concatenate(sums, dimension=1)
 
@@ -130,7 +130,7 @@ def _start_copies(
             ragged=[size % tile > 0 for size, (_, tile) in zip(array.shape, axes, strict=True)],
             threads=config.consumers * WARPGROUP,
             only_if=only_if,
-            stacked_along=int(name == "weight" and not problem.weight_is_k_major),
+            stacked_along=int(name in problem.weights and not problem.weight_is_k_major),
         )
 
     for panel in range(config.panels):
@@ -140,6 +140,7 @@ def _start_copies(
             continue
         n = tile.column, config.columns
         axes = (n, k) if problem.weight_is_k_major else (k, n)
-        copy("weight", block.shared["weight"].at[slot, panel], *axes)
+        for name in problem.weights:
+            copy(name, block.shared[name].at[slot, panel], *axes)
         for name in problem.norm_operands:
             copy(name, block.shared[name].at[slot, panel], k)

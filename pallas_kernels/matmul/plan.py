@@ -33,7 +33,7 @@ MESSAGE_COLUMNS = 32  # A remote store covers whole swizzled rows, which hold 32
 SHARED_ALIGNMENT = 1024
 L2_BYTES_FOR_X = 20 * 2**20  # Of an H100's 50 MB. The weight and the output need the rest.
 
-# `(consumers, rows, columns)` of the tiles for more than `SKINNY_ROWS` rows.
+# `(consumers, rows, columns)` of the products for more than `SKINNY_ROWS` rows.
 _TILES: dict[Instruction, tuple[tuple[int, int, int], ...]] = {
     "mma": ((2, 64, 256), (2, 64, 128), (1, 64, 128), (1, 64, 64)),
     "wgmma": ((2, 64, 256), (2, 64, 128), (1, 64, 128), (1, 64, 64)),
@@ -94,9 +94,16 @@ def kernel_problem(problem: Problem, config: MatmulConfig) -> Problem:
     """The part of `problem` that the kernel computes: partial sums get no epilogue."""
     if not config.writes_partial_sums:
         return problem
-    return replace(
-        problem, bias=None, residual=None, captured=(), activation=None, requested_dtype=jnp.float32
-    )
+    return replace(problem, bias=None, residual=None, captured=(), activation=None, is_partial=True)
+
+
+def product_columns(problem: Problem, config: MatmulConfig) -> int:
+    return config.columns * len(problem.weights)
+
+
+def output_buffers(problem: Problem) -> int:
+    """How many slabs of each output fit in shared memory. Several outputs take turns anyway."""
+    return 2 if len(problem.outputs) == 1 else 1
 
 
 def has_tma_epilogue(problem: Problem, config: MatmulConfig) -> bool:
@@ -119,7 +126,7 @@ def run_grid(problem: Problem, config: MatmulConfig) -> tuple[int, int]:
 
 
 def weight_strip(problem: Problem, config: MatmulConfig) -> int:
-    """The columns of the weight in one copy, and so in one product.
+    """The columns of a weight in one copy, and so in one tensor-core instruction.
 
     To copy a wide `[k, n]` window, TMA splits N into swizzled rows, so N must be a multiple of one.
     """
@@ -132,28 +139,31 @@ def shared_buffers(problem: Problem, config: MatmulConfig) -> dict[str, Buffer]:
     stage = (config.stages, config.panels)
     strip = weight_strip(problem, config)
     box = (strip, problem.panel) if problem.weight_is_k_major else (problem.panel, strip)
-    buffers = {
-        "x": Buffer((*stage, config.tile_rows, problem.panel), problem.x.dtype),
-        "weight": Buffer((*stage, config.columns // strip, *box), problem.x.dtype),
-    }
+    buffers = {"x": Buffer((*stage, config.tile_rows, problem.panel), problem.x.dtype)}
+    for name in problem.weights:
+        buffers[name] = Buffer((*stage, config.columns // strip, *box), problem.x.dtype)
     for name, operand in problem.norm_operands.items():
         buffers[name] = Buffer((*stage, VECTOR_COPY_LENGTH), operand.dtype)
     if config.is_transposed:
         buffers["transposed"] = Buffer((config.rows, config.columns), jnp.float32)
     if config.in_cluster:
-        buffers["sums_inbox"] = Buffer((config.split - 1, config.rows, config.columns), jnp.float32)
+        product = config.rows, product_columns(problem, config)
+        buffers["sums_inbox"] = Buffer((config.split - 1, *product), jnp.float32)
     if config.in_cluster and problem.norm:
         buffers["moments_inbox"] = Buffer((config.split, config.rows, MESSAGE_COLUMNS), jnp.float32)
     if not has_tma_epilogue(problem, config):
         shape = (config.consumers, config.rows, config.slab + STAGING_PADDING)
         return buffers | {"staging": Buffer(shape, jnp.float32)}
 
-    slab = (config.consumers, 2, config.rows, config.slab)  # Double-buffered.
-    buffers["output"] = Buffer(slab, problem.out_dtype, is_slab=True)
+    def slabs(count: int, dtype: DTypeLike) -> Buffer:
+        return Buffer((config.consumers, count, config.rows, config.slab), dtype, is_slab=True)
+
+    for name, dtype in problem.outputs.items():
+        buffers[name] = slabs(output_buffers(problem), dtype)
     for name, operand in problem.epilogue_operands.items():
         dtype = stored_dtype(operand)
         if OperandKind.of(operand) is OperandKind.FULL:
-            buffers[name] = Buffer(slab, dtype, is_slab=True)
+            buffers[name] = slabs(2, dtype)
         elif OperandKind.of(operand) is OperandKind.PER_COLUMN:
             buffers[name] = Buffer((config.consumers, config.columns), dtype)
     return buffers
@@ -164,7 +174,8 @@ def shared_bytes(problem: Problem, config: MatmulConfig) -> int:
     buffers = shared_buffers(kernel_problem(problem, config), config)
     sizes = {name: buffer.bytes for name, buffer in buffers.items()}
     if config.instruction == "mma":  # Its pipeline is empty during the epilogue, which reuses it.
-        sizes["staging"] = max(sizes["staging"], sizes.pop("x") + sizes.pop("weight"))
+        pipeline = sum(sizes.pop(name) for name in ("x", *problem.weights))
+        sizes["staging"] = max(sizes["staging"], pipeline)
     return sum(sizes.values()) + SHARED_ALIGNMENT  # For the barriers.
 
 
@@ -186,27 +197,28 @@ def candidate_configs(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
 
 
 def _tiles(problem: Problem, gpu: Gpu) -> list[MatmulConfig]:
-    instruction = native_instruction(gpu)
+    """A second weight halves a tile's columns, or a skinny one's panels, so it needs no more room."""
+    instruction, weights = native_instruction(gpu), len(problem.weights)
     if problem.m > SKINNY_ROWS:
+        shapes = [(*others, max(width // weights, 64)) for *others, width in _TILES[instruction]]
         return [
             MatmulConfig(rows, columns, consumers, instruction=instruction)
-            for consumers, rows, columns in _TILES[instruction]
+            for consumers, rows, columns in shapes
             if (consumers == 1 or problem.m > rows) and (columns == 64 or problem.n > columns // 2)
         ]
     # Narrow tiles spread the weight over many multiprocessors, and large stages need few barriers.
     # `tcgen05` has no tile this small, so a B200 takes `mma` here.
     rows, most = power_of_two_above(problem.m), ceil_div(problem.k, problem.panel)
+    wanted = (4, 2) if instruction == "wgmma" else (2, 1)
+    depths = [min(ceil_div(panels, weights), most) for panels in wanted]
     if instruction == "wgmma":
-        return [MatmulConfig(max(rows, 8), 64, 1, min(panels, most)) for panels in (4, 2)]
-    return [
-        MatmulConfig(max(rows, 16), 64, 1, min(panels, most), instruction="mma")
-        for panels in (2, 1)
-    ]
+        return [MatmulConfig(max(rows, 8), 64, 1, panels) for panels in depths]
+    return [MatmulConfig(max(rows, 16), 64, 1, panels, instruction="mma") for panels in depths]
 
 
 def _splits(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> Iterator[MatmulConfig]:
     """The ways to share K among the multiprocessors that the smallest tiles leave idle."""
-    if tile.columns > 64 or tile.instruction == "tcgen05":
+    if tile.columns > 64 or tile.consumers > 1 or tile.instruction == "tcgen05":
         return
     steps = steps_over_k(problem, tile)
     most = min(gpu.multiprocessors // math.prod(run_grid(problem, tile)), MAX_SPLIT, steps)
@@ -219,7 +231,8 @@ def _fit_pipeline(problem: Problem, tile: MatmulConfig, gpu: Gpu) -> MatmulConfi
     """Give a tile the deepest pipeline that fits, and choose its run and the number of blocks."""
     is_mma, slabs, most_stages = tile.instruction == "mma", {NARROW_SLAB}, MAX_STAGES
     # The largest accumulator leaves a long activation too few registers for a wide slab.
-    is_crowded = problem.activation is not None and tile.rows * tile.columns > 64 * 128
+    sums = tile.rows * product_columns(problem, tile)
+    is_crowded = problem.activation is not None and sums > 64 * 128
     if tile.split > 1:  # The block has one tile, so further stages would stay empty.
         passes = 2 if problem.norm else 1
         most_stages = min(max(passes * steps_per_share(problem, tile), MIN_STAGES), MAX_STAGES)
@@ -261,8 +274,8 @@ def _cost(problem: Problem, config: MatmulConfig, gpu: Gpu) -> int:
     down, across = run_grid(problem, config)
     # The unit is one multiply-add, and loading an element from L2 costs this many. A larger
     # figure favours big tiles over full waves.
-    load = 64
-    tile = config.tile_rows * config.columns + load * (config.tile_rows + config.columns)
+    load, columns = 64, product_columns(problem, config)
+    tile = config.tile_rows * columns + load * (config.tile_rows + columns)
     # Each tile of a run reads the same rows again, from L2 only if all blocks' rows fit there.
     tiles_down = min(down, max(config.band, ceil_div(gpu.multiprocessors, across)))
     if tiles_down * config.tile_rows * problem.k * itemsize(problem.x) > L2_BYTES_FOR_X:

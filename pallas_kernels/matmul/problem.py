@@ -69,7 +69,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Problem:
-    """`activation(norm(x) @ weight + bias, *captured) + residual`, with `x` as `[m, k]`."""
+    """`activation(norm(x) @ weight + bias, *captured) * (x @ up_weight) + residual`.
+
+    The kernel takes `x` as `[m, k]`. A call with an `up_weight` is gated.
+    """
 
     x: Operand
     weight: Operand
@@ -81,6 +84,9 @@ class Problem:
     precision: lax.PrecisionLike
     requested_dtype: DTypeLike | None
     norm: Norm | None = None
+    up_weight: Operand | None = None
+    return_products: bool = False  # Whether a gated call also writes both, in the dtype of `x`.
+    is_partial: bool = False  # Whether the kernel writes only the products of a share of K.
 
     @property
     def m(self) -> int:
@@ -97,6 +103,24 @@ class Problem:
     @property
     def out_dtype(self) -> np.dtype:
         return jnp.dtype(self.x.dtype if self.requested_dtype is None else self.requested_dtype)
+
+    @property
+    def weights(self) -> dict[str, Operand]:
+        weights = {"weight": self.weight, "up_weight": self.up_weight}
+        return {name: weight for name, weight in weights.items() if weight is not None}
+
+    @property
+    def product_names(self) -> tuple[str, ...]:
+        """For each weight, the name of its product among the `outputs`."""
+        return ("output",) if self.up_weight is None else ("gate", "up")
+
+    @property
+    def outputs(self) -> dict[str, np.dtype]:
+        """The dtype of each `[m, n]` array that the kernel writes."""
+        if self.is_partial:
+            return dict.fromkeys(self.product_names, np.dtype(np.float32))
+        products = self.product_names if self.return_products else ()
+        return {"output": self.out_dtype, **dict.fromkeys(products, self.x.dtype)}
 
     @property
     def weight_is_k_major(self) -> bool:
@@ -126,25 +150,24 @@ class Problem:
 
     @property
     def widest_slab(self) -> int:
-        """The most columns for which the output and each full-size operand fit a swizzled row."""
+        """The most columns for which each output and each full-size operand fits a swizzled row."""
         tiles = [self.epilogue_operands[name] for name in self.epilogue_names(OperandKind.FULL)]
-        return SWIZZLE_BYTES // max(
-            [self.out_dtype.itemsize, *(stored_dtype(a).itemsize for a in tiles)]
-        )
+        dtypes = [*self.outputs.values(), *map(stored_dtype, tiles)]
+        return SWIZZLE_BYTES // max(dtype.itemsize for dtype in dtypes)
 
 
 def why_unsupported_problem(problem: Problem, gpu: Gpu) -> str | None:
-    x, weight = problem.x, problem.weight
+    x, weights = problem.x, problem.weights
     if reason := why_no_kernel(
-        x=x, weight=weight, bias=problem.bias, residual=problem.residual, **problem.norm_operands
+        x=x, **weights, bias=problem.bias, residual=problem.residual, **problem.norm_operands
     ):
         return reason
     if gpu.compute_capability < (8, 0):
         return f"the matmul kernels need compute capability 8.0 or later, and this GPU has {gpu}"
     if x.dtype == jnp.float32 and native_instruction(gpu) != "wgmma":
         return f"Mosaic multiplies float32 only on Hopper (9.0), and this GPU has {gpu}"
-    if x.dtype != weight.dtype:
-        return f"x is {x.dtype} and the weight is {weight.dtype}, and the kernel needs one dtype"
+    if other := {weight.dtype.name for weight in weights.values() if weight.dtype != x.dtype}:
+        return f"x is {x.dtype} and the weight is {min(other)}, and the kernel needs one dtype"
     if problem.out_dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"out_dtype is {problem.out_dtype}, not float32, bfloat16 or float16"
     if reason := _why_not_precise_enough(x.dtype, problem.precision):

@@ -13,7 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul.block import Block, Steps, Tile
-from pallas_kernels.matmul.plan import VECTOR_COPY_LENGTH, MatmulConfig, weight_strip
+from pallas_kernels.matmul.plan import (
+    VECTOR_COPY_LENGTH,
+    MatmulConfig,
+    product_columns,
+    weight_strip,
+)
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.mosaic import Ref
 
@@ -22,7 +27,7 @@ T = TypeVar("T")
 
 def pipeline_barriers(problem: Problem, config: MatmulConfig) -> dict[str, plgpu.Barrier]:
     # Each copy is one arrival. `x` has its own barrier, since the statistics pass loads only `x`.
-    strips = config.columns // weight_strip(problem, config)
+    strips = product_columns(problem, config) // weight_strip(problem, config)
     arrivals = {
         "x_loaded": config.panels,
         "weight_loaded": config.panels * (strips + len(problem.norm_operands)),
@@ -98,10 +103,10 @@ def _fetch_parameters(
 ) -> None:
     problem, loaded = block.problem, block.barriers["weight_loaded"].at[slot]
     width = weight_strip(problem, block.config)
-    for strip in range(block.config.columns // width):
+    for name, strip in block.strips:
         window = (pl.ds(start, problem.panel), pl.ds(column + strip * width, width))
-        source = block.arrays["weight"].at[window[::-1] if problem.weight_is_k_major else window]
-        fetch(source, block.shared["weight"].at[slot, panel, strip], loaded)
+        source = block.arrays[name].at[window[::-1] if problem.weight_is_k_major else window]
+        fetch(source, block.shared[name].at[slot, panel, strip], loaded)
     for name in problem.norm_operands:
         source = block.arrays[name].at[pl.ds(start, VECTOR_COPY_LENGTH)]
         fetch(source, block.shared[name].at[slot, panel], loaded)

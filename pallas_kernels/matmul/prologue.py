@@ -52,7 +52,7 @@ def _round_stage(block: Block, consumer: Index, slot: jax.Array) -> None:
     if not problem.norm:
         rows_per_consumer["x"] = config.rows
     if problem.transpose_weight:
-        rows_per_consumer["weight"] = config.columns // config.consumers
+        rows_per_consumer |= dict.fromkeys(problem.weights, config.columns // config.consumers)
     if not rows_per_consumer:
         return
     for panel in range(config.panels):

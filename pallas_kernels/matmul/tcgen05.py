@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.matmul import producer, ptx
 from pallas_kernels.matmul.block import Block, Tile
 from pallas_kernels.matmul.epilogue import await_stores, start_epilogue
-from pallas_kernels.matmul.plan import MatmulConfig, weight_strip
+from pallas_kernels.matmul.plan import MatmulConfig, product_columns, weight_strip
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.prologue import Statistics, prepare_stage, row_statistics
 from pallas_kernels.mosaic import Ref
@@ -35,8 +35,8 @@ def barriers(problem: Problem, config: MatmulConfig, interpret: bool) -> dict[st
     }
 
 
-def tensor_memory(config: MatmulConfig) -> object:
-    return plgpu.TMEM((config.rows, _ACCUMULATORS * config.columns), jnp.float32)
+def tensor_memory(problem: Problem, config: MatmulConfig) -> object:
+    return plgpu.TMEM((config.rows, _ACCUMULATORS * product_columns(problem, config)), jnp.float32)
 
 
 def run_warpgroup(block: Block, warpgroup: jax.Array) -> None:
@@ -50,7 +50,7 @@ def _turn(number: jax.Array) -> jax.Array:
 
 
 def _accumulator(block: Block, tile: Tile, start: int, width: int) -> Ref:
-    first = _turn(tile.number) * block.config.columns
+    first = _turn(tile.number) * block.product_columns
     return block.shared["accumulators"].at[:, pl.ds(first + start, width)]
 
 
@@ -70,10 +70,10 @@ def _multiply(block: Block) -> None:
             producer.wait_for_stage(block, slot)
             prepare_stage(block, statistics, 0, slot, steps.first + index)
             for panel in range(config.panels):
-                for strip in range(config.columns // width):
-                    weight = block.tiled["weight"].at[slot, panel, strip]
+                for place, (name, strip) in enumerate(block.strips):
+                    weight = block.tiled[name].at[slot, panel, strip]
                     plgpu.tcgen05_mma(
-                        _accumulator(block, tile, strip * width, width),
+                        _accumulator(block, tile, place * width, width),
                         block.tiled["x"].at[slot, panel],
                         weight.transpose((1, 0)) if block.problem.weight_is_k_major else weight,
                         accumulate=panel > 0 or index > 0,
@@ -101,7 +101,7 @@ def _drain(block: Block) -> None:
             slab = _accumulator(block, tile, start, width)
             values = plgpu.async_load_tmem(slab, layout=frame.layout)
             plgpu.wait_load_tmem()
-            if start + width == block.config.columns:
+            if start + width == block.product_columns:
                 plgpu.barrier_arrive(block.barriers["drained"].at[_turn(tile.number)])
             return values
 

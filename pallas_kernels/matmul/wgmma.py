@@ -32,7 +32,8 @@ def run_warpgroup(block: Block, warpgroup: jax.Array) -> None:
     config = block.config
     # Three warpgroups start with 168 registers each. The producer gives up only as many as the
     # accumulator needs, because it needs many itself once a short loop over K has been unrolled.
-    producer_registers, consumer_registers = (72, 216) if config.columns > 128 else (120, 192)
+    is_wide = block.product_columns > 128
+    producer_registers, consumer_registers = (72, 216) if is_wide else (120, 192)
 
     @pl.when(warpgroup == config.consumers)
     def _() -> None:
@@ -63,10 +64,10 @@ def _consume(block: Block, consumer: jax.Array) -> None:
 def _product(
     block: Block, consumer: jax.Array, tile: Tile, statistics: Statistics | None
 ) -> jax.Array:
-    """Consume one pass over K, and return this consumer's float32 `[rows, columns]`."""
+    """Consume one pass over K, and return this consumer's float32 `[rows, product columns]`."""
     config, steps = block.config, block.product_steps
     width = weight_strip(block.problem, config)
-    strips = config.columns // width
+    strips = len(block.strips)
 
     def release(index: int | jax.Array) -> None:
         plgpu.barrier_arrive(block.barriers["released"].at[block.slot(tile.position + index)])
@@ -79,7 +80,7 @@ def _product(
             # The tensor cores are meanwhile busy with the step before.
             prepare_stage(block, statistics, consumer, slot, steps.first + index)
             for panel in range(config.panels):
-                for strip, accumulator in enumerate(accumulators):
+                for strip, accumulator in zip(block.strips, accumulators, strict=True):
                     plgpu.wgmma(accumulator, *_wgmma_inputs(block, consumer, slot, panel, strip))
             # Once only this step's `wgmma`s are in flight, the previous stage can be released.
             plgpu.wgmma_wait(config.panels * strips)
@@ -91,21 +92,26 @@ def _product(
 
     shape = (width, config.rows) if config.is_transposed else (config.rows, width)
     parts = pl.run_scoped(accumulate, *[plgpu.ACC(shape, jnp.float32)] * strips)
-    if not config.is_transposed:
-        return lax.concatenate(parts, dimension=1)
-    # Registers cannot be transposed in place, so transpose through shared memory.
+    if config.is_transposed:
+        parts = [_transposed(block, part) for part in parts]
+    return lax.concatenate(parts, dimension=1)
+
+
+def _transposed(block: Block, part: jax.Array) -> jax.Array:
+    """Registers cannot be transposed in place, so this goes through shared memory."""
     buffer = block.shared["transposed"]
-    store(buffer.transpose((1, 0)), plgpu.layout_cast(parts[0], plgpu.Layout.WGMMA_TRANSPOSED))
-    return block.product_frame(config.columns).load(buffer)
+    store(buffer.transpose((1, 0)), plgpu.layout_cast(part, plgpu.Layout.WGMMA_TRANSPOSED))
+    return block.product_frame(block.config.columns).load(buffer)
 
 
 def _wgmma_inputs(
-    block: Block, consumer: jax.Array, slot: jax.Array, panel: int, strip: int
+    block: Block, consumer: jax.Array, slot: jax.Array, panel: int, strip: tuple[str, int]
 ) -> tuple[Ref, Ref]:
     """The operands of `wgmma`: `(x, weight)`, or for the transposed product `(weight.T, x.T)`."""
     rows, is_transposed = block.config.rows, block.config.is_transposed
     x = block.tiled["x"].at[slot, panel, pl.ds(consumer * rows, rows)]
-    weight = block.tiled["weight"].at[slot, panel, strip]
+    name, index = strip
+    weight = block.tiled[name].at[slot, panel, index]
     if block.problem.weight_is_k_major != is_transposed:
         weight = weight.transpose((1, 0))
     return (weight, x.transpose((1, 0))) if is_transposed else (x, weight)

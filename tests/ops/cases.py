@@ -201,7 +201,6 @@ CASES = [
         lambda o: jaxops.gated_linear(**o),
         lambda o: reference.silu(o["x"] @ o["gate_weight"]) * (o["x"] @ o["up_weight"]),
         {"x": X, "gate_weight": WEIGHT, "up_weight": WEIGHT},
-        has_kernel=False,
         **LINEAR,
     ),
     Case(

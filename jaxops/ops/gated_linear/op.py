@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
 from jaxops.ops.arrays import cast, widened
-from jaxops.ops.gated_linear import xla
+from jaxops.ops.gated_linear import pallas, xla
 from jaxops.ops.gated_linear.xla import GatedOptions
 from jaxops.ops.linear.op import sample_operands, tf32_tolerance
 from jaxops.ops.linear.xla import captured_in, product
@@ -66,5 +66,11 @@ def _tangent_of_product(
 
 
 GATED_LINEAR = Op(
-    "gated_linear", _signature, xla.forward, _jvp, sample=sample_operands, tolerance=tf32_tolerance
+    "gated_linear",
+    _signature,
+    xla.forward,
+    _jvp,
+    kernels=(pallas.FORWARD,),
+    sample=sample_operands,
+    tolerance=tf32_tolerance,
 )

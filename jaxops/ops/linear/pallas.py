@@ -15,7 +15,7 @@ from pallas_kernels.matmul.activation import Gelu
 
 
 @functools.lru_cache(maxsize=64)
-def _recognized(activation: Activation) -> Activation | Gelu:
+def recognized(activation: Activation) -> Activation | Gelu:
     """The kernels' own GELU if `activation` has exactly the steps of `jax.nn.gelu`."""
     y_type = jax.core.ShapedArray((8, 8), jnp.float32)
     for gelu in Gelu:
@@ -30,7 +30,7 @@ def _shared_arguments(options: LinearOptions, operands: Operands) -> dict[str, o
         "bias": operands.get("bias"),
         "residual": operands.get("residual"),
         "captured": tuple(captured_in(operands)),
-        "activation": options.activation and _recognized(options.activation),
+        "activation": options.activation and recognized(options.activation),
         "transpose_weight": options.transpose_weight,
         "precision": options.precision,
         "out_dtype": options.out_dtype,
