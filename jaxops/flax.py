@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
 from jaxops.ops.arrays import cast, with_rank
-from jaxops.ops.attention.api import AttentionKeywords, attention
+from jaxops.ops.attention.api import AttentionKeywords, attention, is_narrower
 
 __all__ = ["attention_fn"]
 
@@ -64,7 +64,9 @@ def attention_fn(
     if dtype is None:
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(*(arrays[name] for name in qkv))
-    arrays |= {name: cast(arrays[name], dtype) for name in qkv}
+    for name in qkv:  # A narrower KV cache is converted a tile at a time, and not copied here.
+        if name == "query" or not is_narrower(arrays[name].dtype, dtype):
+            arrays[name] = cast(arrays[name], dtype)
     if "mask" in arrays:  # Flax's masks are float32 by default.
         arrays["mask"] = cast(arrays["mask"], bool)
     # At full rank, a mask of [queries, keys] cannot be mistaken for [batch, keys].

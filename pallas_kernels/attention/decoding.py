@@ -18,9 +18,9 @@ def pack_query(problem: Problem) -> jax.Array:
 
 
 def unpack_output(problem: Problem, output: jax.Array) -> jax.Array:
-    """From `[batch, heads or key heads, rows, size]` to the shape of the query."""
-    batch, queries, heads, size = problem.query.shape
-    return output.reshape(batch, heads, queries, size).swapaxes(1, 2)
+    """From `[batch, heads or key heads, rows, size]` to `[batch, queries, heads, size]`."""
+    batch, queries, heads, _ = problem.query.shape
+    return output.reshape(batch, heads, queries, -1).swapaxes(1, 2)
 
 
 def pack_like_scores(problem: Problem, x: jax.Array) -> jax.Array:
@@ -38,7 +38,11 @@ def pack_like_scores(problem: Problem, x: jax.Array) -> jax.Array:
 
 
 def merge_splits(
-    sums: jax.Array, row_max: jax.Array, row_sum: jax.Array, logit_unit: float
+    sums: jax.Array,
+    row_max: jax.Array,
+    row_sum: jax.Array,
+    logit_unit: float,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp, from each split's online softmax. It takes no atomics.
 
@@ -47,11 +51,13 @@ def merge_splits(
     Args:
         sums: `float32[batch, heads, splits, rows, size]`, the weighted values, not yet normalised.
         row_max: `float32[batch, heads, splits, rows]` in units of `logit_unit`, like `row_sum`.
+        sinks: broadcasts to `float32[batch, heads, rows]`. The log-sum-exp leaves them out.
     """
     greatest = row_max.max(axis=2, keepdims=True)
     shift = jnp.where(greatest == -jnp.inf, 0.0, greatest)
     factors = jnp.exp((row_max - shift) * logit_unit)
     total = (row_sum * factors).sum(axis=2)
-    output = (sums * factors[..., None]).sum(axis=2) / total[..., None]
-    residual = greatest[:, :, 0] * logit_unit + jnp.log(total)
-    return jnp.where(total[..., None] == 0, 0.0, output), residual
+    max_logit = greatest[:, :, 0] * logit_unit
+    denominator = total if sinks is None else total + jnp.exp(sinks - max_logit)
+    output = (sums * factors[..., None]).sum(axis=2) / denominator[..., None]
+    return jnp.where(total[..., None] == 0, 0.0, output), max_logit + jnp.log(total)

@@ -38,7 +38,7 @@ def zero_hidden_values(consumer: Consumer, step: jax.Array) -> None:
         for offset in range(0, config.columns, ROWS):
             keep = is_used(left + offset)
 
-            @pl.loop(consumer.index, problem.panels, step=config.consumers)
+            @pl.loop(consumer.index, problem.panels("value"), step=config.consumers)
             def _(panel: jax.Array, offset: int = offset, keep: jax.Array = keep) -> None:
                 values = block.tiled["value"].at[
                     block.slot("value", step), panel, pl.ds(offset, ROWS)

@@ -13,7 +13,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.decoding import merge_splits, pack_query, unpack_output
+from pallas_kernels.attention.decoding import (
+    merge_splits,
+    pack_like_scores,
+    pack_query,
+    unpack_output,
+)
 from pallas_kernels.attention.hidden_values import zero_hidden_values
 from pallas_kernels.attention.pipeline import PANEL_FRAME, Consumer, per_query_type, run_sweep
 from pallas_kernels.attention.plan import ROWS, FlashConfig, Problem
@@ -110,10 +115,11 @@ def forward(
     problem: Problem, config: FlashConfig, residual: bool, interpret: bool
 ) -> tuple[jax.Array, ...]:
     sweep = Sweep(problem, config)
-    batch, queries, heads, size = problem.query.shape
+    (batch, queries, heads, _), size = problem.query.shape, problem.value.shape[3]
+    sinks = problem.sinks
     query = pack_query(problem) if config.packs_heads else problem.query
     if config.splits == 1:
-        types = {"output": jax.ShapeDtypeStruct(query.shape, query.dtype)}
+        types = {"output": jax.ShapeDtypeStruct((*query.shape[:3], size), query.dtype)}
         types |= {"residual": per_query_type(sweep)} if residual else {}
     else:
         shape = (batch, sweep.heads * config.splits, sweep.rows, size)
@@ -126,6 +132,7 @@ def forward(
         resident={"query": query},
         streamed={"key": problem.key, "value": problem.value},
         statistics={},
+        per_query={"sinks": sinks} if sinks is not None and config.splits == 1 else {},
         results=types,
         interpret=interpret,
     )
@@ -138,7 +145,9 @@ def forward(
         output, log_sum_exp = results["output"], by_split("residual") if residual else None
     else:
         sums, row_max, row_sum = map(by_split, ("sums", "row_max", "row_sum"))
-        output, log_sum_exp = merge_splits(sums, row_max, row_sum, logit_unit(problem))
+        if sinks is not None and config.packs_heads:
+            sinks = pack_like_scores(problem, sinks[..., None])[..., 0]
+        output, log_sum_exp = merge_splits(sums, row_max, row_sum, logit_unit(problem), sinks)
     if config.packs_heads or config.splits > 1:
         output = unpack_output(problem, output.astype(query.dtype))
     if log_sum_exp is None or not residual:
@@ -151,7 +160,9 @@ def _consume_forward(consumer: Consumer) -> None:
     if not position.sweep.config.overlaps:
         return _attend(consumer)
     pl.when(position.steps > 0)(lambda: _attend_overlapped(consumer))
-    pl.when(position.steps == 0)(lambda: _write_results(consumer, _no_keys_yet(), consumer.zeros()))
+    pl.when(position.steps == 0)(
+        lambda: _write_results(consumer, _no_keys_yet(), consumer.zeros("value"))
+    )
 
 
 def _no_keys_yet() -> _OnlineSoftmax:
@@ -191,7 +202,7 @@ def _attend(consumer: Consumer) -> None:
         consumer.release("value", step)
         return softmax, sums
 
-    initial = _no_keys_yet(), consumer.zeros()
+    initial = _no_keys_yet(), consumer.zeros("value")
     _write_results(consumer, *lax.fori_loop(0, position.steps, take_step, initial))
 
 
@@ -239,7 +250,7 @@ def _attend_overlapped(consumer: Consumer) -> None:
 
     if config.take_turns:
         pl.when(consumer.index == 1)(lambda: _pass_turn(consumer))
-    carry = (softmax, weights.astype(problem.query.dtype), consumer.zeros())
+    carry = (softmax, weights.astype(problem.query.dtype), consumer.zeros("value"))
     softmax, weights, sums = lax.fori_loop(1, position.steps, take_step, carry)
     if config.take_turns:  # Mosaic requires a wait for every barrier arrival.
         pl.when(consumer.index == 0)(lambda: _await_turn(consumer))
@@ -274,10 +285,13 @@ def _write_results(consumer: Consumer, softmax: _OnlineSoftmax, sums: list[jax.A
             consumer.write_per_query(name, values)
         return
     is_empty = PANEL_FRAME.spread(softmax.row_sum, 0) == 0
-    output = [jnp.where(is_empty, 0.0, panel) for panel in scale_rows(sums, 1 / softmax.row_sum)]
+    row_max = softmax.row_max * logit_unit(consumer.block.position.sweep.problem)
+    denominator = softmax.row_sum
+    if "sinks" in consumer.block.arrays:
+        denominator += jnp.exp2((consumer.read_per_query("sinks") - row_max) * LOG2_E)
+    output = [jnp.where(is_empty, 0.0, panel) for panel in scale_rows(sums, 1 / denominator)]
     consumer.write("output", output, through="query")
     if "residual" in consumer.block.arrays:
-        row_max = softmax.row_max * logit_unit(consumer.block.position.sweep.problem)
         consumer.write_per_query("residual", row_max + jnp.log(softmax.row_sum))
 
 
@@ -346,7 +360,8 @@ def backward(
     if problem.bias is not None:
         per_query["correction"] = results["measured_correction"][..., : problem.query.shape[1]]
     # Registers hold two gradients of a narrow head at once, but only one of a wide one.
-    if problem.panels + (problem.loads_per_tile or problem.soft_cap is not None) <= 2:
+    most_panels = 2 if problem.loads_per_tile or problem.soft_cap is not None else 4
+    if problem.panels("key") + problem.panels("value") <= most_panels:
         results |= sweep_for("key", "value")
     else:
         results |= sweep_for("key") | sweep_for("value")
@@ -385,7 +400,7 @@ def _consume_backward(consumer: Consumer, names: tuple[str, ...]) -> None:
             consumer.release(streamed, step)
         return sums, row_sum
 
-    zeros = {name: consumer.zeros() for name in names}
+    zeros = {name: consumer.zeros(name) for name in names}
     carry = (zeros, PANEL_FRAME.full_per_row(0) if measures_row_sum else None)
     sums, row_sum = lax.fori_loop(0, block.position.steps, take_step, carry)
     if measures_row_sum:
@@ -410,7 +425,7 @@ def _weights_and_gradient(scores: Scores, needs_gradient: bool) -> tuple[jax.Arr
         if weights_gradient is not None:
             consumer.start_scores(weights_gradient, *for_weights, step)
         # Products finish in order, so the exponentials need not wait for the second.
-        in_flight = 0 if weights_gradient is None else len(consumer.block.panels)
+        in_flight = 0 if weights_gradient is None else len(consumer.block.panels("value"))
         capped = scores.capped(plgpu.wgmma_accumulator_load(products, wait_n=in_flight))
         weights = scores.exponential(scores.logits(capped), scores.load("shift"))
         if "correction" in consumer.block.arrays:

@@ -50,9 +50,8 @@ class Block:
     barriers: dict[str, Ref]
     interpret: bool
 
-    @property
-    def panels(self) -> range:
-        return range(self.position.sweep.problem.panels)
+    def panels(self, name: str) -> range:
+        return range(self.position.sweep.problem.panels(name))
 
     def stages(self, ring: str) -> int:
         config = self.position.sweep.config
@@ -125,7 +124,7 @@ class Consumer:
     def start_scores(self, scores: Ref, resident: str, streamed: str, step: jax.Array) -> None:
         """Start `scores += resident @ streamed.T`, as one `wgmma` for each panel."""
         tiled, slot = self.block.tiled, self.block.slot(streamed, step)
-        for panel in self.block.panels:
+        for panel in self.block.panels(streamed):
             columns = tiled[streamed].at[slot, panel].transpose((1, 0))
             plgpu.wgmma(scores, tiled[resident].at[self.index, panel], columns)
 
@@ -159,9 +158,10 @@ class Consumer:
         types = [plgpu.ACC(panel.shape, jnp.float32) for panel in panels]
         return pl.run_scoped(scoped, types, *more_types)
 
-    def zeros(self) -> list[jax.Array]:
+    def zeros(self, like: str) -> list[jax.Array]:
+        """Panels for these rows of a result that has the head size of the operand `like`."""
         zeros = jnp.zeros((ROWS, PANEL), jnp.float32)
-        return [plgpu.layout_cast(zeros, plgpu.Layout.WGMMA) for _ in self.block.panels]
+        return [plgpu.layout_cast(zeros, plgpu.Layout.WGMMA) for _ in self.block.panels(like)]
 
     def write(self, name: str, panels: list[jax.Array], through: str) -> None:
         """Store these rows of a result, reusing the resident buffer `through` to stage them."""
@@ -170,7 +170,7 @@ class Consumer:
             buffer = block.tiled[through].at[self.index, panel]
             buffer[...] = values.astype(buffer.dtype)
         plgpu.commit_smem()
-        for panel in block.panels:
+        for panel in range(len(panels)):
             window = block.window(name, block.position.head, self.row, ROWS, panel)
             plgpu.copy_smem_to_gmem(block.shared[through].at[self.index, panel], window)
 
@@ -190,6 +190,14 @@ class Consumer:
                     position.batch, position.result_head, rows, features
                 ]
                 plgpu.copy_smem_to_gmem(block.staging.at[self.index, half], window)
+
+    def read_per_query(self, name: str) -> jax.Array:
+        """Load one number a row, from an operand that `run_sweep` was given as `per_query`."""
+        array, position = self.block.arrays[name], self.block.position
+        head = score_operands.of_head(array, position.batch, position.head)
+        if array.shape[2] == 1:
+            return PANEL_FRAME.full_per_row(0) + array[*head, 0]
+        return PANEL_FRAME.load_vector(array.at[*head, pl.ds(self.row, ROWS)], 0)
 
     def write_per_query(self, name: str, values: jax.Array) -> None:
         """Store one number a row, to a result of the type that `per_query_type` gives."""
@@ -212,6 +220,7 @@ def run_sweep(
     resident: dict[str, jax.Array],
     streamed: dict[str, jax.Array],
     statistics: dict[str, jax.Array],
+    per_query: dict[str, jax.Array] | None = None,
     results: dict[str, jax.ShapeDtypeStruct],
     interpret: bool,
 ) -> dict[str, jax.Array]:
@@ -219,8 +228,11 @@ def run_sweep(
 
     Args:
         statistics: `[batch, heads, queries]`. `consume` reads them as score operands.
+        per_query: `[batch, heads, 1]`. `consume` reads them once, so they hold no register in its
+            loop.
     """
     config = sweep.config
+    by_row = {name: sweep.lay_out(x[..., None])[..., 0] for name, x in (per_query or {}).items()}
     by_score = sweep.score_operands(**{name: x[..., None] for name, x in statistics.items()})
 
     def body(operands: dict[str, Ref], outputs: dict[str, Ref], **scratch: Any) -> None:
@@ -255,7 +267,7 @@ def run_sweep(
 
     return launch(
         body,
-        resident | streamed | by_score | sweep.range_operands(),
+        resident | streamed | by_score | by_row | sweep.range_operands(),
         name=name,
         interpret=interpret,
         # Each row lies within one warp, so reductions need no shared memory.
@@ -276,24 +288,27 @@ def _scratch_types(
     by_score: dict[str, jax.Array],
     interpret: bool,
 ) -> dict[str, Any]:
-    config, panels = sweep.config, sweep.problem.panels
+    config, problem = sweep.config, sweep.problem
 
-    def buffer(copies: int, rows: int) -> Any:
+    def buffer(copies: int, panels: int, rows: int) -> Any:
         shape = (copies, panels, rows, PANEL)
-        return wgmma_operand(Buffer(shape, sweep.problem.query.dtype), interpret)
+        return wgmma_operand(Buffer(shape, problem.query.dtype), interpret)
 
     def barrier(arrivals: int, count: int) -> plgpu.Barrier:
         return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
 
-    shared = {name: buffer(config.consumers, ROWS) for name in resident}
-    barriers = {"resident_loaded": barrier(len(resident) * panels, config.consumers)}
+    panels = {name: problem.panels(name) for name in resident}
+    barriers = {"resident_loaded": barrier(sum(panels.values()), config.consumers)}
+    if resident == ["query"]:  # In the forward pass, this buffer stages the output too.
+        panels["query"] = problem.most_panels
+    shared = {name: buffer(config.consumers, panels[name], ROWS) for name in resident}
     for name in streamed:
-        shared[name] = buffer(config.stages, config.columns)
-        barriers[f"{name}_loaded"] = barrier(panels, config.stages)
+        shared[name] = buffer(config.stages, problem.panels(name), config.columns)
+        barriers[f"{name}_loaded"] = barrier(problem.panels(name), config.stages)
         barriers[f"{name}_released"] = barrier(config.consumers, config.stages)
     if config.take_turns:
         barriers["turn"] = barrier(1, config.consumers)
-    if config.consumers > 1 and sweep.problem.may_hide_keys:
+    if config.consumers > 1 and problem.may_hide_keys:
         barriers["values_zeroed"] = barrier(config.consumers, 1)
     operands = {
         name: score_operands.ring_buffer(operand, config)
@@ -330,7 +345,7 @@ def _load_resident(consumer: Consumer, names: list[str]) -> None:
     block = consumer.block
     loaded = block.barriers["resident_loaded"].at[consumer.index]
     for name in names:
-        for panel in block.panels:
+        for panel in block.panels(name):
             source = block.window(name, block.position.head, consumer.row, ROWS, panel)
             fetch(source, block.shared[name].at[consumer.index, panel], loaded)
     plgpu.barrier_wait(loaded)
@@ -350,7 +365,7 @@ def _produce(block: Block, names: list[str]) -> None:
                 corner = block.head_of(name, step), position.row, column
                 yield from score_operands.copies(block.arrays[name], *corner, buffer.at[slot])
         else:
-            for panel in block.panels:
+            for panel in block.panels(ring):
                 source = block.window(ring, head, column, config.columns, panel)
                 yield source, block.shared[ring].at[slot, panel]
 

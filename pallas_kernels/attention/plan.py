@@ -25,15 +25,19 @@ class Problem:
     Attributes:
         query: `[batch, queries, heads, size]`.
         key: `[batch, keys, key heads, size]`.
-        value: like `key`. A weight of 0 times NaN is still NaN, so the backward kernel needs all
-            three to be finite even where masked. For the forward kernel, see `used_keys`.
+        value: like `key`, with a size of its own. A weight of 0 times NaN is still NaN, so the
+            backward kernel needs all three to be finite even where masked. For the forward kernel,
+            see `used_keys`.
         bias: of rank 4; broadcasts to `[batch, heads, queries, keys]`, as does the boolean `mask`.
         query_offset: `int32[batch]`, as are `query_lengths` and `key_lengths`.
         query_segments: `int32[batch, queries]`, given together with `key_segments`.
         used_keys: `bool[batch, key heads or 1, keys]`, false where a key is masked for every query.
             The forward kernel ignores the values there. Without this, it ignores those that
             positions and lengths hide, and the others must be finite.
-        before: how many keys before its own position a query attends to; None for all.
+        sinks: `float32[batch, heads, 1]`, for the forward kernel. Each is a logit that joins the
+            denominator of the output, but not the log-sum-exp.
+        before: how many keys before its own position a query attends to: an integer or
+            `int32[batch]`, not negative, or None for all.
         after: how many keys after it. Causal attention has 0.
     """
 
@@ -49,19 +53,24 @@ class Problem:
     query_segments: Any = None
     key_segments: Any = None
     used_keys: Any = None
+    sinks: Any = None
     scale: float = 1.0
     soft_cap: float | None = None
-    before: int | None = None
-    after: int | None = None
+    before: Any = None
+    after: Any = None
 
     @property
     def group(self) -> int:
         """How many query heads share a key head."""
         return self.query.shape[2] // self.key.shape[2]
 
+    def panels(self, name: str) -> int:
+        """How many panels a head of this operand has. The cotangent's are like the values'."""
+        return ceil_div((self.key if name in ("query", "key") else self.value).shape[3], PANEL)
+
     @property
-    def panels(self) -> int:
-        return ceil_div(self.query.shape[3], PANEL)
+    def most_panels(self) -> int:
+        return max(self.panels("key"), self.panels("value"))
 
     @property
     def loads_per_tile(self) -> bool:
@@ -73,7 +82,8 @@ class Problem:
         """Whether the forward kernel may meet values that it has to ignore."""
         traced = (self.used_keys, self.query_offset, self.query_lengths, self.key_lengths)
         excess = self.key.shape[1] - self.query.shape[1]
-        is_past_band = self.after is not None and excess > self.after
+        least_after = self.after if isinstance(self.after, int) else 0
+        is_past_band = self.after is not None and excess > least_after
         return is_past_band or any(each is not None for each in traced)
 
 
@@ -109,26 +119,33 @@ class FlashConfig:
 
 
 def why_no_schedule(problem: Problem, gpu: Gpu) -> str | None:
-    if reason := why_no_kernel(query=problem.query, key=problem.key, bias=problem.bias):
+    by_key = {"key": problem.key, "value": problem.value}
+    for name, operand in by_key.items():
+        if operand.dtype != problem.query.dtype:
+            dtypes = f"{name} is {operand.dtype} and query is {problem.query.dtype}"
+            return f"{dtypes}, and the attention kernels multiply them without converting either"
+    if reason := why_no_kernel(query=problem.query, **by_key, bias=problem.bias):
         return reason
     if gpu.compute_capability != (9, 0):
         return f"the attention kernels need Hopper (compute capability 9.0), and this is {gpu}"
     if problem.query.dtype == jnp.float32:
         return "query is float32, and the attention kernels take bfloat16 and float16"
-    size = problem.query.shape[3]
-    if size % 8 or size > _MAX_HEAD_SIZE:
-        return f"the head size is {size}, and must be a multiple of 8 up to {_MAX_HEAD_SIZE}"
-    for name in ("query", "key", "bias", "mask"):
-        operand = getattr(problem, name)
-        # Half of the range is left for padding to whole tiles.
-        if operand is not None and math.prod(operand.shape) > MAX_INDEX // 2:
-            return f"{name} has the shape {operand.shape}, which is too large to index in int32"
+    sizes = {"head size": problem.key.shape[3], "value head size": problem.value.shape[3]}
+    for name, size in sizes.items():
+        if size % 8 or size > _MAX_HEAD_SIZE:
+            return f"the {name} is {size}, and must be a multiple of 8 up to {_MAX_HEAD_SIZE}"
+    operands = {name: getattr(problem, name) for name in ("query", *by_key, "bias", "mask")}
+    shapes = {name: each.shape for name, each in operands.items() if each is not None}
+    shapes["the output"] = (*problem.query.shape[:3], problem.value.shape[3])
+    for name, shape in shapes.items():
+        if math.prod(shape) > MAX_INDEX // 2:  # Half is left for padding to whole tiles.
+            return f"{name} has the shape {shape}, which is too large to index in int32"
     return None
 
 
 def forward_schedules(problem: Problem, gpu: Gpu) -> tuple[FlashConfig, ...]:
     """More columns a step amortise the rescaling of the output, but need more registers."""
-    is_wide = problem.panels > 2
+    is_wide = problem.panels("value") > 2  # Only the output's panels take registers.
     widths = (64,) if is_wide or problem.loads_per_tile else (128, 64)
     if problem.query.shape[1] <= ROWS:
         return _decoding_schedules(problem, gpu, widths)
@@ -154,7 +171,7 @@ def _decoding_schedules(
     batch, queries, heads, _ = problem.query.shape
     packs_heads = _should_pack_heads(problem)
     rows = queries * problem.group if packs_heads else queries
-    consumers = 2 if rows > ROWS and problem.panels <= 2 else 1
+    consumers = 2 if rows > ROWS and problem.panels("value") <= 2 else 1
     blocks = batch * (problem.key.shape[2] if packs_heads else heads)
     blocks *= ceil_div(rows, consumers * ROWS)
     # At 16 keys a row, the float32 partial results are an eighth of the size of the values.
@@ -202,7 +219,7 @@ def _splits_to_fill(blocks: int, multiprocessors: int, most: int) -> int:
 
 def backward_schedules(problem: Problem, gpu: Gpu) -> tuple[FlashConfig, ...]:
     """The widest heads get one consumer, which has more registers and shared memory."""
-    consumers = 1 if problem.panels > 2 else 2
+    consumers = 1 if problem.most_panels > 2 else 2
     configs = [FlashConfig(consumers, 64, stages) for stages in (2, 3)]
     fitting = tuple(config for config in configs if _fits(problem, config, gpu, is_backward=True))
     return fitting or (replace(configs[0], operand_stages=1),)
@@ -210,8 +227,9 @@ def backward_schedules(problem: Problem, gpu: Gpu) -> tuple[FlashConfig, ...]:
 
 def _fits(problem: Problem, config: FlashConfig, gpu: Gpu, is_backward: bool = False) -> bool:
     """Whether shared memory holds the resident rows, every ring buffer and the barriers."""
-    rows = (2 if is_backward else 1) * config.rows + 2 * config.stages * config.columns
-    needed = rows * problem.panels * PANEL * 2
+    both = problem.panels("key") + problem.panels("value")
+    resident = both if is_backward else problem.most_panels  # The output replaces the queries.
+    needed = (config.rows * resident + config.stages * config.columns * both) * PANEL * 2
     if config.splits > 1:
         needed += config.rows * PANEL * 4  # Stages the partial result.
     # The barriers, the segment ids, and the backward pass's three numbers for each query.

@@ -75,6 +75,8 @@ class Sweep:
         lengths = self.own_first(problem.query_lengths, problem.key_lengths)
         operands = dict(zip(("own_length", "other_length"), lengths, strict=True))
         operands["offset"] = problem.query_offset
+        sides = {"before": problem.before, "after": problem.after}
+        operands |= {name: side for name, side in sides.items() if not isinstance(side, int)}
         if problem.query_segments is not None and not self.config.packs_heads:
             operands["spans"] = segment_spans(*self.own_first(*self._ids()), self.config.rows)
         if problem.used_keys is not None:
@@ -95,12 +97,12 @@ class Sweep:
             of_query, of_key = self._ids()
             operands["query_ids"] = of_query[:, None, :, None]
             operands["key_ids"] = of_key[:, None, None, :]
+        return {name: self.lay_out(x) for name, x in operands.items()}
 
-        def lay_out(x: jax.Array) -> jax.Array:
-            x = pack_like_scores(problem, x) if self.config.packs_heads else x
-            return score_operands.pad(x.swapaxes(2, 3) if self.owns_keys else x, self.config)
-
-        return {name: lay_out(x) for name, x in operands.items()}
+    def lay_out(self, x: jax.Array) -> jax.Array:
+        """An array that broadcasts to `[batch, heads, queries, keys]`, in the kernel's layout."""
+        x = pack_like_scores(self.problem, x) if self.config.packs_heads else x
+        return score_operands.pad(x.swapaxes(2, 3) if self.owns_keys else x, self.config)
 
     def _ids(self) -> tuple[jax.Array, jax.Array]:
         """Negative ids become -1 and -2, so that a test for equality masks them too."""
@@ -231,8 +233,10 @@ def locate_block(sweep: Sweep, operands: dict[str, Ref]) -> BlockPosition:
         return operands[name][(batch if operands[name].shape[0] > 1 else 0, *index)]
 
     offset = of_batch("offset") if "offset" in operands else jnp.int32(0)
-    low = None if problem.before is None else offset - problem.before
-    high = None if problem.after is None else offset + problem.after
+    before = of_batch("before") if "before" in operands else problem.before
+    after = of_batch("after") if "after" in operands else problem.after
+    low = None if before is None else offset - before
+    high = None if after is None else offset + after
     if sweep.owns_keys:
         low, high = (None if bound is None else -bound for bound in (high, low))
     own_length = of_batch("own_length") if "own_length" in operands else None

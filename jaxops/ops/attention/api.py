@@ -9,13 +9,14 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks, dispatch
 from jaxops.ops.arrays import accumulator_dtype, cast, with_rank
 from jaxops.ops.attention import integers, layouts
 from jaxops.ops.attention.op import ATTENTION, check_interpreter
-from jaxops.ops.attention.options import AttentionOptions
+from jaxops.ops.attention.options import AttentionOptions, WindowSide
+from jaxops.ops.attention.sinks import residual_with_sinks
 
 _OP = "attention"
 _message = functools.partial(_checks.message, _OP)
@@ -28,10 +29,11 @@ class AttentionKeywords(TypedDict, total=False):
     is_causal: bool
     query_seq_lengths: ArrayLike | Sequence[int] | None
     key_value_seq_lengths: ArrayLike | Sequence[int] | None
-    local_window_size: int | tuple[int, int] | None
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
     query_offset: ArrayLike | Sequence[int]
     soft_cap: float | None
+    sinks: ArrayLike | None
     implementation: dispatch.Implementation | None
 
 
@@ -88,10 +90,11 @@ def attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | Sequence[int] | None = None,
     key_value_seq_lengths: ArrayLike | Sequence[int] | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     query_offset: ArrayLike | Sequence[int] = 0,
     soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     return_residual: bool = False,
     implementation: dispatch.Implementation | None = None,
@@ -110,8 +113,8 @@ def attention(
     Args:
         query: `[batch, queries, heads, head size]`. All arguments may leave out the batch axis.
         key: `[batch, keys, key heads, head size]`. With fewer key heads (GQA or MQA), consecutive
-            query heads share one.
-        value: shaped like `key`.
+            query heads share one. Its dtype may be narrower than `query`'s, as may `value`'s.
+        value: `[batch, keys, key heads, value head size]`.
         bias: added to the logits; broadcasts to `[batch, heads, queries, keys]`. `-inf` masks.
         mask: boolean or integer, and broadcasts like `bias`. True means keep.
         scale: a scalar; by default `head size ** -0.5`. A traced scale is multiplied into `query`,
@@ -120,20 +123,24 @@ def attention(
         query_seq_lengths: `[batch]`. Queries from that index on are padding, and give zeros.
         key_value_seq_lengths: `[batch]`. Keys from that index on are padding.
         local_window_size: `(left, right)`, or one integer for both: a sliding window of that many
-            keys on each side of a query's position.
+            keys on each side of a query's position. A side may be traced, and then has no limit if
+            it is negative.
         segment_ids: `[batch, length]`, or a `(query, key)` pair. A query attends only to keys
             with the same id. Positions with a negative id are masked.
         query_offset: the position of the first query among the keys, for `is_causal` and
             `local_window_size`. A scalar or `[batch]`, which may be traced or negative.
         soft_cap: turns each scaled product `x` into `soft_cap * tanh(x / soft_cap)`, before the
             bias.
+        sinks: `[heads]`. A logit for each query head that joins the softmax's denominator and has
+            no value. It is not scaled, capped or masked. `-inf` means no sink.
         precision: of the matrix products, as in `jax.lax.dot`.
         return_residual: also return the log-sum-exp of each query's logits.
         implementation: "xla", "pallas", "interpret", "cudnn", or None for the fastest.
 
     Returns:
-        An array like `query`. With `return_residual`, also the log-sum-exp: `[batch, queries,
-        heads]` in at least float32. It is `-inf` for a fully masked query, and has no gradient.
+        `[batch, queries, heads, value head size]`, in `query`'s dtype. With `return_residual`, also
+        the log-sum-exp: `[batch, queries, heads]` in at least float32. It includes the sink, is
+        otherwise `-inf` for a fully masked query, and has no gradient.
     """
     requested = dispatch.requested(ATTENTION, implementation)
     given_query = _checks.float_array(_OP, "query", query)
@@ -154,6 +161,9 @@ def attention(
         operands["bias"] = _bias(bias, scores_shape)
     if mask is not None:
         operands["mask"] = _mask(mask, scores_shape)
+    if sinks is not None:
+        logits = _checks.vector(_OP, "sinks", sinks, query_heads, "head of `query`")
+        operands["sinks"] = cast(logits, accumulator_dtype(query.dtype))
     if query_seq_lengths is not None:
         operands["query_lengths"] = _per_row("query_seq_lengths", query_seq_lengths, batch)
     if key_value_seq_lengths is not None:
@@ -165,6 +175,10 @@ def attention(
         offset = _per_row("query_offset", query_offset, batch)
         if after is not None:  # Only a causal mask or a window depends on positions.
             operands["query_offset"] = offset
+    if isinstance(before, jax.Array):
+        operands["before"], before = before, None
+    if isinstance(after, jax.Array):
+        operands["after"], after = after, None
 
     options = AttentionOptions(
         scale,
@@ -188,11 +202,18 @@ def apply(
 ) -> list[jax.Array]:
     """The output, and the log-sum-exp if `options.residual`, from checked operands of full rank."""
     query, operands = operands["query"], integers.as_int32(options, operands)
+    if "sinks" in operands:
+        operands["sinks"] = operands["sinks"][None, :, None]
     aligned = dispatch.align(ATTENTION, options, **layouts.group_heads(operands))
     check_interpreter(options, implementation, aligned)
-    output, *residual = dispatch.bind(ATTENTION, options, implementation, **aligned)
-    by_query = (jnp.moveaxis(each, 3, 1).reshape(query.shape[:3]) for each in residual)
-    return [layouts.ungroup_heads(output, query), *map(jax.lax.stop_gradient, by_query)]
+    results = dispatch.bind(ATTENTION, options, implementation, **aligned)
+    output = layouts.ungroup_heads(results[0], query)
+    if not options.residual:
+        return [output]
+    residual = jax.lax.stop_gradient(results[1])
+    if "sinks" in aligned:  # The op's own is that of the keys alone.
+        residual = residual_with_sinks(residual, jax.lax.stop_gradient(aligned["sinks"]))
+    return [output, jnp.moveaxis(residual, 3, 1).reshape(query.shape[:3])]
 
 
 def _query_key_value(query: object, key: object, value: object) -> list[jax.Array]:
@@ -204,8 +225,9 @@ def _query_key_value(query: object, key: object, value: object) -> list[jax.Arra
         if each.ndim not in (3, 4):
             found, rule = f"has shape {each.shape}", f"be {layout} or [length, heads, head size]"
             raise ValueError(_message(name, found, rule, "For more batch axes, use jax.vmap."))
-        if each.dtype != (dtype := arrays["query"].dtype):
-            found, rule = f"has dtype {each.dtype}", f"have that of `query`, {dtype}"
+        if each.dtype != (dtype := arrays["query"].dtype) and not is_narrower(each.dtype, dtype):
+            found = f"has dtype {each.dtype}"
+            rule = f"have that of `query`, {dtype}, or a narrower one"
             fix = f"Cast it, as in {name}.astype(query.dtype)."
             raise TypeError(_message(name, found, rule, fix))
 
@@ -214,8 +236,8 @@ def _query_key_value(query: object, key: object, value: object) -> list[jax.Arra
     if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
         rule = f"have the batch size and head size of `query`, whose shape is {shapes['query']}"
         raise ValueError(_message("key", f"has shape {shapes['key']}", rule, f"Both are {layout}."))
-    if v.shape != k.shape:
-        rule = f"have the shape of `key`, {shapes['key']}"
+    if v.shape[:3] != k.shape[:3]:
+        rule = f"have the shape of `key`, {shapes['key']}, on every axis but the last"
         raise ValueError(_message("value", f"has shape {shapes['value']}", rule))
     heads, key_heads = q.shape[2], k.shape[2]
     if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
@@ -223,6 +245,13 @@ def _query_key_value(query: object, key: object, value: object) -> list[jax.Arra
         fix = f"The layout is {layout}: if yours has heads before length, swap those axes."
         raise ValueError(_message("query", f"has {heads} heads", rule, fix))
     return [q, k, v]
+
+
+def is_narrower(dtype: DTypeLike, than: DTypeLike) -> bool:
+    """Whether keys or values of `dtype` may go with queries of dtype `than`, without a cast."""
+    return (
+        jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < np.dtype(than).itemsize
+    )
 
 
 def _bias(value: object, scores_shape: tuple[int, ...]) -> jax.Array:
@@ -288,21 +317,31 @@ def _integer_array(name: str, value: object) -> jax.Array:
     return values
 
 
-def _window(value: Any) -> tuple[int, int] | tuple[None, None]:
-    """How many keys a query attends to before and after its own position."""
+def _window(value: Any) -> tuple[WindowSide, WindowSide]:
+    """How many keys a query attends to before and after its own position, if traced as scalars."""
     if value is None:
         return None, None
     name = "local_window_size"
     try:
         is_pair = isinstance(value, tuple | list) or np.ndim(value) == 1
-        before, after = map(operator.index, value if is_pair else (value, value))
+        before, after = map(_window_side, value if is_pair else (value, value))
     except (TypeError, ValueError):
         rule = "be an integer or a (left, right) pair of integers"
-        raise TypeError(_message(name, f"is {value!r}", rule, _checks.MAKE_STATIC)) from None
-    if before < 0 or after < 0:
+        raise TypeError(_message(name, f"is {value!r}", rule)) from None
+    if any(isinstance(side, int) and side < 0 for side in (before, after)):
         fix = "For no limit on one side, give the length of the sequence."
         raise ValueError(_message(name, f"is {value!r}", "not be negative", fix))
-    return min(before, integers.UNLIMITED_WINDOW), min(after, integers.UNLIMITED_WINDOW)
+    return before, after
+
+
+def _window_side(value: Any) -> int | jax.Array:
+    """Raises `TypeError` for anything but an integer, whether it is traced or not."""
+    if jax.export.is_symbolic_dim(value):
+        return jnp.asarray(value)
+    is_traced = isinstance(value, jax.core.Tracer)
+    if is_traced and value.ndim == 0 and jnp.issubdtype(value.dtype, jnp.integer):
+        return value
+    return min(operator.index(value), integers.UNLIMITED_WINDOW)
 
 
 def _scale(value: object, head_size: int) -> float | jax.Array:

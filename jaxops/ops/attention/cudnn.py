@@ -2,8 +2,12 @@
 
 cuDNN has no segments, offset or soft cap. It applies a mask by adding a large negative number, so
 with a mask or a bias a fully masked query would not give zeros.
+
+`jax.nn` takes one head size, so the narrower of keys and values is padded with zeros. It has no
+sinks either: they scale its output afterwards.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +19,7 @@ from jaxops import _jax_compat
 from jaxops.dispatch import Kernel, Operands, Results
 from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import AttentionOptions
+from jaxops.ops.attention.sinks import times_share_of_keys
 from pallas_kernels import Gpu
 
 _QKV = ("query", "key", "value")
@@ -29,15 +34,20 @@ _UNSUPPORTED = {
 
 
 def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands) -> str | None:
-    (_, queries, _, size), keys = operands["query"].shape, operands["key"].shape[1]
+    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
     for name, argument in _UNSUPPORTED.items():
         if name in operands:
             return f"cuDNN has no `{argument}` that means the same"
+    if "before" in operands or "after" in operands:
+        return "`local_window_size` is traced, and cuDNN takes only a static one"
     if options.soft_cap is not None:
         return "cuDNN has no `soft_cap`"
     if operands["query"].dtype not in (jnp.bfloat16, jnp.float16):
         return f"query is {operands['query'].dtype}, and cuDNN takes bfloat16 and float16"
-    if not all(isinstance(each, int) for each in (*operands["query"].shape, keys)):
+    for name in ("key", "value"):
+        if operands[name].dtype != operands["query"].dtype:
+            return f"{name} is {operands[name].dtype}, and cuDNN takes only the dtype of query"
+    if not all(isinstance(each, int) for name in _QKV for each in operands[name].shape):
         return "cuDNN takes no symbolic shapes"
     if options.scale <= 0:
         return f"`scale` is {options.scale}, and cuDNN needs a positive one"
@@ -56,9 +66,23 @@ def _why_unsupported(device: Any, options: AttentionOptions, operands: Operands)
         return f"cuDNN's attention needs compute capability 8.0 or more, and this is {gpu}"
     is_real = not _jax_compat.is_compile_only(device)  # Otherwise `jax.nn` assumes Ampere.
     max_size = 256 if is_real and gpu.compute_capability >= (9, 0) else 128
+    size = _head_size(operands)
     if size % 8 or size > max_size:
         return f"the head size is {size}, and on this GPU must be a multiple of 8 up to {max_size}"
     return None
+
+
+def _head_size(operands: Operands) -> int:
+    return max(operands["key"].shape[-1], operands["value"].shape[-1])
+
+
+def _with_one_head_size(operands: Operands) -> Operands:
+    """Zero features change neither the products of queries and keys nor the other features."""
+    size, padded = _head_size(operands), dict(operands)
+    for name in (*_QKV, "output", "cotangent"):
+        if name in operands and (missing := size - operands[name].shape[-1]):
+            padded[name] = jnp.pad(operands[name], [(0, 0)] * 3 + [(0, missing)])
+    return padded
 
 
 def _cudnn_function(options: AttentionOptions, operands: Operands) -> Callable[..., jax.Array]:
@@ -83,19 +107,22 @@ def _cudnn_function(options: AttentionOptions, operands: Operands) -> Callable[.
 
 
 def _run_forward(options: AttentionOptions, operands: Operands, **config: object) -> Results:
+    size, operands = operands["value"].shape[-1], _with_one_head_size(operands)
     attend, arrays = _cudnn_function(options, operands), [operands[name] for name in _QKV]
     if not options.residual:
-        return (attend(*arrays),)
+        return (attend(*arrays)[..., :size],)
     output, pull_back = jax.vjp(attend, *arrays)
-    return output, _jax_compat.cudnn_saved_residual(pull_back, output)
+    return output[..., :size], _jax_compat.cudnn_saved_residual(pull_back, output)
 
 
 def _run_backward(options: AttentionOptions, operands: Operands, **config: object) -> Results:
+    sizes, operands = [operands[name].shape[-1] for name in _QKV], _with_one_head_size(operands)
     attend, arrays = _cudnn_function(options, operands), [operands[name] for name in _QKV]
     output, pull_back = jax.vjp(attend, *arrays)
     residual = jnp.where(operands["residual"] == -jnp.inf, 0, operands["residual"])
     saved = _jax_compat.with_cudnn_saved_results(pull_back, output, operands["output"], residual)
-    return saved(operands["cotangent"])
+    gradients = saved(operands["cotangent"])
+    return tuple(each[..., :size] for each, size in zip(gradients, sizes, strict=True))
 
 
 def _nonempty_rows(operands: Operands) -> jax.Array:
@@ -129,10 +156,14 @@ def _forward(
     launch: Callable[..., Results], options: AttentionOptions, **operands: jax.Array
 ) -> Results:
     flat = FlatOperands.of(options, operands)
-    output, *residual = launch(options, _with_zeroed_padding(flat))
+    needed = dataclasses.replace(options, residual=options.residual or "sinks" in operands)
+    output, *residual = launch(needed, _with_zeroed_padding(flat))
     residual = [jnp.where(_nonempty_rows(flat.operands)[:, None], x, -jnp.inf) for x in residual]
-    results = (_padding_zeroers(flat)["query"](output), *residual)
-    return tuple(map(flat.unflatten, results, ("query", "residual")))
+    output = flat.unflatten(_padding_zeroers(flat)["query"](output), "query")
+    residual = [flat.unflatten(x, "residual") for x in residual]
+    if "sinks" in operands:
+        output = times_share_of_keys(output, residual[0], operands["sinks"])
+    return (output, *residual)[: 1 + options.residual]
 
 
 def _backward(

@@ -1,4 +1,4 @@
-"""Lengths, offsets and segment ids of any integer dtype, as int32 that masks the same keys.
+"""Lengths, offsets, windows and segment ids of any integer dtype, as int32 that masks alike.
 
 Every implementation compares them in int32, to which a plain cast would wrap large values.
 """
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops import dispatch
 from jaxops.dispatch import Operands
 from jaxops.ops.arrays import axis_labels, cast
-from jaxops.ops.attention.options import AttentionOptions
+from jaxops.ops.attention.options import AttentionOptions, window
 
 # A position, an offset and a window can be added without overflow if they are within these.
 _MAX_LENGTH = 2**28
@@ -19,24 +19,29 @@ _INT32 = jnp.iinfo(jnp.int32)
 
 
 def as_int32(options: AttentionOptions, operands: Operands) -> Operands:
+    """The traced sides of a window arrive as scalars, and leave as `[1]`."""
     operands = dict(operands)
+    traced_sides = [name for name in ("before", "after") if name in operands]
+    for name in traced_sides:
+        side = _clipped(operands[name], -1, UNLIMITED_WINDOW)
+        operands[name] = jnp.where(side < 0, UNLIMITED_WINDOW, side)
     for name in ("query_lengths", "key_lengths"):
         if name in operands:
             operands[name] = _clipped(operands[name], 0, _MAX_LENGTH)
     if "query_offset" in operands:
         # Once the window has left the sequence, moving it further changes nothing.
         before, after = (
-            0 if side is None or side == UNLIMITED_WINDOW else side
-            for side in (options.before, options.after)
+            0 if side is None else side % UNLIMITED_WINDOW for side in window(options, operands)
         )
-        offset = operands["query_offset"]
-        operands["query_offset"] = _clipped(offset, -after - _MAX_LENGTH, before + _MAX_LENGTH)
+        widest = UNLIMITED_WINDOW + _MAX_LENGTH
+        offset = _clipped(operands["query_offset"], -widest, widest)
+        operands["query_offset"] = jnp.clip(offset, -after - _MAX_LENGTH, before + _MAX_LENGTH)
     if "query_segments" in operands:
         ids = [operands["query_segments"], operands["key_segments"]]
         if any(jnp.iinfo(each.dtype).max > _INT32.max for each in ids):
             ids = _ranks(*ids)
         operands["query_segments"], operands["key_segments"] = (cast(x, jnp.int32) for x in ids)
-    return operands
+    return operands | {name: operands[name][None] for name in traced_sides}
 
 
 def _clipped(x: jax.Array, least: int, most: int) -> jax.Array:

@@ -17,12 +17,12 @@ from jaxops.dispatch.sharding import mesh_axes_by_axis, mesh_of
 from jaxops.ops.attention.options import INPUTS, AttentionOptions, sequence_lengths
 from jaxops.ops.attention.tiles import Block, Visibility, used_keys
 
-_QUERY_HEADS_AXIS = {"query": 2, "bias": 1, "mask": 1}
+_QUERY_HEADS_AXIS = {"query": 2, "bias": 1, "mask": 1, "sinks": 1}
 
 # The operands, by which axes follow the batch.
 _BY_QUERY = ("query", "output", "cotangent")  # t, k, g
 _BY_KEY = ("key", "value")  # s, k
-_HEADS_FIRST = ("bias", "mask", "residual", "residual_cotangent")  # k, g, t
+_HEADS_FIRST = ("bias", "mask", "sinks", "residual", "residual_cotangent")  # k, g, t
 
 
 def group_heads(operands: Operands) -> Operands:
@@ -50,8 +50,11 @@ def group_heads(operands: Operands) -> Operands:
 
 
 def ungroup_heads(output: jax.Array, query: jax.Array) -> jax.Array:
-    """The op's output in the shape of `query`, and with its sharding if `query` is sharded."""
-    output, sharding = output.reshape(query.shape), jax.typeof(query).sharding
+    """The op's output with the heads of `query`, and with its sharding if `query` is sharded."""
+    output = output.reshape(*query.shape[:3], output.shape[-1])
+    sharding = jax.typeof(query).sharding
+    if output.shape != query.shape:  # The devices may not divide the values' head size.
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[:3], None))
     return jax.reshard(output, sharding) if any(mesh_axes_by_axis(sharding.spec)) else output
 
 
@@ -127,10 +130,13 @@ class FlatOperands:
         return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
 
     def unflatten(self, x: jax.Array, like: str) -> jax.Array:
-        """A kernel's result in the op's layout. `like` is the name of an operand, or "residual"."""
-        queries, key_heads, group, _ = self.operands["query"].shape[1:]
-        rest = (key_heads, group, queries) if like == "residual" else self.operands[like].shape[1:]
-        return x.reshape(self.leading + rest)
+        """A kernel's result in the op's layout. `like` is the name of an operand, or "residual".
+
+        The last axis stays as it is, so the output is like "query" whatever the values' head size.
+        """
+        key_heads_and_group = self.operands["query"].shape[2:4]
+        middle = key_heads_and_group if like == "residual" else self.operands[like].shape[1:-1]
+        return x.reshape(*self.leading, *middle, x.shape[-1])
 
     def zero_unused_keys(self, by_key: jax.Array) -> jax.Array:
         """`[batch, s, k, d]`, with zeros at the keys that are masked for every query."""

@@ -16,39 +16,37 @@ from jax.interpreters import ad
 
 from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind, sample_mask
 from jaxops.dispatch.autotuning.choice import declined
-from jaxops.ops.attention import cudnn, masked_fill, pallas, xla
+from jaxops.ops.attention import cudnn, masked_fill, pallas, sinks, xla
 from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import (
     INPUTS,
-    KEY_AXES,
-    QUERY_AXES,
+    OUTPUT_AXES,
     ROW_AXES,
-    SCORE_AXES,
     UNSHARDED_AXES,
     AttentionOptions,
     sequence_lengths,
 )
 
-_DIFFERENTIABLE = ("query", "key", "value", "bias")
+_GRADIENTS = ("query", "key", "value", "bias")  # The results of the backward op.
 _REVERSE_MODE_ONLY = (
     "the attention kernels give first derivatives in reverse mode only; for forward mode or second "
     'derivatives, pass implementation="xla"'
 )
-_SAVED = {"output": QUERY_AXES, "residual": ROW_AXES}
+_SAVED = {"output": OUTPUT_AXES, "residual": ROW_AXES}
 
 
 def _forward_signature(options: AttentionOptions) -> Signature:
-    return Signature(INPUTS, (QUERY_AXES, ROW_AXES)[: 1 + options.residual], UNSHARDED_AXES)
+    return Signature(INPUTS, (OUTPUT_AXES, ROW_AXES)[: 1 + options.residual], UNSHARDED_AXES)
 
 
 def _tangent_signature(options: AttentionOptions) -> Signature:
-    tangents = {f"{name}_tangent": INPUTS[name] for name in _DIFFERENTIABLE}
-    return Signature(INPUTS | _SAVED | tangents, (QUERY_AXES, ROW_AXES), UNSHARDED_AXES)
+    tangents = {f"{name}_tangent": INPUTS[name] for name in (*_GRADIENTS, "sinks")}
+    return Signature(INPUTS | _SAVED | tangents, (OUTPUT_AXES, ROW_AXES), UNSHARDED_AXES)
 
 
 def _backward_signature(options: AttentionOptions) -> Signature:
-    cotangents = {"cotangent": QUERY_AXES, "residual_cotangent": ROW_AXES}
-    results = (QUERY_AXES, KEY_AXES, KEY_AXES, SCORE_AXES)[: 3 + options.bias_gradient]
+    cotangents = {"cotangent": OUTPUT_AXES, "residual_cotangent": ROW_AXES}
+    results = tuple(INPUTS[name] for name in _GRADIENTS[: 3 + options.bias_gradient])
     return Signature(INPUTS | _SAVED | cotangents, results, (*UNSHARDED_AXES, "g"))
 
 
@@ -69,6 +67,13 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
     result_tangents = bind(_TANGENT, options, implementation, **operands, **saved, **tangents)
     count = 1 + call.options.residual
     return results[:count], result_tangents[:count]
+
+
+def _xla_tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
+    of_output, of_residual = xla.tangent(options, **operands)
+    if "sinks" in operands:
+        of_output = sinks.output_tangent(of_output, operands)
+    return of_output, of_residual
 
 
 def _jvp_of_backward(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
@@ -94,15 +99,22 @@ def _bind_backward(call: Call, known: Operands, cotangents: Iterable[jax.Array |
     """The cotangent of each `*_tangent` operand, from those of the output and the log-sum-exp."""
     options = replace(call.options, bias_gradient="bias_tangent" in call.names)
     of_output, of_residual = cotangents
-    gradients = bind(
+    of_output = jnp.zeros_like(known["output"]) if of_output is None else of_output
+    known, gradients = dict(known), {}
+    if "sinks_tangent" in call.names:
+        gradients["sinks"] = sinks.gradient(of_output, known)
+    if "sinks" in known:
+        of_output = sinks.times_share_of_keys(of_output, known["residual"], known.pop("sinks"))
+    results = bind(
         _BACKWARD,
         options,
         call.implementation,
         **known,
-        cotangent=jnp.zeros_like(known["output"]) if of_output is None else of_output,
+        cotangent=of_output,
         residual_cotangent=of_residual,
     )
-    return {f"{name}_tangent": g for name, g in zip(_DIFFERENTIABLE, gradients, strict=False)}
+    gradients |= dict(zip(_GRADIENTS, results, strict=False))
+    return {f"{name}_tangent": gradient for name, gradient in gradients.items()}
 
 
 def _transpose(
@@ -156,8 +168,8 @@ _SEGMENT_ENDS = (0.3, 0.55, 0.9)
 def _sample(options: AttentionOptions, key: jax.Array, operands: Operands) -> Operands:
     """Random operands for autotuning, which cannot see the caller's lengths or segments.
 
-    Most of each sequence is unmasked. Lengths and offsets differ between rows, so that a kernel
-    that reads the wrong row's is caught.
+    Most of each sequence is unmasked. Lengths, offsets and windows differ between rows, so that a
+    kernel that reads the wrong row's is caught.
     """
     queries, keys = sequence_lengths(operands)
     least_offset = max(keys - queries - keys // 8, 1)
@@ -165,6 +177,8 @@ def _sample(options: AttentionOptions, key: jax.Array, operands: Operands) -> Op
         "query_offset": (least_offset, least_offset + keys // 8),
         "query_lengths": (queries - queries // 4, queries - queries // 16),
         "key_lengths": (keys - keys // 4, keys - keys // 16),
+        "before": (keys // 4, keys // 2),
+        "after": (keys // 4, keys // 2),
     }
     operands = dict(operands)
     for index, (name, each) in enumerate(operands.items()):
@@ -174,6 +188,8 @@ def _sample(options: AttentionOptions, key: jax.Array, operands: Operands) -> Op
             operands[name] = jax.random.randint(own_key, each.shape, least, most + 1, each.dtype)
         elif name == "mask":
             operands[name] = sample_mask(own_key, each)
+        elif name == "sinks":  # About as heavy as all the keys, or ignoring them would not show.
+            operands[name] = each + math.log(max(keys, 1))
         elif name.endswith("_segments"):
             length = each.shape[-1]
             ends = [math.ceil(end * length) for end in _SEGMENT_ENDS]
@@ -198,7 +214,7 @@ def _saved_results(options: AttentionOptions, operands: Operands) -> Operands:
         if len(own) != len(leading):
             x = x[(0,) * (len(own) - 1) + (None,) * (len(leading) - 1)]
         inputs[name] = x
-    inputs["query"] = jnp.broadcast_to(inputs["query"], operands["output"].shape)
+    inputs["query"] = jnp.broadcast_to(inputs["query"], leading + inputs["query"].shape[-4:])
     flat = FlatOperands.of(options, inputs)
     output, residual = xla.forward(options, **flat.operands)
     return {
@@ -240,7 +256,7 @@ _BACKWARD = _with_kernels(
 _TANGENT = Op(
     "attention_tangent",
     _tangent_signature,
-    xla.tangent,
+    _xla_tangent,
     transpose_rule=_transpose,
     kernels=tuple(_unsupported_for_tangents(kernel) for kernel in ATTENTION.kernels),
 )

@@ -21,7 +21,7 @@ from pallas_kernels.attention import backward, forward
 def _arguments(flat: FlatOperands) -> dict[str, Any]:
     arrays = {name: flat.merge_heads(name) for name in INPUTS if name in flat.operands}
     options = ("scale", "soft_cap", "before", "after")
-    return arrays | {name: getattr(flat.options, name) for name in options}
+    return {name: getattr(flat.options, name) for name in options} | arrays  # With traced sides.
 
 
 def _forward(

@@ -21,7 +21,7 @@ from jax import lax
 
 from jaxops.dispatch import Operands
 from jaxops.ops.arrays import accumulator_dtype
-from jaxops.ops.attention.options import AttentionOptions, sequence_lengths
+from jaxops.ops.attention.options import AttentionOptions, WindowSide, sequence_lengths, window
 
 Carry = TypeVar("Carry")
 
@@ -152,27 +152,36 @@ class Visibility:
         if self._masked_keys_have_weight:
             return False
         queries, keys = sequence_lengths(self.operands)
-        return self._may_be_fully_masked(keys, queries, self.options.after)
+        return self._may_be_fully_masked(keys, queries, window(self.options, self.operands)[1])
 
     @property
     def may_have_empty_rows(self) -> bool:
         """Whether a query can have every key masked."""
         queries, keys = sequence_lengths(self.operands)
-        return self._may_be_fully_masked(queries, keys, self.options.before)
+        return self._may_be_fully_masked(queries, keys, window(self.options, self.operands)[0])
 
     @property
     def _masked_keys_have_weight(self) -> bool:
         return self.options.fill not in (None, -jnp.inf)
 
-    def _may_be_fully_masked(self, length: int, other_length: int, window: int | None) -> bool:
+    def _may_be_fully_masked(self, length: int, other_length: int, side: WindowSide) -> bool:
         """Whether a position in one sequence can be masked against all of the other.
 
-        With no traced mask, that takes a position more than `window` past the other's end.
+        With no traced mask, that takes a position more than the window's `side` past the other's
+        end. A traced side may be 0.
         """
         if any(name in self.operands for name in _TRACED_MASKS):
             return True
         excess = length - other_length  # Symbolic in some exports.
-        return window is not None and not (isinstance(excess, int) and excess <= window)
+        least = side if isinstance(side, int) else 0
+        return side is not None and not (isinstance(excess, int) and excess <= least)
+
+    def _window(self, rank: int) -> list[WindowSide]:
+        """The window's two sides, with a traced one as `[batch, 1, ...]` of this rank."""
+        return [
+            lax.expand_dims(side, range(1, rank)) if isinstance(side, jax.Array) else side
+            for side in window(self.options, self.operands)
+        ]
 
     def mask(self, queries: Block, keys: Block) -> jax.Array | None:
         """A tile's mask, which broadcasts to `[batch, k, g, t, s]`. None if nothing is masked."""
@@ -184,11 +193,12 @@ class Visibility:
             return lax.expand_dims(operands[name], (1, 2, 3, 4))
 
         position = row + per_batch("query_offset") if "query_offset" in operands else row
+        before, after = self._window(rank=5)
         conditions = []
-        if options.before is not None:
-            conditions.append(column >= position - options.before)
-        if options.after is not None:
-            conditions.append(column <= position + options.after)
+        if before is not None:
+            conditions.append(column >= position - before)
+        if after is not None:
+            conditions.append(column <= position + after)
         if "query_lengths" in operands:
             conditions.append(row < per_batch("query_lengths"))
         if "key_lengths" in operands:
@@ -208,7 +218,7 @@ class Visibility:
 
     def needed_tiles(self, queries: Blocks, keys: Blocks) -> jax.Array | None:
         """`bool[query blocks, key blocks]`, false only for fully masked tiles, or None for all."""
-        options, operands = self.options, self.operands
+        operands = self.operands
         first_row, last_row = (ends[None, :, None] for ends in queries.ends())
         first_column, last_column = (ends[None, None, :] for ends in keys.ends())
 
@@ -216,11 +226,12 @@ class Visibility:
             return operands[name][:, None, None]
 
         offset = per_batch("query_offset") if "query_offset" in operands else 0
+        before, after = self._window(rank=3)
         conditions = []
-        if options.before is not None:
-            conditions.append(last_column >= first_row + offset - options.before)
-        if options.after is not None:
-            conditions.append(first_column <= last_row + offset + options.after)
+        if before is not None:
+            conditions.append(last_column >= first_row + offset - before)
+        if after is not None:
+            conditions.append(first_column <= last_row + offset + after)
         if "query_lengths" in operands:
             conditions.append(first_row < per_batch("query_lengths"))
         if "key_lengths" in operands:
@@ -348,11 +359,12 @@ class Tile:
         return scores if self.visible is None else jnp.where(self.visible, scores, otherwise)
 
     def take(self, name: str) -> jax.Array:
-        """This tile of a `[batch, s, k, d]` operand, as `[batch, k, s, d]`.
+        """This tile of a `[batch, s, k, d]` operand, as `[batch, k, s, d]` in the query's dtype.
 
         Keys that no query attends to are zeroed, because a weight of 0 times NaN is still NaN.
         """
         rows = self.keys.take(self.operands[name], 1).transpose(0, 2, 1, 3)
+        rows = rows.astype(self.query.dtype)
         if self.visible is None or not Visibility(self.options, self.operands).may_have_unused_keys:
             return rows
         return jnp.where(used_keys(self.visible), rows, 0)

@@ -4,8 +4,8 @@ Each is a loop over strips of queries around a loop over their tiles, so memory 
 sequence length. A short sequence is a single tile, which leaves the textbook formula and no loop.
 The loops have static lengths, so that JAX can differentiate these functions in turn.
 
-Queries are `[batch, t, k, g, d]`, keys and values `[batch, s, k, d]`, and the log-sum-exp is
-`[batch, k, g, t]`.
+Queries are `[batch, t, k, g, d]`, keys `[batch, s, k, d]`, values `[batch, s, k, e]`, and the
+log-sum-exp is `[batch, k, g, t]`. Only `forward` reads `sinks`: `sinks.py` has their derivatives.
 """
 
 from collections.abc import Callable
@@ -48,9 +48,12 @@ def forward(options: AttentionOptions, **operands: jax.Array) -> Results:
     def forward_strip(results: Results, strip: Strip) -> Results:
         query = strip.take("query")
         zeros = _zero_column(query)
-        initial: Results = (zeros + lowest, zeros, _zeros_like(query, dtype))
+        initial: Results = (zeros + lowest, zeros, _zero_output(query, operands))
         row_max, row_sum, weighted_sum = strip.for_each_tile(query, accumulate_tile, initial)
-        output = weighted_sum / row_sum
+        denominator = row_sum
+        if "sinks" in operands:
+            denominator += jnp.exp(strip.take_column("sinks") - row_max)
+        output = weighted_sum / denominator
         if may_have_empty_rows:
             output = jnp.where(row_sum == 0, 0, output)
         outputs = strip.put(results[0], output)
@@ -86,7 +89,7 @@ def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
             return output_tangent, residual_tangent + weighted.sum(-1, keepdims=True)
 
         zeros = _zero_column(query)
-        initial: Results = (_zeros_like(query, zeros.dtype), zeros)
+        initial: Results = (_zero_output(query, operands), zeros)
         output_tangent, residual_tangent = strip.for_each_tile(query, accumulate_tile, initial)
         output_tangent -= residual_tangent * strip.take("output").astype(zeros.dtype)
         return (
@@ -181,7 +184,14 @@ def _zero_column(rows: jax.Array) -> jax.Array:
     return _zeros_like(rows.sum(-1, keepdims=True), accumulator_dtype(rows.dtype))
 
 
+def _zero_output(query: jax.Array, operands: Operands) -> jax.Array:
+    """Like `_zero_column`, but as wide as a value."""
+    shape = (*query.shape[:-1], operands["value"].shape[-1])
+    return jax.lax.broadcast_in_dim(_zero_column(query), shape, range(query.ndim))
+
+
 def _zero_results(operands: Operands) -> Results:
     """Zeros for the output and the log-sum-exp."""
     query = operands["query"]
-    return _zeros_like(query), _zero_column(query)[..., 0].transpose(0, 2, 3, 1)
+    output = _zero_output(query, operands).astype(query.dtype)
+    return output, _zero_column(query)[..., 0].transpose(0, 2, 3, 1)

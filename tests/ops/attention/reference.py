@@ -52,15 +52,16 @@ def visible(
     return keep
 
 
-def attention(query, key, value, bias=None, *, scale=None, soft_cap=None, **rules):
+def attention(query, key, value, bias=None, *, sinks=None, scale=None, soft_cap=None, **rules):
     """The output and the log-sum-exp. On JAX arrays, JAX can differentiate it."""
     xp = query.__array_namespace__()
-    weights, residual, _ = _weights(query, key, bias, scale, soft_cap, rules)
+    weights, residual, _ = _weights(query, key, bias, sinks, scale, soft_cap, rules)
     value = xp.repeat(value, query.shape[2] // value.shape[2], axis=2)
-    return xp.einsum("bnts,bsnd->btnd", weights, value), residual
+    return xp.einsum("bnts,bsnd->btnd", weights[..., : key.shape[1]], value), residual
 
 
-def _weights(query, key, bias, scale, soft_cap, rules):
+def _weights(query, key, bias, sinks, scale, soft_cap, rules):
+    """With sinks, the weights have one more column than there are keys."""
     xp = query.__array_namespace__()
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     key = xp.repeat(key, query.shape[2] // key.shape[2], axis=2)
@@ -72,6 +73,12 @@ def _weights(query, key, bias, scale, soft_cap, rules):
     if bias is not None:
         logits = logits + bias
     keep = visible(len(query), query.shape[1], key.shape[1], **rules) & (logits != -np.inf)
+    if sinks is not None:
+        column = xp.broadcast_to(sinks[None, :, None, None], (*logits.shape[:3], 1))
+        logits, keep = (
+            xp.concat([logits, column], axis=3),
+            xp.concat([keep, column != -np.inf], axis=3),
+        )
     row_max = xp.max(xp.where(keep, logits, -1e300), axis=-1, keepdims=True)
     weights = xp.where(keep, xp.exp(xp.where(keep, logits - row_max, 0)), 0)
     total = weights.sum(-1, keepdims=True)
@@ -80,20 +87,26 @@ def _weights(query, key, bias, scale, soft_cap, rules):
     return weights / divisor, residual[..., 0].transpose(0, 2, 1), slope
 
 
-def gradients(cotangent, query, key, value, bias=None, *, scale=None, soft_cap=None, **rules):
-    weights, _, slope = _weights(query, key, bias, scale, soft_cap, rules)
+def gradients(
+    cotangent, query, key, value, bias=None, *, sinks=None, scale=None, soft_cap=None, **rules
+):
+    weights, _, slope = _weights(query, key, bias, sinks, scale, soft_cap, rules)
+    weights, of_sink = np.split(weights, [key.shape[1]], axis=3)
     group = query.shape[2] // key.shape[2]
 
     def over_group(x):
         return x.reshape(*key.shape[:3], group, -1).sum(3)
 
     of_weights = np.einsum("btnd,bsnd->bnts", cotangent, np.repeat(value, group, 2))
-    of_logits = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True))
+    mean = (weights * of_weights).sum(-1, keepdims=True)
+    of_logits = weights * (of_weights - mean)
     result = {
         "query": np.einsum("bnts,bsnd->btnd", of_logits * slope, np.repeat(key, group, 2)),
         "key": over_group(np.einsum("bnts,btnd->bsnd", of_logits * slope, query)),
         "value": over_group(np.einsum("bnts,btnd->bsnd", weights, cotangent)),
     }
+    if sinks is not None:
+        result["sinks"] = -(of_sink * mean).sum((0, 2, 3))
     if bias is not None:
         shape = (1,) * (4 - bias.ndim) + bias.shape
         broadcast = tuple(axis for axis in range(4) if shape[axis] == 1)
@@ -105,16 +118,25 @@ def normal(seed, shape, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32).astype(dtype)
 
 
-def operands(batch=2, queries=37, keys=None, heads=4, key_heads=2, size=8, dtype=np.float32):
+def operands(
+    batch=2, queries=37, keys=None, heads=4, key_heads=2, size=8, dtype=np.float32, value_size=None
+):
     key_shape = (batch, queries if keys is None else keys, key_heads, size)
     return {
         "query": normal(0, (batch, queries, heads, size), dtype),
         "key": normal(1, key_shape, dtype),
-        "value": normal(2, key_shape, dtype),
+        "value": normal(2, (*key_shape[:3], value_size or size), dtype),
     }
 
 
-def random_call(seed, *, longest, size, dtype):
+def sinks_for(heads):
+    """Heavy enough to matter beside a few hundred keys, and absent from the last of many heads."""
+    sinks = normal(5, heads) + 3
+    sinks[2:][-1:] = -np.inf
+    return sinks
+
+
+def random_call(seed, *, longest, size, dtype, value_size=None, cache_dtype=None):
     """Operands and keywords, with each optional argument present about a third of the time."""
     random = np.random.default_rng(seed)
     batch, key_heads, group = (int(n) for n in random.integers(1, 3, 3))
@@ -142,9 +164,14 @@ def random_call(seed, *, longest, size, dtype):
         "soft_cap": 1.5,
     }
     chosen = {name: value for name, value in choices.items() if random.random() < 0.4}
-    arrays = operands(batch, queries, keys, heads, key_heads, size, dtype)
+    arrays = operands(batch, queries, keys, heads, key_heads, size, dtype, value_size)
     if "bias" in chosen:
         arrays["bias"] = chosen.pop("bias")
+    if random.random() < 0.5:
+        arrays["sinks"] = sinks_for(heads)
+    if "local_window_size" in chosen and random.random() < 0.5:
+        chosen["local_window_size"] = np.int32(chosen["local_window_size"])  # Arrays get traced.
+    arrays |= {name: arrays[name].astype(cache_dtype or dtype) for name in ("key", "value")}
     return arrays, chosen
 
 
@@ -162,7 +189,8 @@ def results_and_gradients(arrays, cotangent=None, **keywords):
 
 
 def cotangent_for(arrays):
-    return normal(3, arrays["query"].shape, arrays["query"].dtype)
+    shape = (*arrays["query"].shape[:-1], arrays["value"].shape[-1])
+    return normal(3, shape, arrays["query"].dtype)
 
 
 def assert_matches(actual, arrays, **keywords):
@@ -177,7 +205,9 @@ def assert_matches(actual, arrays, **keywords):
     expected = gradients(float64(cotangent_for(arrays)), **wide, **keywords)
     # A gradient passes through more roundings: the output's, and those of both factors.
     with mock.patch.dict(TOLERANCE, float16=2 * TOLERANCE["float16"]):
-        assert_close(actual_gradients, {name: expected[name] for name in actual_gradients}, dtype)
+        for name, gradient in actual_gradients.items():
+            coarsest = min(dtype, gradient.dtype, key=lambda each: each.itemsize)
+            assert_close({name: gradient}, {name: expected[name]}, coarsest)
 
 
 def poisoned(arrays, keywords):

@@ -20,7 +20,14 @@ def ones(*shape, dtype=np.float32):
         ({"query": ones(3, 3, 4, 8, dtype=np.int32)}, TypeError, "`query` has dtype int32"),
         ({"key": ones(2, 5, 2, 8)}, ValueError, "`key` has shape .* batch size and head size"),
         ({"key": ones(3, 5, 2, 4)}, ValueError, "`key` has shape .* batch size and head size"),
-        ({"key": ones(3, 5, 2, 8, dtype=np.float16)}, TypeError, "`key` has dtype float16"),
+        (
+            {"query": ones(3, 3, 4, 8, dtype=np.float16)},
+            TypeError,
+            "`key` has dtype float32.*narrower",
+        ),
+        ({"value": ones(3, 5, 2, 8, dtype=np.int8)}, TypeError, "`value` has dtype int8"),
+        ({"sinks": ones(2)}, ValueError, r"`sinks` has shape \(2,\).*\(4,\)"),
+        ({"sinks": ones(4, dtype=bool)}, TypeError, "`sinks` has dtype bool"),
         ({"value": ones(3, 6, 2, 8)}, ValueError, "`value` has shape .* shape of `key`"),
         ({"mask": ones(1, 5)}, TypeError, "`mask` has dtype float32.*`bias`"),
         ({"mask": ones(3, 5, dtype=bool)}, ValueError, "`mask` .* ambiguous"),
@@ -47,6 +54,14 @@ def ones(*shape, dtype=np.float32):
 def test_errors_name_the_argument(keywords, error, message):
     with pytest.raises(error, match=f"^attention: {message}"):
         jaxops.attention(**(ARRAYS | keywords))
+
+
+@pytest.mark.parametrize(
+    "window", [np.float32(1), np.bool_(True), np.int32([1, 2, 3]), np.int32([[1], [2]])]
+)
+def test_a_traced_window_is_checked_too(window):
+    with pytest.raises(TypeError, match=r"^attention: `local_window_size` .* pair of integers"):
+        jax.eval_shape(lambda each: jaxops.attention(**ARRAYS, local_window_size=each), window)
 
 
 @pytest.mark.parametrize("name", ["pallas", "cudnn"])

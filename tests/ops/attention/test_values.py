@@ -25,7 +25,14 @@ def plain_and_blockwise(request):
 def test_random_calls(seed, request):
     if seed % 4:
         request.getfixturevalue("small_tiles")
-    arrays, keywords = reference.random_call(seed, longest=60, size=8, dtype=np.float32)
+    arrays, keywords = reference.random_call(
+        seed,
+        longest=60,
+        size=8,
+        dtype=np.float32,
+        value_size=(8, 5, 12)[seed % 3],
+        cache_dtype=jnp.bfloat16 if seed % 5 == 1 else None,
+    )
     assert_matches(results_and_gradients(arrays, **keywords), arrays, **keywords)
 
 
