@@ -16,6 +16,8 @@ class FusionConfig:
 
     Attributes:
         attention: scores, scale, bias, mask, softmax and the matmul with the values.
+        cross_entropy: a matmul, and a cross-entropy of its result.
+        gated_linear: the two matmuls of a gated MLP, with its activation and their product.
         norm_linear: LayerNorm or RMSNorm, and the matmuls that it feeds.
         linear: a matmul, with its bias, elementwise chain and residual.
         softmax: a softmax, with its scale, bias and mask.
@@ -23,11 +25,13 @@ class FusionConfig:
             a residual are fused into a matmul.
         min_ops: the fewest ops in a group. The default leaves a bare matmul alone.
         max_ops: the most ops in a group.
-        max_extra_operands: the most arrays that a group may read besides `x` and `weight`, or
-            `query`, `key` and `value`.
+        max_extra_operands: the most arrays that a group may read besides `x`, weights and
+            labels, or `query`, `key` and `value`.
     """
 
     attention: bool = True
+    cross_entropy: bool = True
+    gated_linear: bool = True
     norm_linear: bool = True
     linear: bool = True
     softmax: bool = True

@@ -41,7 +41,8 @@ class Report:
         self.pictures.append(_picture(title, graph, matches, misses))
         notes, counted = {}, set[Node]()  # A norm that feeds three matmuls is counted once.
         for match in matches:
-            removed = [] if match.replacement is None else set(match.nodes[:-1]) - counted
+            replaced = match.nodes if match.replacement else ()
+            removed = {node for node in replaced if node.output not in match.results} - counted
             counted.update(removed)
             group = FusedGroup(
                 match.op,

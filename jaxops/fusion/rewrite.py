@@ -57,12 +57,10 @@ class _Rewriter:
                 scope = scope.extend(note_of[node])
             with _jax_compat.tracing_as(node.traceback, scope), node.equation.ctx.manager:
                 if isinstance(step, Match):
-                    arrays[step.result] = fused(
-                        step.replacement, *map(read, step.operands.values())
-                    )
+                    outputs = fused(step.replacement, *map(read, _inputs_of(step)))
                 else:
                     outputs = self._bind(node, [read(value) for value in node.inputs])
-                    arrays.update(zip(node.outputs, outputs, strict=True))
+                arrays.update(zip(_outputs_of(step), outputs, strict=True))
         return [read(value) for value in graph.results]
 
     def _bind(self, node: Node, inputs: list[jax.Array]) -> Sequence[jax.Array]:
@@ -124,11 +122,35 @@ def _apply_checkpoint_policy(
 def _schedule(graph: Graph, matches: Sequence[Match]) -> list[Node | Match]:
     """The nodes and matches to evaluate, in order. A match takes the place of its last node."""
     ending_at = {match.nodes[-1]: match for match in matches if match.replacement is not None}
+    replaced = {result.producer for match in ending_at.values() for result in match.results}
     needed = set(graph.results)
     steps: list[Node | Match] = []
     for node in reversed(graph.nodes):
+        if node in replaced and node not in ending_at:
+            continue
         if node.equation.effects or not needed.isdisjoint(node.outputs):
-            match = ending_at.get(node)
-            steps.append(match or node)
-            needed.update(match.operands.values() if match else node.inputs)
-    return steps[::-1]
+            steps.append(ending_at.get(node, node))
+            needed.update(_inputs_of(steps[-1]))
+    return _after_their_inputs(steps[::-1])
+
+
+def _after_their_inputs(steps: Sequence[Node | Match]) -> list[Node | Match]:
+    """`steps`, with those delayed that read a result of a match before its last node."""
+    missing = {value for step in steps for value in _outputs_of(step)}
+    ordered: list[Node | Match] = []
+    waiting: list[Node | Match] = []
+    for step in steps:
+        waiting.append(step)
+        while ready := next((s for s in waiting if missing.isdisjoint(_inputs_of(s))), None):
+            waiting.remove(ready)
+            ordered.append(ready)
+            missing.difference_update(_outputs_of(ready))
+    return ordered
+
+
+def _inputs_of(step: Node | Match) -> Sequence[Value]:
+    return list(step.operands.values()) if isinstance(step, Match) else step.inputs
+
+
+def _outputs_of(step: Node | Match) -> Sequence[Value]:
+    return step.results if isinstance(step, Match) else step.outputs

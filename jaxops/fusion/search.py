@@ -73,18 +73,19 @@ def numbered(prefix: str, arrays: Mapping[str, jax.Array]) -> list[jax.Array]:
 class Replacement:
     """A group as a function of its operands. Equal replacements are traced only once."""
 
-    compute: Callable[..., jax.Array]
+    compute: Callable[..., jax.Array | Sequence[jax.Array]]
     rearrange_operands: tuple[tuple[str, Rearrange], ...]
-    rearrange_result: Rearrange
+    rearrange_results: tuple[Rearrange, ...]
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         pairs = zip(self.rearrange_operands, operands, strict=True)
         named = {name: rearrange(x) for (name, rearrange), x in pairs}
-        return self.rearrange_result(self.compute(**named))
+        results = zip(self.rearrange_results, jax.tree.leaves(self.compute(**named)), strict=True)
+        return [rearrange(result) for rearrange, result in results]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def fused(replacement: Replacement, *operands: jax.Array) -> jax.Array:
+def fused(replacement: Replacement, *operands: jax.Array) -> list[jax.Array]:
     """Call `replacement` through `jit`'s cache. Profiles show this function's name."""
     return replacement(*operands)
 
@@ -97,7 +98,7 @@ class Match:
         op: the name of the op that replaces them.
         parts: what they do, in words, for `explain`.
         anchor: the node whose source line `explain` shows.
-        nodes: in program order. The last one produces the group's only result.
+        nodes: in program order. The last one produces one of the `results`.
         replacement: None if the group is only reported, and its nodes are left to XLA.
     """
 
@@ -106,6 +107,7 @@ class Match:
     anchor: Node
     nodes: list[Node]
     operands: Mapping[str, Value]
+    results: tuple[Value, ...]
     replacement: Replacement | None = None
 
     @classmethod
@@ -128,7 +130,31 @@ class Match:
             compute_layout: the layout of the array that `compute` returns.
             result: the value that this array replaces.
         """
-        rearrangements = tuple(
+        return cls.of_several(
+            op=op,
+            parts=parts,
+            anchor=anchor,
+            nodes=nodes,
+            operands=operands,
+            compute=compute,
+            results=[(compute_layout, result)],
+        )
+
+    @classmethod
+    def of_several(
+        cls,
+        *,
+        op: str,
+        parts: Iterable[str],
+        anchor: Node,
+        nodes: Iterable[Node],
+        operands: Mapping[str, Operand],
+        compute: Callable[..., jax.Array | Sequence[jax.Array]],
+        results: Sequence[tuple[Layout, View]],
+    ) -> "Match":
+        """Like `of`, with a `(compute_layout, result)` for each array that `compute` returns."""
+        of_results = tuple(Rearrange.between(layout, view.layout) for layout, view in results)
+        of_operands = tuple(
             (name, Rearrange.between(each.view.layout, each.layout, broadcasts=each.broadcasts))
             for name, each in operands.items()
         )
@@ -138,12 +164,9 @@ class Match:
             anchor,
             sorted(set(nodes), key=lambda node: node.index),
             {name: each.view.value for name, each in operands.items()},
-            Replacement(compute, rearrangements, Rearrange.between(compute_layout, result.layout)),
+            tuple(view.value for _, view in results),
+            Replacement(compute, of_operands, of_results),
         )
-
-    @property
-    def result(self) -> Value:
-        return self.nodes[-1].output
 
 
 class Miss(NamedTuple):
@@ -185,7 +208,7 @@ class Search:
         self.claimed: set[Node] = set()
         self.operands: set[Value] = set()
         self.visited: dict[Pattern, set[Node]] = collections.defaultdict(set)
-        self._result_types: dict[tuple[Replacement | Aval, ...], Aval] = {}
+        self._result_types: dict[tuple[Replacement | Aval, ...], Sequence[Aval]] = {}
 
     def is_free(self, node: Node) -> bool:
         return node not in self.claimed
@@ -220,7 +243,7 @@ class Search:
     def _accept(self, pattern: Pattern, matches: Sequence[Match]) -> None:
         """Accept all of `matches`, which may share nodes, or raise `Mismatch` and accept none."""
         inside = {node for match in matches for node in match.nodes}
-        results = {match.result for match in matches}
+        results = {result for match in matches for result in match.results}
         if not self.claimed.isdisjoint(inside):
             raise Mismatch("part of it belongs to another group")
         for match in matches:
@@ -236,12 +259,13 @@ class Search:
                 if value.producer in inside and value not in results:
                     what = f"an intermediate value, {_describe(value)}"
                     raise Mismatch(f"{what}, is needed elsewhere: as an operand of the op")
-            self._check_result_type(match)
+            _check_results_can_wait(match)
+            self._check_result_types(match)
         self.matches += matches
         self.claimed |= inside
         self.operands.update(value for match in matches for value in match.operands.values())
 
-    def _check_result_type(self, match: Match) -> None:
+    def _check_result_types(self, match: Match) -> None:
         """Later nodes depend on the result's sharding and weak type, besides shape and dtype."""
         if match.replacement is None:
             return
@@ -254,7 +278,7 @@ class Search:
         if call not in self._result_types:
             try:
                 with match.anchor.equation.ctx.manager:
-                    (self._result_types[call],) = fused.trace(*call).jaxpr.out_avals
+                    self._result_types[call] = fused.trace(*call).jaxpr.out_avals
             except NotImplementedError:  # The implementation that the user asked for refuses it.
                 raise
             except Exception as error:  # JAX's errors about shardings have no public class.
@@ -264,9 +288,23 @@ class Search:
                 raise Mismatch(
                     f"the op cannot take operands sharded like these: {reason}"
                 ) from None
-        new, original = self._result_types[call], match.result.aval
-        if _comparable_type(new) != _comparable_type(original):
-            raise Mismatch(f"its result is {original!r}, and the op's would be {new!r}")
+        for new, original in zip(self._result_types[call], match.results, strict=True):
+            if _comparable_type(new) != _comparable_type(original.aval):
+                raise Mismatch(f"its result is {original.aval!r}, and the op's would be {new!r}")
+
+
+def _check_results_can_wait(match: Match) -> None:
+    """All results arrive at the group's last node, so code that read one sooner must run later."""
+    delayed, pending, inside = set(match.results), list(match.results), set(match.nodes)
+    while pending:
+        for user in pending.pop().users:
+            if user.index < match.nodes[-1].index and user not in inside:
+                if user.equation.effects:
+                    raise Mismatch(f"`{user.name}`, which has an effect, needs one result early")
+                pending += (each for each in user.outputs if each not in delayed)
+                delayed.update(user.outputs)
+    if not delayed.isdisjoint(match.operands.values()):
+        raise Mismatch("one of its operands is computed from one of its results")
 
 
 def why_needed_outside(

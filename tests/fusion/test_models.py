@@ -14,7 +14,7 @@ import jaxops
 from tests import absent_gpu
 from tests.flax_nnx import needs_nnx
 from tests.fusion import models
-from tests.fusion.checks import cast, explain, with_gradients
+from tests.fusion.checks import cast, explain, ops, with_gradients
 
 X = models.normal(2, 6, models.WIDTH, dtype=jnp.bfloat16).astype(np.float32)
 
@@ -22,7 +22,7 @@ FOUND = {
     "linen": {"layer_norm_linear": 4, "attention": 1, "linear": 2},
     "nnx": {"layer_norm_linear": 3, "rms_norm_linear": 1, "attention": 1, "linear": 2},
     "equinox": {"layer_norm_linear": 3, "rms_norm_linear": 1, "attention": 1, "linear": 2},
-    "plain": {"rms_norm_linear": 5, "attention": 1, "linear": 2},
+    "plain": {"rms_norm_linear": 3, "gated_linear": 1, "attention": 1, "linear": 2},
 }
 LIBRARIES = [pytest.param(name, marks=[needs_nnx] if name == "nnx" else []) for name in FOUND]
 
@@ -31,7 +31,7 @@ LIBRARIES = [pytest.param(name, marks=[needs_nnx] if name == "nnx" else []) for 
 def test_attention_norms_and_linears_are_found(library):
     apply, params = models.BLOCKS[library]()
     explanation = explain(apply, params, X)
-    assert collections.Counter(group.op for group in explanation.groups) == FOUND[library]
+    assert collections.Counter(ops(explanation)) == FOUND[library]
     assert not explanation.near_misses
     (attention,) = (group for group in explanation.groups if group.op == "attention")
     assert "causal mask" in attention.parts

@@ -56,7 +56,9 @@ def test_an_equation_that_is_not_recognised_runs_unchanged(monkeypatch):
 def test_this_jax_has_the_expected_parameters():
     def wider(x, w):
         y = jax.checkpoint(model)(x.T.reshape(64)[:8].astype("float16")[None] ** 2, w[:8])[0]
-        return jax.lax.cond(y.sum() > 0, jnp.sin, jnp.cos, y), jax.lax.map(jnp.sin, x)
+        return jax.lax.cond(y.sum() > 0, jnp.sin, jnp.cos, y), jax.lax.map(
+            jnp.sin, x[jnp.arange(2)]
+        )
 
     with jax.numpy_dtype_promotion("standard"):
         equations = list(all_equations(jax.make_jaxpr(wider)(X, W)))

@@ -12,6 +12,10 @@ _REPLACED = {
     "broadcast_in_dim": ({"broadcast_dimensions"}, {"shape", "sharding"}),
     "convert_element_type": ({"new_dtype"}, {"weak_type", "sharding"}),
     "dot_general": ({"dimension_numbers", "precision"}, {"preferred_element_type", "out_sharding"}),
+    "gather": (
+        {"dimension_numbers", "slice_sizes", "mode", "fill_value"},
+        {"unique_indices", "indices_are_sorted", "out_sharding"},  # The first two are hints.
+    ),
     "integer_pow": ({"y"}, set()),
     "iota": ({"dimension"}, {"dtype", "shape", "sharding"}),
     "reduce_max": ({"axes"}, {"out_sharding"}),

@@ -1,12 +1,14 @@
 """The patterns that `fuse` looks for. docs/contributing/fusion.md shows how to add one.
 
-`logits`, `masks` and `matmul` hold recognisers that several patterns share.
+`labels`, `log_probabilities`, `logits`, `masks` and `matmul` hold recognisers that patterns use.
 """
 
 from jaxops.fusion.patterns import (
     attention,
+    cross_entropy,
     custom_derivative,
     elementwise,
+    gated_linear,
     linear,
     norm_linear,
     softmax,
@@ -15,6 +17,8 @@ from jaxops.fusion.patterns import (
 # They are tried in this order, and a node that one takes is not offered to the later ones.
 PATTERNS = (
     attention.PATTERN,
+    cross_entropy.PATTERN,
+    gated_linear.PATTERN,
     norm_linear.PATTERN,
     linear.PATTERN,
     softmax.PATTERN,

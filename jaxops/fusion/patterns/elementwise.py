@@ -177,7 +177,9 @@ def _propose(node: Node, search: Search) -> Iterator[list[Match]]:
             each.value for view in chain.elementwise_views for each in chain.outside_operands(view)
         )
         operands = {f"operand{index}" if index else "x": x for index, x in enumerate(inputs)}
-        match = Match("elementwise", tuple(chain.parts()), node, chain.nodes, operands)
+        match = Match(
+            "elementwise", tuple(chain.parts()), node, chain.nodes, operands, (chain.result.value,)
+        )
         if chain.result.dtype in FLOAT_DTYPES and not search.why_outside_limits(PATTERN, match):
             yield [match]
 

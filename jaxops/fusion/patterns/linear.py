@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jaxops import dispatch
+from jaxops.dispatch.op import ArrayType
 from jaxops.fusion.graph.constants import constant_scalar
 from jaxops.fusion.graph.dataflow import Node, Value
 from jaxops.fusion.graph.views import (
@@ -38,7 +39,7 @@ from jaxops.fusion.patterns.elementwise import (
 from jaxops.fusion.patterns.matmul import DOT, Matmul, has_batch_axes
 from jaxops.fusion.search import Match, Operand, Pattern, Search, numbered, why_needed_outside
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.epilogue import NotElementwise, trace
+from jaxops.ops.epilogue import Activation, NotElementwise, trace
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR, LinearOptions
 from jaxops.ops.norm.xla import Norm
 
@@ -65,7 +66,7 @@ class _Instruction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _ChainFunction:
+class ChainFunction:
     """A chain as a hashable function of `y`, of any shape. Each op keeps its original dtype."""
 
     input_dtype: np.dtype
@@ -93,12 +94,22 @@ class _ChainFunction:
                 results.append(instruction.primitive.bind(*inputs, **params))
         return results[-1]
 
+    def as_epilogue(
+        self, op: dispatch.Op, y: ArrayType, captured: Mapping[str, jax.Array]
+    ) -> tuple[Activation, dispatch.Operands]:
+        """This function as the activation of `op`, and the operands that it adds to the call."""
+        try:
+            traced, arrays = trace(op.name, lambda y: self(y, captured), y)
+        except NotElementwise as culprit:  # Only if JAX has changed one of the primitives.
+            raise Mismatch(f"the op's epilogue cannot hold {culprit}") from None
+        return traced, {f"captured{index}": each for index, each in enumerate(arrays)}
+
 
 class _Epilogue(NamedTuple):
     """A chain after a matmul `y`, as `function(y + bias, captured) + residual`."""
 
     bias: View | None
-    function: _ChainFunction | None
+    function: ChainFunction | None
     captured: dict[str, View]
     residual: View | None
     parts: list[str]
@@ -117,7 +128,7 @@ class _Epilogue(NamedTuple):
 
         middle = Chain(chain.start, tuple(views)).parts()
         parts = ["bias"] * bool(bias) + middle + ["residual"] * bool(residual)
-        function, captured = _chain_function(chain, views) if views else (None, {})
+        function, captured = chain_function(chain, views) if views else (None, {})
         return cls(bias, function, captured, residual, parts)
 
 
@@ -127,7 +138,7 @@ def _addend(chain: Chain, view: View) -> View | None:
     return operands[0] if operands else None
 
 
-def _chain_function(chain: Chain, views: Sequence[View]) -> tuple[_ChainFunction, dict[str, View]]:
+def chain_function(chain: Chain, views: Sequence[View]) -> tuple[ChainFunction, dict[str, View]]:
     """The nodes of `views` as a function, and the arrays that it captures from outside."""
     result_index: dict[Value, int] = {chain.start.value: 0}
     included = {view.value for view in views}
@@ -154,7 +165,7 @@ def _chain_function(chain: Chain, views: Sequence[View]) -> tuple[_ChainFunction
         inputs = tuple(map(as_input, view.operands()))
         instructions.append(_Instruction(node.name, node.equation.primitive, params, inputs))
         result_index[view.value] = len(instructions)
-    return _ChainFunction(chain.start.dtype, tuple(instructions)), captured
+    return ChainFunction(chain.start.dtype, tuple(instructions)), captured
 
 
 # The replacement
@@ -169,7 +180,7 @@ class _ComputeLinear:
 
     options: LinearOptions
     dtype: np.dtype
-    function: _ChainFunction | None
+    function: ChainFunction | None
 
     def __call__(self, x: jax.Array, weight: jax.Array, **others: jax.Array) -> jax.Array:
         options, op = self.options, _op_for(self.options.norm)
@@ -181,15 +192,11 @@ class _ComputeLinear:
             given["scale"] = functools.reduce(operator.mul, wide) if scales[1:] else scales[0]
         operands = dispatch.align(op, options, **given)
 
-        if (function := self.function) is not None:
+        if self.function is not None:
             unrounded = replace(options, out_dtype=accumulator_dtype(self.dtype))
             (y,) = dispatch.result_types(op, unrounded, **operands | {"residual": None})
-            try:
-                traced, captured = trace(op.name, lambda y: function(y, others), y)
-            except NotElementwise as culprit:  # Only if JAX has changed one of the primitives.
-                raise Mismatch(f"the op's epilogue cannot hold {culprit}") from None
-            options = replace(options, activation=traced)
-            operands |= {f"captured{index}": each for index, each in enumerate(captured)}
+            activation, captured = self.function.as_epilogue(op, y, others)
+            options, operands = replace(options, activation=activation), operands | captured
         return dispatch.bind(op, options, dispatch.requested(op, None), **operands)[0]
 
 
@@ -233,12 +240,8 @@ def linear_matches(
         input_norm: a norm to include in the op.
         reserved: nodes that other matches of the same proposal have taken.
     """
-    dtype, out_dtype = matmul.dtype, matmul.result.dtype
-    wide = accumulator_dtype(dtype)
-    # The op differentiates a float16 matmul in float16, where a float32 cotangent could overflow.
-    if out_dtype != dtype and (out_dtype != wide or dtype == jnp.float16):
-        raise Mismatch(f"the op cannot keep a product of {dtype} whose result is {out_dtype}")
-
+    check_result_dtype(matmul)
+    dtype, wide = matmul.dtype, accumulator_dtype(matmul.dtype)
     normalized = input_norm.normalized if input_norm else None
     norm = Norm(normalized.subtract_mean, normalized.epsilon) if normalized else None
 
@@ -283,6 +286,13 @@ def linear_matches(
             compute_layout=layout,
             result=chain.result,
         )
+
+
+def check_result_dtype(matmul: Matmul) -> None:
+    dtype, out_dtype = matmul.dtype, matmul.result.dtype
+    # The ops differentiate a float16 matmul in float16, where a float32 cotangent could overflow.
+    if out_dtype != dtype and (out_dtype != accumulator_dtype(dtype) or dtype == jnp.float16):
+        raise Mismatch(f"the op cannot keep a product of {dtype} whose result is {out_dtype}")
 
 
 def _side_of_x(matmul: Matmul, chain: Chain) -> int:

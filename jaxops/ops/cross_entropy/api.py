@@ -106,7 +106,7 @@ def linear_cross_entropy(
 def _compute(
     options: LossOptions, loss: _Loss, implementation: str | None, operands: dispatch.Operands
 ) -> jax.Array:
-    operands = _aligned(options, operands)
+    operands = aligned(options, operands)
     labels = operands["labels"]
     labels = cast(labels, np.int32) if labels.dtype.itemsize < 4 else labels
     keep = labels >= 0
@@ -136,7 +136,7 @@ def _compute(
     return losses.sum() / cast(jnp.maximum(keep.sum(), 1), losses.dtype)
 
 
-def _aligned(options: LossOptions, operands: dispatch.Operands) -> dispatch.Operands:
+def aligned(options: LossOptions, operands: dispatch.Operands) -> dispatch.Operands:
     """Sharded to agree, with the features whole: partial logits would need an all-reduce a tile.
 
     Rows and vocabulary are aligned apart, so both may stay split over one mesh axis.
@@ -148,11 +148,11 @@ def _aligned(options: LossOptions, operands: dispatch.Operands) -> dispatch.Oper
         name: tuple(None if axis == "k" else axis for axis in axes)
         for name, axes in zip(call.names, call.labels(values)[0], strict=True)
     }
-    aligned = {}
+    result = {}
     for group in (("x", "labels", "keep"), ("weight", "bias")):
         present = {name: operands[name] for name in group if name in operands}
-        aligned |= dispatch.align_labelled(present, [labels[name] for name in present])
-    return aligned
+        result |= dispatch.align_labelled(present, [labels[name] for name in present])
+    return result
 
 
 def _axis_size(axis_name: Hashable | None) -> int:
