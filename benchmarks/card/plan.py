@@ -14,6 +14,7 @@ from jaxops.cli.check.runner import Outcome, Task
 from jaxops.dispatch import Results, bind
 from jaxops.ops.attention import cases as attention_cases
 from jaxops.ops.check_case import CheckCase
+from jaxops.ops.gated_linear import cases as gated_cases
 from jaxops.ops.linear import cases as linear_cases
 from jaxops.ops.norm import cases as norm_cases
 from jaxops.ops.softmax import cases as softmax_cases
@@ -23,7 +24,7 @@ COPY, PRODUCT, DEFAULT, TOKENIZER = "copy", "bare product", "default", "tokenize
 # What `--only` takes: a part, or one of its kernels.
 PARTS = {
     "softmax": ("softmax", "softmax_long_rows", "log_softmax"),
-    "products": ("layer_norm_linear", "rms_norm_linear", "linear"),
+    "products": ("layer_norm_linear", "rms_norm_linear", "linear", "gated_linear"),
     TOKENIZER: (TOKENIZER,),
     "attention": ("attention",),
     "backward": (
@@ -81,6 +82,9 @@ TIMED = {
     "linear": [
         _product("linear", *sizes)
         for sizes in ((16384, 1024, 3072), (16, 4096, 4096), (1, 4096, 1024))
+    ],
+    "gated_linear": [
+        replace(gated_cases.case(m, 2048, 8192), sampled={"m": 256}) for m in (8192, 16)
     ],
     "attention": [
         _decoding(1, 32768, 8, 4),

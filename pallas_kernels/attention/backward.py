@@ -22,7 +22,7 @@ from pallas_kernels.attention.plan import (
 )
 from pallas_kernels.support import Gpu, Shaped
 
-VERSION = 4
+VERSION = 5
 
 
 def why_unsupported(

@@ -12,7 +12,7 @@ from pallas_kernels.attention.plan import (
 )
 from pallas_kernels.support import Gpu
 
-VERSION = 4
+VERSION = 5
 
 
 def why_unsupported(*operands: Any, gpu: Gpu, residual: bool = False, **options: Any) -> str | None:

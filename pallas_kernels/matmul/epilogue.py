@@ -32,7 +32,7 @@ def apply_epilogue(
     operands: dict[str, jax.Array],
     activate: Callable[..., jax.Array] = apply_to_tile,
 ) -> dict[str, jax.Array]:
-    """The `outputs` in float32, from each weight's product and `epilogue_operands`, of one shape."""
+    """The `outputs` in float32, from products and `epilogue_operands` of one shape."""
     y = products[0]
     captured = [each for name, each in operands.items() if name not in ("bias", "residual")]
     if "bias" in operands:

@@ -197,7 +197,7 @@ def candidate_configs(problem: Problem, gpu: Gpu) -> tuple[MatmulConfig, ...]:
 
 
 def _tiles(problem: Problem, gpu: Gpu) -> list[MatmulConfig]:
-    """A second weight halves a tile's columns, or a skinny one's panels, so it needs no more room."""
+    """A second weight halves a tile's columns, or a skinny one's panels, to fit beside it."""
     instruction, weights = native_instruction(gpu), len(problem.weights)
     if problem.m > SKINNY_ROWS:
         shapes = [(*others, max(width // weights, 64)) for *others, width in _TILES[instruction]]

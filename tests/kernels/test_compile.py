@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels import Gpu
-from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.matmul import gated_linear, linear, norm_linear
 from pallas_kernels.matmul.activation import Gelu
 from pallas_kernels.rows import norm_backward, softmax, softmax_backward
 from tests import absent_gpu
@@ -61,6 +61,11 @@ CALLS = {
     ),
     "norm_linear 999x1000x1512": norm_linear_call(999, 1000, 1512),
     "norm_linear 3x2048x5632": norm_linear_call(3, 2048, 5632),
+    "gated_linear with its products": (
+        gated_linear,
+        [shaped(8192, 2048), shaped(2048, 8192), shaped(2048, 8192)],
+        {"activation": traced(jax.nn.silu), "return_products": True},
+    ),
     "linear 1x4096x1024": (linear, [shaped(1, 4096), shaped(4096, 1024)], {}),
     "linear, a vocabulary": (
         linear,
@@ -97,7 +102,7 @@ def compile_candidates(card, kernel, operands, options):
 
 def assert_one_clean_launch(config, report):
     assert (len(report.launches), report.mosaic_launches) == (1, 1), (config, report.launches)
-    assert report.temp_bytes == 0, config  # No padded, broadcast or normalised copy.
+    assert report.temp_bytes <= 24, config  # No copy of anything: only pointers to the results.
     assert len(report.registers) == 1, f"{config} was compiled before, so there is no log of it"
     assert report.spill_bytes == 0, config
 

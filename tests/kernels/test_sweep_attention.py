@@ -20,11 +20,18 @@ HEAD_SIZES = (8, 64, 80, 128, 136, 256, 32)
 SEEDS, DECODING_SEEDS = 2 * len(HEAD_SIZES), 4 * len(HEAD_SIZES)
 
 
+def value_size(seed):
+    """Every other pass over the head sizes gives the values another one."""
+    turn, index = divmod(seed, len(HEAD_SIZES))
+    return HEAD_SIZES[index - turn % 2]
+
+
 def draw(seed):
     """Operands and keywords as `jaxops.attention` takes them."""
     size, pick = HEAD_SIZES[seed % len(HEAD_SIZES)], random.Random(seed).choice
     longest, dtype = pick([64, 200, 400]), pick([BF16, F16])
-    arrays, keywords = reference.random_call(seed, longest=longest, size=size, dtype=dtype)
+    options = {"longest": longest, "size": size, "dtype": dtype, "value_size": value_size(seed)}
+    arrays, keywords = reference.random_call(seed, **options)
     if seed % 2:  # Only calls without these get the candidates with 128 columns.
         for name in ("bias", "mask", "segment_ids"):
             arrays.pop(name, None)
@@ -45,12 +52,18 @@ def kernel_arguments(arrays, keywords):
         "query_segments": of_query,
         "key_segments": of_key,
     }
-    return operands, {
+    if "sinks" in arrays:
+        operands["sinks"] = arrays["sinks"][None, :, None]
+    options = {
         "scale": keywords.get("scale", arrays["query"].shape[-1] ** -0.5),
         "soft_cap": keywords.get("soft_cap"),
         "before": before,
         "after": 0 if keywords.get("is_causal") else after,
     }
+    for name in ("before", "after"):
+        if isinstance(options[name], np.integer):
+            operands[name] = options.pop(name)[None]
+    return operands, options
 
 
 def draw_decoding(seed):
@@ -60,7 +73,10 @@ def draw_decoding(seed):
     queries, group = pick([(1, 1), (1, 4), (1, 7), (1, 71), (2, 1), (3, 5), (9, 8), (40, 2)])
     batch, key_heads = pick([(1, 2), (2, 1), (2, 2), (3, 1)])
     keys, heads = max(pick([517, 1030]), 33 * queries * group), key_heads * group
-    arrays = reference.operands(batch, queries, keys, heads, key_heads, size, pick([BF16, F16]))
+    sizes = batch, queries, keys, heads, key_heads, size
+    arrays = reference.operands(*sizes, pick([BF16, F16]), value_size(seed))
+    if seed % 3 == 1:
+        arrays["sinks"] = reference.sinks_for(heads)
 
     def broadcast_shape():
         return (*(pick([1, n]) for n in (batch, heads, queries)), keys)
@@ -112,6 +128,8 @@ def forward_case(seed, draw=draw, may_spill=True):
     operands, options = kernel_arguments(arrays, keywords)
     operands = with_hidden_keys_spoilt(operands, keywords)
     output, residual = reference.attention(**float64(arrays), **keywords)
+    if "sinks" in arrays:  # The kernel's residual leaves them out.
+        _, residual = reference.attention(**float64(arrays) | {"sinks": None}, **keywords)
     check = functools.partial(assert_close, expected=(output, residual.swapaxes(1, 2)))
     options |= {"residual": True}
     return Case(forward, (), options, check, named_operands=operands, may_spill=may_spill)
@@ -123,6 +141,7 @@ def decoding_case(seed):
 
 def backward_case(seed):
     arrays, keywords = draw(seed)
+    arrays.pop("sinks", None)  # They only scale the cotangent.
     operands, options = kernel_arguments(arrays, keywords)
     cotangent = reference.cotangent_for(arrays)
     output, residual = reference.attention(**float64(arrays), **keywords)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.matmul import linear, norm_linear
+from pallas_kernels.matmul import gated_linear, linear, norm_linear
 from pallas_kernels.matmul.activation import Gelu
 from pallas_kernels.matmul.plan import MatmulConfig
 from tests import absent_gpu
@@ -35,6 +35,7 @@ from tests.kernels.test_matmul import (
     traced,
 )
 
+KERNELS = linear, norm_linear, gated_linear
 ROWS = (1, 8, 9, 17, 32, 33, 64, 65, 130, 250)
 # Later seeds add a large mean, any N, and enough multiprocessors to split K.
 FIRST_SEEDS, SEEDS = 2 * len(ROWS), 3 * len(ROWS)
@@ -43,7 +44,36 @@ TF32_NOISE = 2e-3
 SEED_LABELS = {linear: "pallas_kernels.linear", norm_linear: "pallas_kernels.norm_linear"}
 
 
+def gated_case(seed, capability):
+    pick = random.Random(f"gated {seed}").choice
+    m, dtype = ROWS[seed % len(ROWS)], (BF16, F16, F32 if capability == (9, 0) else BF16)[seed % 3]
+    k, n = pick([24, 72, 328, 712]), pick([7, 40, 64, 131, 136, 264])
+    x, gate_weight = factors(m, k, n, dtype=dtype)
+    up_weight = normal(k, n, dtype=dtype, spread=k**-0.5, seed=7)
+    options = {
+        "transpose_weight": pick([False, True]) or n % 8 > 0,
+        "out_dtype": pick([None, F32]),
+        "activation": pick([None, Gelu.TANH, traced(jax.nn.gelu)]),
+        "return_products": seed % 2 == 0,
+    }
+    gate, up = exact(x) @ exact(gate_weight), exact(x) @ exact(up_weight)
+    expected = (gelu(gate) if options["activation"] else gate) * up, gate, up
+
+    def check(results):
+        dtypes = [options["out_dtype"] or dtype, *[dtype] * 2 * options["return_products"]]
+        assert [each.dtype for each in results] == dtypes
+        for result, wanted in zip(results, expected, strict=False):
+            assert_close_by_row(
+                result, wanted, noise=0, floor=4 * (TF32_NOISE if dtype == F32 else 2e-5)
+            )
+
+    weights = [w.T.copy() if options["transpose_weight"] else w for w in (gate_weight, up_weight)]
+    return Case(gated_linear, (x, *weights), options, check, pick([2, 16, 132]))
+
+
 def matmul_case(kernel, seed, capability=(9, 0)):
+    if kernel is gated_linear:
+        return gated_case(seed, capability)
     pick = random.Random(f"{SEED_LABELS[kernel]} {seed}").choice
     m, dtype = ROWS[seed % len(ROWS)], (BF16, F16, F32)[seed % 3]
     k, n = pick([8, 24, 64, 72, 200, 328, 712]), pick([8, 40, 64, 128, 136, 256, 264, 512])
@@ -98,7 +128,7 @@ def matmul_case(kernel, seed, capability=(9, 0)):
 
 @needs_card_or_emulator
 @pytest.mark.parametrize("seed", seeds(SEEDS, by_default=[3, 8]))
-@pytest.mark.parametrize("kernel", [linear, norm_linear], ids=["linear", "norm_linear"])
+@pytest.mark.parametrize("kernel", KERNELS, ids=["linear", "norm_linear", "gated_linear"])
 def test_every_candidate(kernel, seed, record_property):
     capability = real_gpu().compute_capability if real_gpu() else (9, 0)
     record_property(*check_every_candidate(matmul_case(kernel, seed, capability)))
@@ -106,7 +136,7 @@ def test_every_candidate(kernel, seed, record_property):
 
 # For each card, `(kernel, seed)` in the default suite. An RTX 4090 compiles what an L4 does.
 OTHER_CARDS = {
-    "a100": [(norm_linear, 28)],
+    "a100": [(norm_linear, 28), (gated_linear, 6)],
     "l4": [(linear, 29)],
     "rtx5090": [(norm_linear, 24)],
     "b200": [(linear, 27)],
@@ -117,7 +147,7 @@ def check_on(card):
     calls = OTHER_CARDS[card]
     if IS_FULL:
         some = [7, 8, 9, *range(FIRST_SEEDS - 3, SEEDS)]
-        calls = [(kernel, seed) for kernel in SEED_LABELS for seed in some]
+        calls = [(kernel, seed) for kernel in KERNELS for seed in some]
     capability = absent_gpu.CARDS[card].compute_capability
     return [check_every_candidate(matmul_case(*call, capability), card) for call in calls]
 

@@ -184,6 +184,40 @@ def decoding_case(*sizes: int, is_ragged: bool = True, masked: bool = False) -> 
     )
 
 
+def _with_sinks(
+    query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array, window: jax.Array
+) -> jax.Array:
+    heads = query.reshape(*query.shape[:2], -1, query.shape[-1])
+    options: Any = {"is_causal": True, "sinks": sinks.ravel(), "local_window_size": (window[0], 0)}
+    return attention(heads, key, value, **options).reshape(*query.shape[:4], -1)
+
+
+def _attention_with_sinks(sinks: np.ndarray, window: np.ndarray, **qkv: np.ndarray) -> np.ndarray:
+    queries, keys, values = (_by_head(qkv[name]) for name in ("query", "key", "value"))
+    length = keys.shape[-2]
+    band = np.tri(length, dtype=bool) & ~np.tri(length, k=-1 - window[0], dtype=bool)
+    weights = np.exp(queries @ keys.mT * queries.shape[-1] ** -0.5) * band
+    totals = weights.sum(-1, keepdims=True) + np.exp(sinks)[..., None, None]
+    return _by_position(weights / totals @ values)
+
+
+def _heavy_sinks(noise: Arrays) -> Arrays:
+    return noise | {"sinks": noise["sinks"] + 4, "window": np.array([noise["key"].shape[1] // 3])}
+
+
+_SINKS_CASE = CheckCase(
+    "attention",
+    _with_sinks,
+    _attention_with_sinks,
+    operands={"query": "bthgd", "key": "bthd", "value": "bthe", "sinks": "hg", "window": "w"},
+    results=("bthge",),
+    sizes=dict(zip("bthgdew", (2, 701, 2, 3, 192, 128, 1), strict=True)),
+    small_sizes=dict(zip("bthgdew", (1, 21, 1, 2, 64, 32, 1), strict=True)),
+    variant="sinks, traced window",
+    dtypes={"window": "int32"},
+    prepare=_heavy_sinks,
+)
+
 CASES = {
     op: [
         case(op, 1, 1501, 2003, 4, 4, 128),
@@ -197,4 +231,5 @@ CASES["attention"] += [
     decoding_case(3, 1, 4099, 2, 7, 128),
     decoding_case(2, 3, 2003, 3, 1, 64, masked=True),
     decoding_case(2, 90, 1003, 2, 2, 128, masked=True),  # A prompt in chunks, on two consumers.
+    _SINKS_CASE,
 ]

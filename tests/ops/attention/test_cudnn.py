@@ -42,6 +42,8 @@ SUPPORTED = {
 
 def assert_cudnn_is_right(keywords, dtype):
     arrays = reference.operands(batch=3, queries=197, size=64, dtype=dtype)
+    if "is_causal" in keywords:
+        arrays |= {"value": arrays["value"][..., :40], "sinks": reference.sinks_for(4)}
     results = reference.results_and_gradients(arrays, **keywords, implementation="cudnn")
     reference.assert_matches(results, arrays, **keywords)
 

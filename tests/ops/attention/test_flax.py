@@ -87,3 +87,8 @@ def test_sowing_the_weights_is_refused(layer):
     apply = layer(attention_fn=attention_fn)
     with pytest.raises(NotImplementedError, match="`sow_weights`"):
         jax.eval_shape(lambda: apply(normal(0, (5, 8)), sow_weights=True))
+
+
+def test_values_with_a_head_size_of_their_own():
+    query, key, value = normal(0, (2, 5, 2, 12)), normal(1, (2, 5, 2, 12)), normal(2, (2, 5, 2, 8))
+    assert_close(attention_fn(query, key, value), linen.dot_product_attention(query, key, value))

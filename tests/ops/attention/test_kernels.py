@@ -63,6 +63,15 @@ def test_segments_bias_mask_and_soft_cap():
 
 
 @needs_kernels
+def test_sinks_a_traced_window_and_deepseeks_head_sizes():
+    arrays = operands(1, 70, heads=3, key_heads=1, size=192, dtype=jnp.float16, value_size=128)
+    arrays["sinks"] = reference.sinks_for(3)
+    keywords = {"local_window_size": np.int32([20, 3]), "query_seq_lengths": np.int32([66])}
+    actual = through_kernels(results_and_gradients, arrays, **keywords)
+    assert_matches(actual, arrays, **keywords)
+
+
+@needs_kernels
 def test_one_query_of_the_widest_head_under_vmap():
     arrays = operands(1, 1, 130, heads=1, key_heads=1, size=256, dtype=jnp.bfloat16)
 
@@ -143,6 +152,16 @@ def test_the_gradient_compiles_with_every_mask_in_linear_memory():
 )
 def test_unsupported_calls_give_a_reason(query, capability, reason):
     assert reason in forward.why_unsupported(query, query, query, gpu=Gpu(capability, 100))
+
+
+@absent_gpu.needs_interpreter
+def test_unsupported_values_give_a_reason():
+    query = shaped(1, 8, 2, 64)
+    for value, reason in [
+        (shaped(1, 8, 2, 20), "value head size is 20"),
+        (shaped(1, 8, 2, 64, dtype=jnp.float8_e4m3fn), "value is float8_e4m3fn"),
+    ]:
+        assert reason in forward.why_unsupported(query, query, value, gpu=Gpu((9, 0), 100))
 
 
 @absent_gpu.needs_interpreter

@@ -59,6 +59,36 @@ def test_arguments_mean_what_they_mean_in_jax_nn():
         assert_close(jaxops.attention(**arrays, **keywords), expected)
 
 
+@pytest.mark.optimized
+def test_a_scan_over_layers_with_a_window_for_each(plain_and_blockwise):
+    arrays, windows = operands(), [0, 5, -1]
+
+    def layer(window):
+        return jaxops.attention(**arrays, is_causal=True, local_window_size=(window, 0))
+
+    for output, window in zip(jax.lax.map(layer, np.int32(windows)), windows, strict=True):
+        sides = (window if window >= 0 else 37, 0)
+        assert_close(output, reference.attention(**float64(arrays), local_window_size=sides)[0])
+
+
+def test_sinks_in_forward_mode_and_second_derivatives():
+    arrays = operands(queries=6, value_size=3) | {"sinks": reference.normal(5, 4)}
+    keywords = {"is_causal": True, "query_offset": np.int32([0, -2])}  # Two rows are empty.
+
+    def derivatives(attend):
+        def loss(arrays):
+            return jnp.sin(attend(**arrays, **keywords)).sum()
+
+        tangents = jax.tree.map(jnp.cos, arrays)
+        return jax.jit(lambda a: jax.jvp(jax.value_and_grad(loss), (a,), (tangents,)))(arrays)
+
+    ours = derivatives(jaxops.attention)
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+        arrays = float64(arrays)
+        expected = derivatives(lambda **each: reference.attention(**each)[0])
+    assert_close(ours, expected)
+
+
 def test_a_traced_scale_has_a_gradient():
     arrays = operands(queries=5)
     actual = jax.jit(jax.grad(lambda s: jaxops.attention(**arrays, scale=s).sum()))(0.4)
