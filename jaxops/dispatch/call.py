@@ -107,6 +107,23 @@ class Call:
     def xla(self, *operands: jax.Array) -> Results:
         return self.vmapped(lambda named: self.op.xla(self.options, **named), self.named(operands))
 
+    @property
+    def maps_a_weight(self) -> bool:
+        return any(self.names[at] in names for at in self.weight_positions for names in self.mapped)
+
+    def vmaps_as_rows(self, operands: Sequence[jax.Array]) -> Operands:
+        """The operands of an unmapped call with the same results, unless this `maps_a_weight`."""
+        named, signature = self.named(operands), self.signature
+        by_row = [name for name in self.names if signature.of(name)[0] == "..."]
+        for name in by_row:
+            unmapped = [depth for depth, names in enumerate(self.mapped) if name not in names]
+            named[name] = jax.lax.expand_dims(named[name], unmapped)
+        # A call takes its rows from the first operand, so that one may not broadcast.
+        first, depth = self.names[0], len(self.mapped)
+        sizes = jnp.broadcast_shapes(*(named[name].shape[:depth] for name in by_row))
+        named[first] = jnp.broadcast_to(named[first], sizes + named[first].shape[depth:])
+        return named
+
     def kernel(
         self, kernel: Kernel, config: Hashable, interpret: bool = False
     ) -> Callable[..., Results]:
@@ -128,20 +145,10 @@ class Call:
 
     def _launch(self, kernel: Kernel, launch: Callable[..., Any], *operands: jax.Array) -> Results:
         """Mapped rows become more rows of one launch; mapped weights take a launch each."""
-        named, signature = self.named(operands), self.signature
-        by_row = [name for name in self.names if signature.of(name)[0] == "..."]
+        if not self.maps_a_weight:
+            return kernel.adapt(launch, self.options, **self.vmaps_as_rows(operands))
 
-        if all(name in by_row for names in self.mapped for name in names):
-            for name in by_row:
-                unmapped = [depth for depth, names in enumerate(self.mapped) if name not in names]
-                named[name] = jax.lax.expand_dims(named[name], unmapped)
-            # A kernel takes its rows from the first operand, so that one may not broadcast.
-            first, depth = self.names[0], len(self.mapped)
-            sizes = jnp.broadcast_shapes(*(named[name].shape[:depth] for name in by_row))
-            named[first] = jnp.broadcast_to(named[first], sizes + named[first].shape[depth:])
-            return kernel.adapt(launch, self.options, **named)
-
-        inner = replace(self, mapped=self.mapped[1:])
+        inner, named = replace(self, mapped=self.mapped[1:]), self.named(operands)
         return jax.lax.map(
             lambda slices: inner._launch(kernel, launch, *(named | slices).values()),
             {name: named[name] for name in self.mapped[0]},

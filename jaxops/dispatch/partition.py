@@ -48,6 +48,10 @@ def placement_of(ctx: mlir.LoweringRuleContext) -> Placement:
     return Placement.LOCAL if is_local else Placement.AUTOMATIC
 
 
+def is_for_cpu(ctx: mlir.LoweringRuleContext) -> bool:
+    return tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
+
+
 def why_no_automatic_axes() -> str | None:
     """Why no kernel can be partitioned over automatic mesh axes, if none can."""
     if not jax.config.values.get("jax_use_shardy_partitioner", True):

@@ -17,6 +17,7 @@ from jax.interpreters import ad
 from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind, sample_mask
 from jaxops.dispatch.autotuning.choice import declined
 from jaxops.ops.attention import cudnn, masked_fill, pallas, sinks, xla
+from jaxops.ops.attention.cpu.lowering import lower_forward
 from jaxops.ops.attention.layouts import FlatOperands
 from jaxops.ops.attention.options import (
     INPUTS,
@@ -244,6 +245,7 @@ ATTENTION = _with_kernels(
         _jvp,
         transpose_rule=_transpose_in_values,
         compared=_compared,
+        lower_xla=lower_forward,
     ),
     masked_fill.guarded_forward(pallas.FORWARD),
     masked_fill.guarded_forward(cudnn.FORWARD),

@@ -22,45 +22,61 @@ from jaxops.ops.attention.tiles import Strip, Tile, Visibility, for_each_strip
 
 def forward(options: AttentionOptions, **operands: jax.Array) -> Results:
     """The output, and the log-sum-exp of each query's logits if `options.residual`."""
-    dtype = accumulator_dtype(operands["query"].dtype)
-    lowest = float(jnp.finfo(dtype).min)  # Unlike -inf, it can be subtracted from -inf.
     has_no_keys = 0 in operands["key"].shape
     may_have_empty_rows = Visibility(options, operands).may_have_empty_rows or has_no_keys
 
-    def partial_softmax(tile: Tile, previous_max: jax.Array | None) -> Results:
-        """Each row's maximum, and the sums of `exp(logits - maximum)` and of that times values."""
-        logits = tile.logits()
-        row_max = logits.max(-1, keepdims=True, initial=lowest)
-        if previous_max is not None:
-            row_max = jnp.maximum(row_max, previous_max)
-        weights = jnp.exp(logits - row_max)
-        row_sum = weights.sum(-1, keepdims=True)
-        return row_max, row_sum, tile.sum_over_keys(weights, tile.take("value"))
-
-    def accumulate_tile(carry: Results, tile: Tile) -> Results:
-        if tile.keys.start is None:  # The strip's only tile.
-            return partial_softmax(tile, None)
-        old_max, old_row_sum, old_weighted_sum = carry
-        row_max, row_sum, weighted_sum = partial_softmax(tile, old_max)
-        rescale = jnp.exp(old_max - row_max)
-        return row_max, old_row_sum * rescale + row_sum, old_weighted_sum * rescale + weighted_sum
-
     def forward_strip(results: Results, strip: Strip) -> Results:
         query = strip.take("query")
-        zeros = _zero_column(query)
-        initial: Results = (zeros + lowest, zeros, _zero_output(query, operands))
-        row_max, row_sum, weighted_sum = strip.for_each_tile(query, accumulate_tile, initial)
-        denominator = row_sum
-        if "sinks" in operands:
-            denominator += jnp.exp(strip.take_column("sinks") - row_max)
-        output = weighted_sum / denominator
-        if may_have_empty_rows:
-            output = jnp.where(row_sum == 0, 0, output)
-        outputs = strip.put(results[0], output)
-        return outputs, strip.put_column(results[1], row_max + jnp.log(row_sum))
+        softmax = strip.for_each_tile(query, accumulate_tile, no_keys_yet(query, operands))
+        return put_results(results, strip, softmax, may_have_empty_rows)
 
-    results = for_each_strip(options, operands, forward_strip, _zero_results(operands))
+    results = for_each_strip(options, operands, forward_strip, zero_results(operands))
     return results if options.residual else results[:1]
+
+
+def no_keys_yet(query: jax.Array, operands: Operands) -> Results:
+    """The start of a strip's online softmax.
+
+    That is each row's maximum, and the sums of `exp(logits - maximum)` and of that times values.
+    """
+    zeros = _zero_column(query)
+    return zeros + _lowest(zeros), zeros, _zero_output(query, operands)
+
+
+def accumulate_tile(softmax: Results, tile: Tile) -> Results:
+    """The online softmax with the keys of one more tile."""
+    old_max, old_row_sum, old_weighted_sum = softmax
+    is_only_tile = tile.keys.start is None
+    logits = tile.logits()
+    row_max = logits.max(-1, keepdims=True, initial=_lowest(logits))
+    if not is_only_tile:
+        row_max = jnp.maximum(row_max, old_max)
+    weights = jnp.exp(logits - row_max)
+    row_sum = weights.sum(-1, keepdims=True)
+    weighted_sum = tile.sum_over_keys(weights, tile.take("value"))
+    if is_only_tile:
+        return row_max, row_sum, weighted_sum
+    rescale = jnp.exp(old_max - row_max)
+    return row_max, old_row_sum * rescale + row_sum, old_weighted_sum * rescale + weighted_sum
+
+
+def put_results(
+    results: Results, strip: Strip, softmax: Results, may_have_empty_rows: bool
+) -> Results:
+    """The output and the log-sum-exp, with the rows of `strip` taken from its online softmax."""
+    row_max, row_sum, weighted_sum = softmax
+    denominator = row_sum
+    if "sinks" in strip.operands:
+        denominator += jnp.exp(strip.take_column("sinks") - row_max)
+    output = weighted_sum / denominator
+    if may_have_empty_rows:
+        output = jnp.where(row_sum == 0, 0, output)
+    return strip.put(results[0], output), strip.put_column(results[1], row_max + jnp.log(row_sum))
+
+
+def _lowest(like: jax.Array) -> float:
+    """Unlike `-inf`, it can be subtracted from `-inf`."""
+    return float(jnp.finfo(like.dtype).min)
 
 
 def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
@@ -69,7 +85,7 @@ def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
     def tangent_strip(results: Results, strip: Strip) -> Results:
         query, weights_of, zero_empty_rows = _recompute_weights(strip)
 
-        def accumulate_tile(carry: Results, tile: Tile) -> Results:
+        def add_tile(carry: Results, tile: Tile) -> Results:
             output_tangent, residual_tangent = carry
             weights = weights_of(tile)
             logits_tangent = _zeros_like(weights)
@@ -90,14 +106,14 @@ def tangent(options: AttentionOptions, **operands: jax.Array) -> Results:
 
         zeros = _zero_column(query)
         initial: Results = (_zero_output(query, operands), zeros)
-        output_tangent, residual_tangent = strip.for_each_tile(query, accumulate_tile, initial)
+        output_tangent, residual_tangent = strip.for_each_tile(query, add_tile, initial)
         output_tangent -= residual_tangent * strip.take("output").astype(zeros.dtype)
         return (
             strip.put(results[0], zero_empty_rows(output_tangent)),
             strip.put_column(results[1], residual_tangent),
         )
 
-    return for_each_strip(options, operands, tangent_strip, _zero_results(operands))
+    return for_each_strip(options, operands, tangent_strip, zero_results(operands))
 
 
 def backward(options: AttentionOptions, **operands: jax.Array) -> Results:
@@ -114,7 +130,7 @@ def backward(options: AttentionOptions, **operands: jax.Array) -> Results:
         if "residual_cotangent" in operands:
             delta -= strip.take_column("residual_cotangent")
 
-        def accumulate_tile(sums: Operands, tile: Tile) -> Operands:
+        def add_tile(sums: Operands, tile: Tile) -> Operands:
             weights = weights_of(tile)
             logits_gradient = weights * (tile.dot(cotangent, tile.take("value")) - delta)
             products_gradient = tile.times_cap_slope(logits_gradient) * options.scale
@@ -130,7 +146,7 @@ def backward(options: AttentionOptions, **operands: jax.Array) -> Results:
             return updated
 
         initial = gradients | {"query": _zeros_like(query, dtype)}
-        sums = strip.for_each_tile(query, accumulate_tile, initial)
+        sums = strip.for_each_tile(query, add_tile, initial)
         return sums | {"query": strip.put(gradients["query"], zero_empty_rows(sums["query"]))}
 
     # One strip completes its queries' gradient. Only the others accumulate, in the wider dtype.
@@ -190,7 +206,7 @@ def _zero_output(query: jax.Array, operands: Operands) -> jax.Array:
     return jax.lax.broadcast_in_dim(_zero_column(query), shape, range(query.ndim))
 
 
-def _zero_results(operands: Operands) -> Results:
+def zero_results(operands: Operands) -> Results:
     """Zeros for the output and the log-sum-exp."""
     query = operands["query"]
     output = _zero_output(query, operands).astype(query.dtype)

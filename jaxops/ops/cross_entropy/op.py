@@ -86,8 +86,8 @@ def _op(name: str, signature: Callable[[LossOptions], Signature], run: _Pass, **
         return sharding.over_explicit_axes(local, call, *values)
 
     def lower_xla(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence[Any]:
-        on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
-        local = functools.partial(run, call.options, tiles.CPU if on_cpu else tiles.ACCELERATOR)
+        tiling = tiles.CPU if partition.is_for_cpu(ctx) else tiles.ACCELERATOR
+        local = functools.partial(run, call.options, tiling)
         if not _may_partition_while_compiling(ctx):
             typed = functools.partial(sharding.over_explicit_axes, local, call)
             return mlir.lower_fun(typed)(ctx, *operands)
