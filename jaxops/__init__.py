@@ -19,6 +19,7 @@ from jaxops.ops.matmul import matmul
 from jaxops.ops.norm.api import layer_norm, rms_norm
 from jaxops.ops.reduce import reduce
 from jaxops.ops.rope import rope
+from jaxops.ops.sample.api import sample
 from jaxops.ops.softmax.api import log_softmax, softmax
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_linear",
     "rope",
+    "sample",
     "softmax",
     "tune",
     "use_implementation",
