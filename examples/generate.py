@@ -12,6 +12,7 @@ import gpt2
 import jax
 import jax.numpy as jnp
 
+import jaxops
 from jaxops import text
 
 LONGEST_TOKEN = 128  # Bytes, in GPT-2's vocabulary.
@@ -44,11 +45,6 @@ def extend(
     return x, extended
 
 
-def sample(key: jax.Array, logits: jax.Array, temperature: float) -> jax.Array:
-    """One token for each row. A temperature of 0 is greedy."""
-    return jax.random.categorical(key, logits / temperature) if temperature else logits.argmax(-1)
-
-
 def continue_tokens(
     model: gpt2.Model,
     ids: jax.Array,
@@ -65,7 +61,8 @@ def continue_tokens(
     empty = jnp.zeros(shape, embedding.dtype)
 
     def choose(step: int | jax.Array, hidden: jax.Array) -> jax.Array:
-        return sample(jax.random.fold_in(key, step), gpt2.logits(model, hidden), temperature)
+        logits = gpt2.logits(model, hidden)
+        return jaxops.sample(jax.random.fold_in(key, step), logits, temperature=temperature)
 
     def unfinished(state: tuple[jax.Array, jax.Array, Cache]) -> jax.Array:
         step, generated, _ = state
@@ -86,7 +83,7 @@ def continue_tokens(
     return jax.lax.while_loop(unfinished, advance, (jnp.int32(1), generated, cache))[1]
 
 
-@jax.jit(static_argnames=("new_tokens", "temperature"))
+@jax.jit(static_argnames="new_tokens")
 def generate(
     tokenizer: text.Tokenizer,
     model: gpt2.Model,

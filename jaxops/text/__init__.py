@@ -2,6 +2,7 @@
 
 from jaxops.text.decode import decode
 from jaxops.text.encode import encode
+from jaxops.text.generation import Constraint, StopStrings, constrain, stop_at
 from jaxops.text.host.chat import ChatEncoding, ConversationError, render_chat, tokenize_chat
 from jaxops.text.host.detokenize import detokenize
 from jaxops.text.host.stream_decoder import StreamDecoder
@@ -14,17 +15,21 @@ from jaxops.text.types import Encoding, TextBatch
 
 __all__ = [
     "ChatEncoding",
+    "Constraint",
     "ConversationError",
     "Encoding",
+    "StopStrings",
     "StreamDecoder",
     "TextBatch",
     "Tokenizer",
+    "constrain",
     "decode",
     "detokenize",
     "encode",
     "from_strings",
     "load_tokenizer",
     "render_chat",
+    "stop_at",
     "to_strings",
     "tokenize",
     "tokenize_chat",

@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import re
+from collections.abc import Callable
 from typing import NoReturn
 
 from jaxops.text import unicode
@@ -105,6 +106,18 @@ def as_literal(node: Node) -> str | None:
     return None
 
 
+def with_characters_replaced(node: Node, replace: Callable[[Characters], Node]) -> Node:
+    """Lookarounds stay as they are."""
+    match node:
+        case Characters():
+            return replace(node)
+        case Concat(parts) | Choice(parts):
+            return type(node)(tuple(with_characters_replaced(each, replace) for each in parts))
+        case Repeat(part):
+            return dataclasses.replace(node, part=with_characters_replaced(part, replace))
+    return node
+
+
 def _has_no_choice(node: Node) -> bool:
     """Whether `node` can match in only one way, so that making it atomic changes nothing."""
     match node:
@@ -140,11 +153,11 @@ _LIGATURES: tuple[str, ...] = (
 _LIGATURES += ("t\u0308", "w\u030a", "y\u030a", "\u02bcn")
 _ASCII = Characters.between(0, 127)
 _HEX_DIGITS = Characters.of("0123456789abcdefABCDEF")
-_TEXT_START = Lookahead(Lookbehind(_ANY), positive=False)
-_TEXT_END = Lookahead(_ANY, positive=False)
+TEXT_START = Lookahead(Lookbehind(_ANY), positive=False)
+TEXT_END = Lookahead(_ANY, positive=False)
 # A final newline starts no line.
 _LINE_START = Choice(
-    (_TEXT_START, Concat((Lookbehind(Characters.of("\n")), Lookahead(_ANY, positive=True))))
+    (TEXT_START, Concat((Lookbehind(Characters.of("\n")), Lookahead(_ANY, positive=True))))
 )
 
 
@@ -170,16 +183,24 @@ def parse(pattern: str, *, tiktoken: bool = False) -> Node:
     - `{,}` is plain text in Oniguruma, and `*` in tiktoken.
     """
     _check_length(pattern)
-    parser = _Parser(pattern, tiktoken)
-    node = parser.choice(ignore_case=bool(parser.accept(r"\(\?i\)")), depth=0)
-    if parser.position < len(pattern):
-        parser.refuse("a closing parenthesis with no opening one")
-    return node
+    return _Parser(pattern, tiktoken).whole()
 
 
-def _check_length(pattern: str) -> None:
-    if len(pattern) > MAX_PATTERN:
-        raise ValueError(f"the pattern has {len(pattern)} characters; the limit is {MAX_PATTERN}")
+def parse_constraint(
+    pattern: str, *, ascii_classes: bool = False, max_length: int = MAX_PATTERN
+) -> Node:
+    """Parse a pattern for generated text. tiktoken's dialect is the nearer to Python's.
+
+    Args:
+        ascii_classes: limit `\\d` and `\\w` to ASCII, as JSON Schema does.
+    """
+    _check_length(pattern, max_length)
+    return _Parser(pattern, True, ascii_classes, is_constraint=True).whole()
+
+
+def _check_length(pattern: str, limit: int = MAX_PATTERN) -> None:
+    if len(pattern) > limit:
+        raise ValueError(f"the pattern has {len(pattern)} characters; the limit is {limit}")
 
 
 @dataclasses.dataclass
@@ -188,6 +209,8 @@ class _Parser:
 
     pattern: str
     tiktoken: bool
+    ascii_classes: bool = False
+    is_constraint: bool = False
     position: int = 0
     # The previous letter, if Oniguruma would case-fold it together with the next. See `_LIGATURES`.
     last_letter: str = ""
@@ -210,9 +233,15 @@ class _Parser:
             self.position = match.end()
         return match
 
+    def whole(self) -> Node:
+        node = self.choice(ignore_case=bool(self.accept(r"\(\?i\)")), depth=0)
+        if self.position < len(self.pattern):
+            self.refuse("a closing parenthesis with no opening one")
+        return node
+
     def choice(self, ignore_case: bool, depth: int) -> Node:
-        if depth > MAX_DEPTH:
-            self.refuse(f"nesting more than {MAX_DEPTH} groups")
+        if depth > (most := MAX_DEPTH * (1 + self.is_constraint)):  # A schema's regex nests deeply.
+            self.refuse(f"nesting more than {most} groups")
         options = [self.concat(ignore_case, depth)]
         while self.accept(r"\|"):
             self.last_letter = ""
@@ -260,7 +289,7 @@ class _Parser:
             return self.brackets(ignore_case, depth, is_nested=False)
         if self.accept(r"\."):
             return _NOT_NEWLINE
-        if anchor := self.accept(r"[$^]|\\[AzbB]"):
+        if anchor := self.accept(r"[$^]|\\[AzbB]" + r"|\\Z" * self.is_constraint):
             return self.anchor(anchor[0][-1])
         if self.peek(rf"[*+?]|{self.braces}"):
             self.refuse("a quantifier with nothing to repeat")
@@ -289,10 +318,12 @@ class _Parser:
             )
         if symbol in "^$" and not self.tiktoken:
             return _LINE_START if symbol == "^" else Lookahead(_NOT_NEWLINE, positive=False)
-        return _TEXT_START if symbol in "^A" else _TEXT_END
+        return TEXT_START if symbol in "^A" else TEXT_END
 
     def group(self, ignore_case: bool, depth: int) -> Node:
         kind = match[1] if (match := self.accept(r"\?(:|i:|>|<?[!=])")) else ""
+        if self.is_constraint and not kind and self.accept(r"\?P?<\w+>"):
+            kind = ":"
         if not kind and self.peek(r"\?"):
             self.refuse("a named or flag group")
         node = self.choice(ignore_case or kind == "i:", depth)
@@ -326,6 +357,8 @@ class _Parser:
         start, negated = self.position, self.accept(r"\^")
         operands = [self.operand(ignore_case, depth)]
         while self.accept("&&"):
+            if self.is_constraint:  # Python would take it as characters.
+                self.refuse("&& inside a class")
             if self.peek(r"[\]&-]"):
                 self.refuse("an intersection with nothing, or with a bare & or -")
             operands.append(self.operand(ignore_case, depth))
@@ -344,6 +377,8 @@ class _Parser:
             self.refuse("an intersection with nothing")
         items: list[Characters] = []
         while not (items and self.peek(r"\]|&&")):
+            if self.is_constraint and self.peek(r"\["):  # Python would take it as a character.
+                self.refuse("a [ inside a class, unless it is escaped,")
             if self.peek(r"\[:"):
                 self.refuse("a POSIX class")
             if self.tiktoken and self.peek(r"\]-(?!\])"):
@@ -372,7 +407,9 @@ class _Parser:
             return None
         if not unicode.has_class(name):
             self.refuse(f"the class {name if name.isprintable() else ascii(name):.60}")
-        return ~_named(name) if negated else _named(name)
+        is_ascii = self.ascii_classes and name in (r"\d", "word")
+        characters = _named(name) & _ASCII if is_ascii else _named(name)
+        return ~characters if negated else characters
 
     def span(self, in_brackets: bool) -> Characters:
         """One character or, inside brackets, a range of them."""
@@ -387,6 +424,8 @@ class _Parser:
 
     def character(self) -> int:
         # To Oniguruma \x80 and above are bytes, not characters.
+        if self.is_constraint and (code := self.accept(r"\\(?:x([\da-fA-F]{2})|U([\da-fA-F]{8}))")):
+            return int(code[1] or code[2], 16)
         if code := self.accept(r"\\(?:x\{([\da-fA-F]{1,6})\}|x([0-7][\da-fA-F])|u([\da-fA-F]{4}))"):
             return int(code[1] or code[2] or code[3], 16)
         if control := self.accept(r"\\([tnvfrae])"):
