@@ -105,8 +105,9 @@ def read_rows(tokenizer: text.Tokenizer, args: argparse.Namespace) -> batching.P
             if not args.truncate:
                 raise ValueError(f"{problem}. Raise --length, or pass --truncate to cut their ends")
             print(f"{problem}. Their ends are cut off.", file=sys.stderr)
+        documents = list(conversations.with_masks())
         rows = batching.pack(
-            list(conversations.with_masks()),
+            {name: [each[name] for each in documents] for name in documents[0]},
             args.length,
             overflow="truncate",
             rows_multiple_of=args.batch_size,

@@ -28,7 +28,7 @@ Pass = Callable[[Shard, Operands], Results]
 
 VOCABULARY = "v"  # Its label in the ops' signatures.
 _DEVICES = "jaxops_devices"
-_VERSION = 2  # Raise it when the passes or their tiles change, so that cached programs are rebuilt.
+_VERSION = 3  # Raise it when the passes or their tiles change, so that cached programs are rebuilt.
 
 
 def over_explicit_axes(local: Pass, call: Call, *operands: jax.Array) -> Results:

@@ -24,17 +24,19 @@ class Tiling:
         last_rows: the height of the tiles that take the kept rows left over by those of `rows`.
         columns: the width of every tile but the last.
         differentiable: visit every row, because reverse mode needs trip counts that are static.
+        on_cpu: multiply in the dtype that this machine's processor is fastest in.
     """
 
     rows: int
     last_rows: int
     columns: int
     differentiable: bool = False
+    on_cpu: bool = False
 
 
 # A CPU's tile stays near its cache. An accelerator's is large enough to hide the launches and the
 # loops' waits for the host, and its float32 logits take 67 MB.
-CPU = Tiling(rows=1024, last_rows=128, columns=1024)
+CPU = Tiling(rows=1024, last_rows=128, columns=1024, on_cpu=True)
 ACCELERATOR = Tiling(rows=4096, last_rows=1024, columns=4096)
 DIFFERENTIABLE = Tiling(rows=1024, last_rows=1024, columns=2048, differentiable=True)
 

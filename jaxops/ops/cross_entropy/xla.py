@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.dispatch import Operands, Results, vary_over
+from jaxops.ops import cpu
 from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.cross_entropy.tiles import (
     Index,
@@ -138,6 +139,8 @@ class _Logits:
 
     def dot(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
         """Contracts the last axis of `a`. XLA:CPU has a fast product only for that layout."""
+        if self._tiling.on_cpu and self.options.precision is None:
+            a, b = (cast(each, cpu.product_dtype(each.dtype)) for each in (a, b))
         dimensions = (((1,), (b_axis,)), ((), ()))
         return jax.lax.dot_general(a, b, dimensions, self.options.precision, self.dtype)
 

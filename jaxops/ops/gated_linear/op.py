@@ -11,7 +11,8 @@ from jaxops.dispatch import Call, Op, Operands, Results, Signature, bind
 from jaxops.ops.arrays import cast, widened
 from jaxops.ops.gated_linear import pallas, xla
 from jaxops.ops.gated_linear.xla import GatedOptions
-from jaxops.ops.linear.op import sample_operands, tf32_tolerance
+from jaxops.ops.linear import few_rows
+from jaxops.ops.linear.op import jvp_after_weight_cast, sample_operands, tf32_tolerance
 from jaxops.ops.linear.xla import captured_in, product
 
 
@@ -25,6 +26,8 @@ def _signature(options: GatedOptions) -> Signature:
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
     """The result comes from the float32 products, and its derivative from their rounded copies."""
     options = call.options
+    if options.weight_cast is not None:
+        return jvp_after_weight_cast(call, operands, tangents)
     y, gate, up = bind(call.op, replace(options, products=True), call.implementation, **operands)
 
     captured = {name: each for name, each in operands.items() if name.startswith("captured")}
@@ -73,4 +76,5 @@ GATED_LINEAR = Op(
     kernels=(pallas.FORWARD,),
     sample=sample_operands,
     tolerance=tf32_tolerance,
+    lower_xla=functools.partial(few_rows.lower, xla.forward_with),
 )

@@ -12,8 +12,9 @@ from jaxops import _checks, dispatch
 from jaxops.ops import eager, user_functions
 from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.epilogue import Activation, NotElementwise, trace
+from jaxops.ops.linear import few_rows
 from jaxops.ops.linear.op import LAYER_NORM_LINEAR, LINEAR, RMS_NORM_LINEAR
-from jaxops.ops.linear.xla import LinearOptions, add_residual
+from jaxops.ops.linear.xla import LinearOptions, add_residual, cast_dtype
 from jaxops.ops.mosaic import XlaOrPallas
 from jaxops.ops.norm.xla import Norm
 
@@ -178,7 +179,9 @@ def _compute(
     operands: dispatch.Operands,
 ) -> jax.Array:
     # A norm must see `x` in its own precision, and the residual is added after the product.
-    uncast = ("residual",) if options.norm is None else ("residual", "x")
+    uncast: tuple[str, ...] = ("residual",) if options.norm is None else ("residual", "x")
+    options = replace(options, weight_cast=weight_cast_for(operands, compute_dtype))
+    uncast += ("weight",) if options.weight_cast is not None else ()
     operands = {
         name: operand if name in uncast else cast(operand, compute_dtype)
         for name, operand in operands.items()
@@ -192,6 +195,13 @@ def _compute(
 _compute_cached = eager.as_one_program(_compute)
 
 
+def weight_cast_for(operands: dispatch.Operands, compute_dtype: np.dtype) -> np.dtype | None:
+    """With few rows a cast copy of a weight would cost more than the product, so the op casts."""
+    weights = (each for name, each in operands.items() if name.endswith("weight"))
+    needs_cast = any(weight.dtype != compute_dtype for weight in weights)
+    return compute_dtype if needs_cast and few_rows.has_few(operands["x"].shape) else None
+
+
 def _with_activation(
     op: dispatch.Op,
     options: LinearOptions,
@@ -200,7 +210,7 @@ def _with_activation(
     operands: dispatch.Operands,
 ) -> jax.Array:
     """Trace `function` into the op as its epilogue, or else apply it to the op's result."""
-    dtype = operands["weight"].dtype
+    dtype = cast_dtype(options.weight_cast, operands["weight"])
     affine = replace(options, out_dtype=accumulator_dtype(dtype))
     before = {name: operand for name, operand in operands.items() if name != "residual"}
     outputs = operands["weight"].shape[0 if options.transpose_weight else 1]

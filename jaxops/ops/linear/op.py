@@ -11,8 +11,14 @@ import jax.numpy as jnp
 
 from jaxops.dispatch import Call, Kernel, Op, Operands, Results, Signature, bind
 from jaxops.ops.arrays import accumulator_dtype, cast
-from jaxops.ops.linear import pallas, xla
-from jaxops.ops.linear.xla import LinearOptions, add_residual, captured_in, product
+from jaxops.ops.linear import few_rows, pallas, xla
+from jaxops.ops.linear.xla import (
+    LinearOptions,
+    add_residual,
+    captured_in,
+    product,
+    with_weights_cast,
+)
 from jaxops.ops.norm.op import tangent_of_normalize, tangents_of_statistics
 from jaxops.ops.norm.xla import normalize, per_feature
 
@@ -35,6 +41,8 @@ def _signature(options: LinearOptions) -> Signature:
 
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, Results]:
     options = call.options
+    if options.weight_cast is not None:
+        return jvp_after_weight_cast(call, operands, tangents)
     if options.activation is not None:
         return _jvp_with_activation(call, operands, tangents)
 
@@ -62,6 +70,19 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Results, R
         return (y,), (y_tangent,)
     of_statistics = tangents_of_statistics(operands["x"], statistics, tangents)
     return (y, *statistics), (y_tangent, *of_statistics)
+
+
+def jvp_after_weight_cast(
+    call: Call, operands: Operands, tangents: Operands
+) -> tuple[Results, Results]:
+    """Cast the weights outside the op, since the backward pass would need those copies anyway."""
+    options = replace(call.options, weight_cast=None)
+
+    def cast_first(varied: Operands) -> Results:
+        every = with_weights_cast(operands | varied, call.options.weight_cast)
+        return bind(call.op, options, call.implementation, **every)
+
+    return jax.jvp(cast_first, ({name: operands[name] for name in tangents},), (tangents,))
 
 
 def _tangent_of_product(
@@ -131,6 +152,7 @@ def _op(name: str, kernel: Kernel) -> Op:
         kernels=(kernel,),
         sample=sample_operands,
         tolerance=tf32_tolerance,
+        lower_xla=functools.partial(few_rows.lower, xla.forward_with),
     )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops.dispatch import Operands, Results
 from jaxops.ops.epilogue import Activation, trace
-from jaxops.ops.linear.xla import LinearOptions, captured_in
+from jaxops.ops.linear.xla import LinearOptions, captured_in, with_weights_cast
 from jaxops.ops.mosaic import mosaic_kernel
 from pallas_kernels.matmul import linear, norm_linear
 from pallas_kernels.matmul.activation import Gelu
@@ -40,6 +40,7 @@ def _shared_arguments(options: LinearOptions, operands: Operands) -> dict[str, o
 def _linear(
     launch: Callable[..., jax.Array], options: LinearOptions, **operands: jax.Array
 ) -> Results:
+    operands = with_weights_cast(operands, options.weight_cast)
     return (launch(operands["x"], operands["weight"], **_shared_arguments(options, operands)),)
 
 
@@ -47,6 +48,7 @@ def _norm_linear(
     launch: Callable[..., object], options: LinearOptions, **operands: jax.Array
 ) -> Results:
     assert options.norm is not None
+    operands = with_weights_cast(operands, options.weight_cast)
     results = launch(
         operands["x"],
         operands.get("scale"),

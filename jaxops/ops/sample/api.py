@@ -1,6 +1,5 @@
 """`sample`, its argument checks, and the mapping of one row's draw over all rows."""
 
-import contextlib
 import functools
 import math
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import _checks, dispatch
-from jaxops.dispatch.sharding import mesh_of
+from jaxops.dispatch.sharding import mesh_axes_by_axis, mesh_of
 from jaxops.ops import eager
 from jaxops.ops.arrays import axis_labels
 from jaxops.ops.sample import xla
@@ -91,8 +90,20 @@ def _sample_rows(arguments: tuple[jax.Array, dispatch.Operands]) -> jax.Array:
     for _ in rows:
         draw = jax.vmap(draw)
     mesh = mesh_of([jax.typeof(each) for each in operands.values()])
-    with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
+    specs = {name: jax.typeof(each).sharding.spec for name, each in operands.items()}
+    axes = {axis for each in mesh_axes_by_axis(specs["logits"]) for axis in each}
+    if not axes:
         return draw(**operands)
+    # So that each device's loops wait only for its own rows.
+    on_shards = jax.shard_map(
+        lambda operands: draw(**dispatch.vary_alike(operands)),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=specs["temperature"],
+        axis_names=axes,
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return on_shards(operands)
 
 
 def _key(value: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops import cpu
 from jaxops.ops.attention.cpu import decode, prefill
 from tests.ops.attention import reference
 from tests.ops.attention.reference import operands
@@ -26,8 +27,9 @@ def form(request, monkeypatch):
     monkeypatch.setattr(decode, "_BLOCK_SIZE", 16)
     monkeypatch.setattr(decode, "_MAX_QUERIES", 999 if request.param is decode else 0)
     monkeypatch.setattr(prefill, "_MIN_KEYS", 0)
-    monkeypatch.setattr(prefill, "_MASKED_TILE", (16, 16))
-    monkeypatch.setattr(prefill, "_UNMASKED_TILE", (16, 32))
+    monkeypatch.setattr(prefill, "_MASKED_TILE", 16)
+    monkeypatch.setattr(prefill, "_UNMASKED_TILE", 32)
+    monkeypatch.setattr(cpu, "_multiplies_bfloat16", lambda: True)
     calls, real = [], request.param.forward
     monkeypatch.setattr(request.param, "forward", lambda *args: calls.append(0) or real(*args))
     jax.clear_caches()

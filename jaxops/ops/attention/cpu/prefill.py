@@ -16,13 +16,14 @@ import numpy as np
 from jax import lax
 
 from jaxops.dispatch import Operands, Results
+from jaxops.ops import cpu
 from jaxops.ops.attention import xla
 from jaxops.ops.attention.cpu.rows import map_rows
 from jaxops.ops.attention.options import AttentionOptions, sequence_lengths
 from jaxops.ops.attention.tiles import Block, Blocks, Strip, Tile, Visibility
 
 # Small tiles skip more of a causal mask. Large ones spend less time on copying and rescaling.
-_MASKED_TILE, _UNMASKED_TILE = (256, 256), (512, 2048)
+_MASKED_TILE, _UNMASKED_TILE = 256, 1024
 _MIN_KEYS = 512  # For fewer, the check of the operands costs more than the fusion saves.
 _SPARE_COLUMNS = 16  # Two are used. The rest keep the rows aligned for SIMD.
 _LARGEST_OPERAND = 2.0**32
@@ -52,8 +53,9 @@ def _attend(options: AttentionOptions, operands: Operands) -> Results:
     """For a batch of one row."""
     visibility, lengths = Visibility(options, operands), sequence_lengths(operands)
     is_unmasked = visibility.mask(*map(Block, lengths)) is None
-    queries, keys = map(Blocks.of_at_most, _UNMASKED_TILE if is_unmasked else _MASKED_TILE, lengths)
-    dtype = operands["query"].dtype
+    side = _UNMASKED_TILE if is_unmasked else _MASKED_TILE
+    queries, keys = (Blocks.of_at_most(side, length) for length in lengths)
+    dtype = cpu.product_dtype(operands["query"].dtype)
     # In bfloat16, scaling an operand by anything but a power of two would round it.
     is_exact = dtype == np.float32 or abs(math.frexp(options.scale)[0]) == 0.5
     of_keys, of_logits = (options.scale, 1.0) if is_exact else (1.0, options.scale)
@@ -64,7 +66,7 @@ def _attend(options: AttentionOptions, operands: Operands) -> Results:
 
     def attend_strip(results: Results, block: Block, needed: jax.Array | None) -> Results:
         strip = Strip(options, operands, block, keys, needed)
-        query = strip.take("query")
+        query = strip.take("query").astype(dtype)
 
         def accumulate(softmax: Results, tile: Tile) -> Results:
             visible = tile.visible
