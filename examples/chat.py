@@ -28,7 +28,6 @@ import jaxops
 from jaxops import text
 
 SAMPLING = {"temperature": 0.6, "top_k": 0, "top_p": 0.9, "min_p": 0.0}
-CHUNK = 64  # A prompt is read this many tokens at a time, so that every length shares one program.
 
 
 class Rules(NamedTuple):
@@ -90,6 +89,9 @@ class Chat:
         checkpoint = Checkpoint(args.model)
         config, self.tokenizer = llama.read_config(checkpoint), text.load_tokenizer(args.model)
         self.args, self.context = args, min(args.context, config.context)
+        # A prompt is read in chunks, so that every length shares one program. On a CPU, `linear`
+        # takes up to 32 rows without a converted copy of the weight.
+        self.chunk = 32 if jax.default_backend() == "cpu" else 256
         self.sampling = {name: getattr(args, name) for name in SAMPLING}
         jax.eval_shape(lambda: jaxops.sample(jax.random.key(0), jnp.ones(1), **self.sampling))
         self.rules = read_rules(args, checkpoint, self.tokenizer, config.vocab_size)
@@ -102,18 +104,18 @@ class Chat:
         self.was_cut = False
 
     def empty_cache(self) -> llama.Cache:
-        return llama.empty_cache(self.model.config, 1, self.context + CHUNK, self.args.dtype)
+        return llama.empty_cache(self.model.config, 1, self.context + self.chunk, self.args.dtype)
 
     def tokens(self, prompt: list[int], *, stream: bool) -> Iterator[int]:
         """The ids of an answer. To `stream` them, the loop comes back after each."""
         if len(prompt) >= self.context:
             raise ValueError(f"the conversation has {len(prompt)} tokens, and --context is full")
-        ids = np.zeros(self.context + CHUNK, np.int32)
+        ids = np.zeros(self.context + self.chunk, np.int32)
         ids[: len(prompt)] = prompt
         is_same = map(operator.eq, self.cached, prompt[:-1])
         kept, self.cached = sum(itertools.takewhile(bool, is_same)), []
-        for start in range(kept, len(prompt) - 1, CHUNK):
-            self.cache = prefill(self.model, self.cache, ids[start : start + CHUNK], start)
+        for start in range(kept, len(prompt) - 1, self.chunk):
+            self.cache = prefill(self.model, self.cache, ids[start : start + self.chunk], start)
 
         rules, length = self.rules, len(prompt)
         self.key, key = jax.random.split(self.key)

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import jax
+
 from jaxops import batching, cli, corpus
 from jaxops.explain import Explanation, Group
 from jaxops.fusion.notes import NearMiss
@@ -23,7 +25,10 @@ REFERENCE, RECORD = ROOT / "docs" / "api.md", ROOT / "tests" / "released" / "api
 
 MODULES = {
     "jaxops": "[Ops](ops.md), [Attention](attention.md), [Loss](loss.md) and [Fusion](fusion.md)",
-    "jaxops.text": "[Tokenizing](text.md), [Chat](chat.md), [Supported tokenizers](tokenizers.md)",
+    "jaxops.text": (
+        "[Tokenizing](text.md), [Chat](chat.md), [Generation](generation.md) and "
+        "[Supported tokenizers](tokenizers.md)"
+    ),
     "jaxops.batching": "[Batching](batching.md)",
     "jaxops.corpus": "[Corpus](corpus.md)",
     "jaxops.devices": "[Devices](devices.md)",
@@ -32,10 +37,12 @@ MODULES = {
 # The library makes these. Their fields are public, and their constructors are not.
 _RESULTS = {
     "ChatEncoding",
+    "Constraint",
     "DeviceInfo",
     "Explanation",
     "MemoryStats",
     "Stats",
+    "StopStrings",
     "Summary",
     "Tokenizer",
     "Verification",
@@ -58,9 +65,10 @@ def exports(module: str) -> dict[str, Any]:
     return {name: getattr(imported, name) for name in imported.__all__}
 
 
-class _Omitted:
-    def __repr__(self) -> str:
-        return "..."
+class _Shown(str):
+    """A default whose own `repr` would hold an address."""
+
+    __repr__ = str.__str__
 
 
 def signature(function: Any) -> inspect.Signature:
@@ -68,7 +76,9 @@ def signature(function: Any) -> inspect.Signature:
     kept = []
     for each in inspect.signature(function).parameters.values():
         if each.name != "self" and not each.name.startswith("_"):
-            default = _Omitted() if type(each.default) is object else each.default
+            default = _Shown("...") if type(each.default) is object else each.default
+            if getattr(jax.nn, name := getattr(default, "__name__", ""), each) is default:
+                default = _Shown(f"jax.nn.{name}")
             kept.append(each.replace(annotation=each.empty, default=default))
     return inspect.Signature(kept)
 

@@ -31,7 +31,7 @@ def fuse(*, config: FusionConfig | None = None) -> Callable[[Function], Function
 
 
 def fuse(fn: Any = _NO_FUNCTION, config: FusionConfig | None = None) -> Any:
-    """Rewrite `fn` to use jaxops ops for its attention, norms, matmuls and softmaxes.
+    """Rewrite `fn` to use jaxops ops for its attention, norms, matmuls, softmaxes and loss.
 
     `fn` is traced, rewritten and jitted once for each signature. The arrays among its arguments are
     traced, and every other leaf, such as a flag, a number or a function, is static. Pass the result

@@ -15,6 +15,7 @@ import pytest
 from checkpoint import Checkpoint
 
 from jaxops import batching
+from tests import absent_gpu
 from tests.examples.models import SMOLLM, write_llama
 
 pytestmark = pytest.mark.one_jax
@@ -140,8 +141,8 @@ def test_bad_input_leaves_nothing_behind(tmp_path):
         assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.optimized
-def test_a_step_of_smollm2_at_8_by_2048_needs_under_2_gb():
+@absent_gpu.needs_cross_compiler
+def test_a_step_of_smollm2_at_8_by_2048_needs_under_2_gb_on_an_h100():
     jax.config.update("jax_disable_most_optimizations", False)
     model = llama.blank(llama.read_config(Checkpoint(SMOLLM)))
     stacked = jax.eval_shape(
@@ -152,7 +153,17 @@ def test_a_step_of_smollm2_at_8_by_2048_needs_under_2_gb():
         finetune.make_optimizer(1e-4, 99),
     )
     rows = {"ids": np.zeros((8, 2048), np.uint16), "assistant_mask": np.ones((8, 2048), bool)}
-    step = finetune.make_step(optimizer, jax.sharding.Mesh(jax.devices()[:1], "batch"), "bfloat16")
-    state = model, jax.eval_shape(optimizer.init, model)
-    memory = step.lower(state, batching.pack(rows, 2048)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 2e9, memory.temp_size_in_bytes
+    mesh = jax.sharding.Mesh(np.array(absent_gpu.devices("h100")), "batch")
+    arguments = (model, jax.eval_shape(optimizer.init, model)), batching.pack(rows, 2048)
+    whole = jax.NamedSharding(mesh, jax.P())
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), arguments
+    )
+    with jax.default_device(mesh.devices[0]):
+        compiled = finetune.make_step(optimizer, mesh, "bfloat16").lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2e9
+
+
+def test_smollm2s_greedy_answer_is_that_of_transformers(capsys):
+    chat.main(["What is the capital of France?", "--temperature=0", "--dtype=float32"])
+    assert capsys.readouterr().out == "The capital of France is Paris.\n"

@@ -33,7 +33,7 @@ def three_ops(x, weight, up_weight, transpose_weight):
 
 @pytest.mark.parametrize("transpose_weight", [False, True])
 @pytest.mark.parametrize("rows", [(1, 1), (3,)], ids=str)
-@pytest.mark.parametrize(("x_dtype", "dtype"), [(F32, F32), (F32, BF16), (BF16, BF16), (BF16, F32)])
+@pytest.mark.parametrize(("x_dtype", "dtype"), [(F32, F32), (F32, BF16), (BF16, BF16)])
 def test_values_and_memory(x_dtype, dtype, rows, transpose_weight):
     x, weight = normal(1, (*rows, K), x_dtype), WEIGHT.astype(dtype)
     stored = weight.T.copy() if transpose_weight else weight

@@ -149,7 +149,7 @@ class LogProbabilities:
         if name == "neg" and first.kind in ("logits", "weighted", "row"):
             return Term(view, first.kind, Sum().plus(first.sum, -1))
         if name in ("add", "sub") and len(known) == 2 and "row" in kinds:
-            return self._add(view, *known, sign=1 if name == "add" else -1)
+            return self._add(view, known[0], known[1], 1 if name == "add" else -1)
         if name == "stop_gradient" and is_max:
             return Term(view, "row", Sum(constant_max=1))
         if name == "is_finite" and is_max:

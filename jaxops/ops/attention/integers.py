@@ -21,7 +21,7 @@ _INT32 = jnp.iinfo(jnp.int32)
 def as_int32(options: AttentionOptions, operands: Operands) -> Operands:
     """The traced sides of a window arrive as scalars, and leave as `[1]`."""
     operands = dict(operands)
-    traced_sides = [name for name in ("before", "after") if name in operands]
+    traced_sides: list[str] = [name for name in ("before", "after") if name in operands]
     for name in traced_sides:
         side = _clipped(operands[name], -1, UNLIMITED_WINDOW)
         operands[name] = jnp.where(side < 0, UNLIMITED_WINDOW, side)

@@ -148,9 +148,9 @@ def aligned(options: LossOptions, operands: dispatch.Operands) -> dispatch.Opera
         name: tuple(None if axis == "k" else axis for axis in axes)
         for name, axes in zip(call.names, call.labels(values)[0], strict=True)
     }
-    result = {}
+    result: dispatch.Operands = {}
     for group in (("x", "labels", "keep"), ("weight", "bias")):
-        present = {name: operands[name] for name in group if name in operands}
+        present: dispatch.Operands = {name: operands[name] for name in group if name in operands}
         result |= dispatch.align_labelled(present, [labels[name] for name in present])
     return result
 

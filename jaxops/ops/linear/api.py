@@ -196,10 +196,10 @@ _compute_cached = eager.as_one_program(_compute)
 
 
 def weight_cast_for(operands: dispatch.Operands, compute_dtype: np.dtype) -> np.dtype | None:
-    """With few rows a cast copy of a weight would cost more than the product, so the op casts."""
+    """With few rows, a widened copy of a weight would cost more than the product itself."""
     weights = (each for name, each in operands.items() if name.endswith("weight"))
-    needs_cast = any(weight.dtype != compute_dtype for weight in weights)
-    return compute_dtype if needs_cast and few_rows.has_few(operands["x"].shape) else None
+    are_narrower = all(weight.dtype.itemsize < compute_dtype.itemsize for weight in weights)
+    return compute_dtype if are_narrower and few_rows.has_few(operands["x"].shape) else None
 
 
 def _with_activation(

@@ -17,7 +17,8 @@ from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from jaxops.dispatch import Call, Results, partition
-from jaxops.ops.arrays import cast
+from jaxops.dispatch.call import shape_of
+from jaxops.ops.arrays import cast, widened
 from jaxops.ops.linear import xla
 from jaxops.ops.linear.xla import LinearOptions, cast_dtype
 
@@ -41,13 +42,13 @@ def lower(
     def with_few_rows(*operands: jax.Array) -> Results:
         return forward(product, call.options, **call.vmaps_as_rows(operands))
 
-    x, weight = ctx.avals_in[:2]
+    x, weight = map(shape_of, ctx.avals_in[:2])
     is_local = partition.placement_of(ctx) is partition.Placement.LOCAL
     suits = (
         partition.is_for_cpu(ctx)
         and is_local
         and not call.maps_a_weight
-        and has_few(ctx.avals_out[0].shape)
+        and has_few(shape_of(ctx.avals_out[0]).shape)
         and all(isinstance(size, int) for size in weight.shape)
         and weight.size >= _MIN_ELEMENTS
         and max(x.dtype.itemsize, weight.dtype.itemsize) <= 4
@@ -61,50 +62,46 @@ def product(options: LinearOptions, x: jax.Array, weight: jax.Array, dtype: DTyp
     compute_dtype = cast_dtype(options.weight_cast, weight)
     if compute_dtype == np.float64:
         return xla.product(options, x, weight, dtype)
-
-    def widen(factor: jax.Array) -> jax.Array:
-        return cast(cast(factor, compute_dtype), np.float32)
-
     # Without the barrier, XLA would compute `x` again for each element of the weight, and would
     # store a converted weight if two products share it.
-    rows, weight = lax.optimization_barrier((widen(x).reshape(-1, x.shape[-1]), weight))
+    rows, weight = lax.optimization_barrier(
+        (widened(cast(x, compute_dtype)).reshape(-1, x.shape[-1]), weight)
+    )
     axis = int(options.transpose_weight)
     if len(rows) == 1 and weight.dtype == compute_dtype == np.float32:
         # With the weight on the left, XLA runs its own matrix-vector loop.
         y = lax.dot_general(weight, rows[0], (((axis,), (0,)), ((), ())))
     elif options.transpose_weight:  # One fusion converts, multiplies and sums.
-        y = (widen(weight)[None] * rows[:, None]).sum(2)
+        y = (widened(weight)[None] * rows[:, None]).sum(2)
     elif len(rows) == 1 and len(weight) >= _TERMS:
-        y = _term_by_term(rows[0], weight, widen)
+        y = _term_by_term(rows[0], weight)
     elif len(rows) > 1 and weight.dtype == compute_dtype:
         y = xla.product(options, rows, weight, np.float32)
     else:
-        y = _block_by_block(rows, weight, widen)
+        y = _block_by_block(rows, weight)
     return cast(y.reshape(*x.shape[:-1], weight.shape[1 - axis]), dtype)
 
 
-def _term_by_term(row: jax.Array, weight: jax.Array, widen: Callable[..., jax.Array]) -> jax.Array:
+def _term_by_term(row: jax.Array, weight: jax.Array) -> jax.Array:
     """`[in] @ [in, out]`. A sum that is written out is one parallel loop, conversion and all."""
     step, rest = divmod(len(row), _TERMS)
 
     def term(start: int, size: int) -> jax.Array:
-        return widen(weight[start : start + size]) * row[start : start + size, None]
+        return widened(weight[start : start + size]) * row[start : start + size, None]
 
     partial = functools.reduce(operator.add, (term(at * step, step) for at in range(_TERMS)))
     total = lax.optimization_barrier(partial).sum(0)
     return total + term(_TERMS * step, rest).sum(0) if rest else total
 
 
-def _block_by_block(
-    rows: jax.Array, weight: jax.Array, widen: Callable[..., jax.Array]
-) -> jax.Array:
+def _block_by_block(rows: jax.Array, weight: jax.Array) -> jax.Array:
     """`[rows, in] @ [in, out]`, converting a few rows of the weight at a time."""
     size = min(max(_BLOCK_ELEMENTS // weight.shape[1], 16), len(weight))
     count, rest = divmod(len(weight), size)
 
     def block(start: int | jax.Array, size: int) -> jax.Array:
         take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-        return take(rows, start, size, 1) @ widen(take(weight, start, size, 0))
+        return take(rows, start, size, 1) @ widened(take(weight, start, size, 0))
 
     first = block(count * size, rest)  # Zeros, if nothing is left over.
     return lax.fori_loop(0, count, lambda at, total: total + block(at * size, size), first)

@@ -66,7 +66,7 @@ def first_occurrence(strings: Sequence[bytes]) -> np.ndarray:
         table[state] = inherited
         for byte, child in children[state].items():
             if DONE not in (inherited[byte], child):
-                queue.append((child, inherited[byte]))
+                queue.append((child, int(inherited[byte])))
             table[state, byte] = DONE if inherited[byte] == DONE else child
     return table
 

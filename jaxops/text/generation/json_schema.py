@@ -55,7 +55,7 @@ _NEEDS_NO_ESCAPE = ~Characters.union([Characters.between(0, 0x1F), Characters.of
 def expression_for(schema: object) -> Node:
     """Raises `ValueError` for a schema that is malformed, recursive or not supported."""
     try:
-        from outlines_core.json_schema import build_regex_from_schema
+        from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
     except ImportError as error:
         fix = "pip install 'jaxops[json-schema]'"
         raise ImportError(f"constrain needs the json-schema extra: {fix}") from error

@@ -18,7 +18,7 @@ from jaxops.ops.attention.cpu.rows import map_rows
 from jaxops.ops.attention.options import AttentionOptions, sequence_lengths
 from jaxops.ops.attention.tiles import Block, Blocks, Strip, Tile, Visibility, used_keys
 
-_MAX_QUERIES = 16
+_MAX_QUERIES = 64
 _BLOCK_SIZE = 256  # Larger blocks leave the L2 cache, and read more slots that are not filled.
 
 

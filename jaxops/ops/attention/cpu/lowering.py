@@ -11,6 +11,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxops.dispatch import Call, Results, partition
+from jaxops.dispatch.call import shape_of
 from jaxops.ops.attention.cpu import decode, prefill
 from jaxops.ops.attention.layouts import FlatOperands
 
@@ -18,7 +19,8 @@ from jaxops.ops.attention.layouts import FlatOperands
 def lower_forward(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence[Any]:
     # Both forms take a batch row at a time, which would gather a sharded batch.
     is_local = partition.placement_of(ctx) is partition.Placement.LOCAL
-    is_known = all(isinstance(size, int) and size for each in ctx.avals_in for size in each.shape)
+    sizes = (size for each in ctx.avals_in for size in shape_of(each).shape)
+    is_known = all(isinstance(size, int) and size for size in sizes)
     if partition.is_for_cpu(ctx) and is_local and is_known and call.options.fill is None:
         for form in (decode, prefill):
             if form.suits(call.options, call.named(ctx.avals_in)):
