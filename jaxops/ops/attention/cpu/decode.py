@@ -14,7 +14,7 @@ from jax import lax
 from jaxops.dispatch import Operands, Results
 from jaxops.ops.arrays import widened
 from jaxops.ops.attention import xla
-from jaxops.ops.attention.cpu.rows import map_rows
+from jaxops.ops.attention.cpu.rows import map_rows, span_of
 from jaxops.ops.attention.options import AttentionOptions, sequence_lengths
 from jaxops.ops.attention.tiles import Block, Blocks, Strip, Tile, Visibility, used_keys
 
@@ -53,8 +53,7 @@ def _visible_blocks(visibility: Visibility, blocks: Blocks) -> tuple[jax.Array, 
     needed = jnp.ones(blocks.count, bool) if table is None else table[0]
     if (mask := visibility.operands.get("mask")) is not None and mask.shape[-1] > 1:
         needed &= blocks.stacked(mask.any((1, 2, 3)), fill=False)[0].any(1)
-    index = lax.iota(jnp.int32, blocks.count)
-    return jnp.where(needed, index, blocks.count).min(), jnp.where(needed, index + 1, 0).max()
+    return span_of(needed, blocks)
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from jax import lax
 from jaxops.dispatch import Operands, Results
 from jaxops.ops import cpu
 from jaxops.ops.attention import xla
-from jaxops.ops.attention.cpu.rows import map_rows
+from jaxops.ops.attention.cpu.rows import map_rows, span_of
 from jaxops.ops.attention.options import AttentionOptions, sequence_lengths
-from jaxops.ops.attention.tiles import Block, Blocks, Strip, Tile, Visibility
+from jaxops.ops.attention.tiles import Block, Blocks, Strip, Visibility
 
 # Small tiles skip more of a causal mask. Large ones spend less time on copying and rescaling.
 _MASKED_TILE, _UNMASKED_TILE = 256, 1024
@@ -68,14 +68,14 @@ def _attend(options: AttentionOptions, operands: Operands) -> Results:
         strip = Strip(options, operands, block, keys, needed)
         query = strip.take("query").astype(dtype)
 
-        def accumulate(softmax: Results, tile: Tile) -> Results:
-            visible = tile.visible
-            arrays = query[0], tile.keys.take(key, 2), tile.keys.take(value, 1)
+        def accumulate(index: jax.Array, softmax: Results) -> Results:
+            visible = visibility.mask(block, keys[index])
+            arrays = query[0], keys[index].take(key, 2), keys[index].take(value, 1)
             partial = _fused_tile(*arrays, None if visible is None else visible[0], abs(of_logits))
             return _merge(softmax, partial, abs(of_logits))
 
         start = xla.no_keys_yet(query, operands)
-        row_max, row_sum, sums = strip.for_each_tile(query, accumulate, start)
+        row_max, row_sum, sums = lax.fori_loop(*span_of(needed, keys), accumulate, start)
         is_empty = row_max <= _MASKED
         row_max = jnp.where(is_empty, 0, row_max) * abs(of_logits)
         softmax = row_max, jnp.where(is_empty, 0, row_sum), sums

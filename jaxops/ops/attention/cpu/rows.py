@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops.dispatch import Operands, Results
+from jaxops.ops.attention.tiles import Blocks
 
 
 def map_rows(
@@ -26,3 +27,10 @@ def map_rows(
         return tuple(result[0] for result in function(operands | own, row))
 
     return lax.map(of_row, lax.iota(jnp.int32, batch))
+
+
+def span_of(needed: jax.Array | None, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
+    """The index of the first block that is `needed`, and one past the last. None means all."""
+    index = lax.iota(jnp.int32, blocks.count)
+    needed = index >= 0 if needed is None else needed
+    return jnp.where(needed, index, blocks.count).min(), jnp.where(needed, index + 1, 0).max()
