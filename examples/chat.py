@@ -234,6 +234,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     for name in "max-new-tokens", "context":
         if getattr(args, name.replace("-", "_")) < 1:
             parser.error(f"--{name} must be positive")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 2**32 - 1")
     return args
 
 

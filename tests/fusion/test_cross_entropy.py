@@ -51,6 +51,8 @@ LOSSES = {
     "one-hot of logits": lambda z, y: (
         logsumexp(z, -1) - (z * jnp.where(y[..., None] == np.arange(CLASSES), 0.9, 0.02)).sum(-1)
     ),
+    "einsum": lambda z, y: -jnp.einsum("btv,btv->bt", one_hot(y, CLASSES), log_softmax(z)),
+    "smoothed by hand": lambda z, y: -0.9 * take(p := log_softmax(z), y) - 0.1 * p.mean(-1),
     "indexed": flattened,
     "indexed twice": lambda z, y: log_softmax(z)[jnp.arange(2)[:, None], jnp.arange(4), y],
     "vmap": jax.vmap(jax.vmap(lambda z, y: logsumexp(z) - z[y])),
@@ -77,9 +79,7 @@ def check(fn, *args, **options):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_loss_keeps_its_values_and_gradients(name):
-    # Indexing promises that no index is out of range.
-    labels = np.clip(LABELS, -CLASSES, CLASSES - 1) if name.startswith("indexed") else LABELS
-    check(lenient(lambda x, w, labels: LOSSES[name](x @ w, labels)), X, W, labels)
+    check(lenient(lambda x, w, labels: LOSSES[name](x @ w, labels)), X, W, LABELS)
 
 
 @pytest.mark.parametrize("parts", HEADS)

@@ -34,7 +34,7 @@ from jaxops.fusion.patterns.log_probabilities import LogProbabilities
 from jaxops.fusion.patterns.logits import Combiner, Logits, Path, Step
 from jaxops.fusion.patterns.matmul import DOT, Matmul, has_batch_axes
 from jaxops.fusion.search import Match, Operand, Pattern, Search
-from jaxops.ops.arrays import accumulator_dtype, cast
+from jaxops.ops.arrays import accumulator_dtype, cast, with_rank
 from jaxops.ops.cross_entropy.api import aligned
 from jaxops.ops.cross_entropy.op import STATISTICS
 from jaxops.ops.cross_entropy.xla import LossOptions
@@ -43,10 +43,11 @@ _Range = tuple[int, int, int]  # A slice's start, limit and stride.
 
 
 class _Result(NamedTuple):
-    """`selected * (what the labels select) + log_sum_exp * (that)`, summed over `summed_axes`."""
+    """The coefficients of what the labels select, the log-sum-exp and the sum of the logits."""
 
     selected: int
     log_sum_exp: int
+    total: int
     summed_axes: tuple[int, ...]
     dtype: np.dtype
 
@@ -72,29 +73,37 @@ class _ComputeLoss:
         options, operands = self.options, self._factors(factors)
         size = operands["weight"].shape[options.vocabulary_axis]
         labels = cast(labels, np.int32) if labels.dtype.itemsize < 4 else labels
-        if self.weighting.out_of_range == "clip":
-            labels = jnp.clip(labels, 0, size - 1)
-        is_valid = (labels >= 0) & (labels < size)
-        operands["labels"] = jnp.where(is_valid, cast(labels, np.int32), -1)
+        is_valid, out_of_range = (labels >= 0) & (labels < size), self.weighting.out_of_range
+        labels = cast(jnp.clip(labels, 0, size - 1), np.int32)
+        is_clipped = out_of_range in ("clip", "drop")
+        operands["labels"] = labels if is_clipped else jnp.where(is_valid, labels, -1)
         operands["keep"] = is_valid | True
         operands = dispatch.vary_alike(aligned(options, operands))
         requested = dispatch.requested(STATISTICS, None)
         log_sum_exp, selected = dispatch.bind(STATISTICS, options, requested, **operands)
 
-        is_valid = operands["labels"] >= 0
         if self.label_shift:
-            total_weight = options.label_share * cast(is_valid, selected.dtype)
+            total_weight = options.label_share * cast(operands["labels"] >= 0, selected.dtype)
             total_weight += options.uniform_share * jnp.asarray(size, selected.dtype)
             selected += self.label_shift * total_weight * log_sum_exp
-        if self.weighting.out_of_range == "nan":
-            selected = jnp.where(is_valid, selected, np.nan)
+        if out_of_range in ("nan", "drop"):
+            otherwise = np.nan if out_of_range == "nan" else jax.lax.stop_gradient(selected)
+            selected = jnp.where(is_valid, selected, otherwise)
 
         def evaluate(result: _Result) -> jax.Array:
             terms = (result.selected, selected), (result.log_sum_exp, log_sum_exp)
             value = sum((n * term for n, term in terms if n), jnp.zeros_like(selected))
+            if result.total:
+                value += result.total * self._sum_of_logits(operands, value.dtype)
             return cast(value.sum(result.summed_axes, keepdims=True), result.dtype)
 
         return list(map(evaluate, self.results))
+
+    def _sum_of_logits(self, operands: dispatch.Operands, dtype: np.dtype) -> jax.Array:
+        weight = cast(cast(operands["weight"], self.options.compute_dtype), dtype)
+        summed = with_rank(weight.sum(self.options.vocabulary_axis), operands["x"].ndim)
+        total = (cast(operands["x"], dtype) * summed).sum(-1)
+        return total + cast(operands["bias"], dtype).sum() if "bias" in operands else total
 
     def _factors(self, arrays: dispatch.Operands) -> dispatch.Operands:
         dtype = self.options.compute_dtype
@@ -214,7 +223,10 @@ def _match(matmul: Matmul, head: _Head, loss: LogProbabilities) -> Match:
     results, views = [], []
     for term in loss.results():
         summed = tuple(at for at, axis in enumerate(rows) if without(axis, term.view.factors))
-        results.append(_Result(term.sum.logit, term.sum.log_sum_exp, summed, term.view.dtype))
+        if term.sum.total and cap is not None:
+            raise Mismatch("it sums logits that have a soft cap")
+        coefficients = term.sum.logit, term.sum.log_sum_exp, term.sum.total
+        results.append(_Result(*coefficients, summed, term.view.dtype))
         views.append(
             (tuple(() if at in summed else axis for at, axis in enumerate(rows)), term.view)
         )

@@ -22,13 +22,19 @@ from jaxops.fusion.graph.views import (
 )
 
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_OUT_OF_RANGE = {
+    GatherScatterMode.CLIP: "clip",
+    GatherScatterMode.PROMISE_IN_BOUNDS: "drop",
+    GatherScatterMode.FILL_OR_DROP: "nan",
+}
 
 
 class Weighting(NamedTuple):
     """The weights with which a row's logits are summed: `off`, except for `on` at the label.
 
     Attributes:
-        out_of_range: for a label outside the vocabulary, "clip" it, give "nan", or use only "off".
+        out_of_range: for a label outside the vocabulary, "clip" it, also "drop" its gradient,
+            give "nan", or use only "off".
     """
 
     out_of_range: str
@@ -80,10 +86,10 @@ def read_gather(node: Node, logits: View) -> tuple[Labels, Layout]:
     rows = iter(layout)
     result = [() if a in numbers.offset_dims else next(rows) for a in range(len(node.output.shape))]
 
-    fills = node.params["mode"] == GatherScatterMode.FILL_OR_DROP
-    if fills and not math.isnan(node.params["fill_value"]):
+    mode = _OUT_OF_RANGE.get(node.params["mode"])
+    if mode is None or (mode == "nan" and not math.isnan(node.params["fill_value"])):
         raise Mismatch
-    weighting = Weighting("nan" if fills else "clip")
+    weighting = Weighting(mode)
     return Labels(View(labels, tuple(layout)), logits.layout[vocabulary], weighting), tuple(result)
 
 

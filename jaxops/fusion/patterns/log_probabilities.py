@@ -25,6 +25,7 @@ from jaxops.fusion.graph.views import (
     without,
 )
 from jaxops.fusion.patterns.labels import Labels, read_gather, read_one_hot
+from jaxops.fusion.patterns.matmul import DOT, Matmul
 
 
 class Sum(NamedTuple):
@@ -32,11 +33,12 @@ class Sum(NamedTuple):
 
     logit: int = 0
     log_sum_exp: int = 0
+    total: int = 0  # The sum of the row's logits.
     row_max: int = 0
     constant_max: int = 0  # The maximum behind `stop_gradient`.
 
-    def plus(self, other: "Sum", sign: int = 1) -> "Sum":
-        return Sum(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "Sum", times: int = 1) -> "Sum":
+        return Sum(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
     @property
     def has_max(self) -> bool:
@@ -116,6 +118,8 @@ class LogProbabilities:
             return first._replace(view=after_shape_op(first.view, node))
         if name in ("reduce_max", "reduce_sum"):
             return self._reduce(node, first)
+        if name == DOT and len(known) == 1 and first.kind == "logits":
+            return self._contract(Matmul.from_operand(first.view, node), first.sum)
         if name == "gather" and first.kind == "logits":
             labels, layout = read_gather(node, first.view)
             return Term(View(node.output, layout), "row", self._select(labels, first.sum))
@@ -171,11 +175,19 @@ class LogProbabilities:
     def _add(self, view: View, left: Term, right: Term, sign: int) -> Term:
         row, other = (right, left) if right.kind == "row" else (left, right)
         is_for_each_row = not without(self._factors, row.view.factors + self.vocabulary)
-        if other.kind == "logits" and is_for_each_row and not row.sum.logit:
+        if other.kind == "logits" and is_for_each_row and not (row.sum.logit or row.sum.total):
             return Term(view, "logits", left.sum.plus(right.sum, sign))
         if other.kind == "row" and row.view.factors == other.view.factors:
             return Term(view, "row", left.sum.plus(right.sum, sign))
         raise Mismatch
+
+    def _contract(self, matmul: Matmul, logits: Sum) -> Term:
+        """An einsum with one-hot targets."""
+        labels = read_one_hot(matmul.operands[1])
+        is_by_row = not without(matmul.result.factors, self._factors)
+        if logits.has_max or not is_by_row or without(labels.vocabulary, matmul.contracted):
+            raise Mismatch
+        return Term(matmul.result, "row", self._select(labels, logits))
 
     def _reduce(self, node: Node, term: Term) -> Term:
         axes, layout = set(map(int, node.params["axes"])), term.view.layout
@@ -184,6 +196,17 @@ class LogProbabilities:
         is_sum = node.name == "reduce_sum"
         if term.kind == "weighted" and is_sum and not without(self.vocabulary, reduced):
             return Term(view, "row", term.sum)  # It may add up rows as well.
+        if term.kind == "logits" and is_sum:  # As for label smoothing.
+            size = size_of(self.vocabulary)
+            if (
+                not self.vocabulary
+                or without(self.vocabulary, reduced)
+                or not isinstance(size, int)
+            ):
+                raise Mismatch
+            return Term(
+                view, "row", Sum(total=term.sum.logit).plus(term.sum._replace(logit=0), size)
+            )
         if term.kind != ("exp" if is_sum else "logits") or term.sum.logit != 1:
             raise Mismatch
         self._require_vocabulary(reduced)

@@ -4,6 +4,7 @@ A regex is first made deterministic over classes of characters, and then spelled
 both automata state `FAILED` is the only one from which no match can be completed.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,6 +80,9 @@ class _Nfa:
         self._following: list[list[int]] = [[]]
         self._takes: dict[int, int] = {}  # By node, the index of its set of characters.
         self._anchors: dict[int, Node] = {}
+        # Equal paths to one node are shared. An object with optional properties has many.
+        self._added: dict[tuple[object, int], int] = {}
+        self._forks: dict[tuple[int, ...], int] = {}
         self._work = 0
         self._start = self._add(node, _ACCEPT)
 
@@ -86,8 +90,19 @@ class _Nfa:
         self._following.append(list(following))
         return len(self._following) - 1
 
+    def _fork(self, *following: int) -> int:
+        if following not in self._forks:
+            self._forks[following] = self._new(*following)
+        return self._forks[following]
+
     def _add(self, node: Node, then: int) -> int:
         """Add nodes that match `node` and go on to `then`. Return the first."""
+        key = node if isinstance(node, Characters) else id(node), then
+        if key not in self._added:
+            self._added[key] = self._build(node, then)
+        return self._added[key]
+
+    def _build(self, node: Node, then: int) -> int:
         self._work += 1
         check_limit(self._work, _MAX_NODES, "parts once its repetitions are written out")
         match node:
@@ -99,13 +114,14 @@ class _Nfa:
                     then = self._add(part, then)
                 return then
             case Choice(options):
-                return self._new(*(self._add(each, then) for each in options))
+                return self._fork(*(self._add(each, then) for each in options))
             case Repeat(part, min_count, max_count):
-                entry = self._new(then)
+                entry = then
                 if max_count is None:
+                    entry = self._new(then)
                     self._following[entry].append(self._add(part, entry))
                 for _ in range(min_count, max_count or 0):
-                    entry = self._new(self._add(part, entry), then)
+                    entry = self._fork(self._add(part, entry), then)
                 for _ in range(min_count):
                     entry = self._add(part, entry)
                 return entry
@@ -125,35 +141,38 @@ class _Nfa:
         self._work += len(reached)
         return reached
 
+    def _subset(self, nodes: frozenset[int], anchors: tuple[Node, ...] = ()) -> frozenset[int]:
+        """The nodes that may take the next character, and `_ACCEPT` if a match may end here."""
+        reached = self._closure(nodes, anchors)
+        at_end = self._closure(nodes, (*anchors, TEXT_END)) if self._anchors else reached
+        return frozenset(filter(self._takes.__contains__, reached)) | (at_end & {_ACCEPT})
+
     def determinized(
         self, classes_of_set: list[list[int]], class_count: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The subset construction: int[states, classes] and bool[states]. 0 is dead; 1 starts."""
-        queue, rows, accepts = (
-            [frozenset({self._start})],
-            [np.zeros(class_count, np.int16)],
-            [False],
-        )
-        numbers: dict[frozenset[int], int] = {}  # The start is not here: only it is at `^`.
-        for index, nodes in enumerate(queue):
-            anchors: tuple[Node, ...] = () if index else (TEXT_START,)
-            reached = self._closure(nodes, anchors)
-            at_end = self._closure(nodes, (*anchors, TEXT_END)) if self._anchors else reached
-            accepts.append(_ACCEPT in at_end)
+        subsets = [frozenset[int](), self._subset(frozenset({self._start}), (TEXT_START,))]
+        numbers, rows = {subsets[1]: 1}, []
+
+        @functools.cache
+        def state_after(nodes: frozenset[int]) -> int:
+            if (subset := self._subset(nodes)) not in numbers:
+                numbers[subset] = len(subsets)
+                subsets.append(subset)
+            return numbers[subset]
+
+        for subset in subsets:
             by_class: dict[int, list[int]] = {}
-            for node in reached:
-                for each in classes_of_set[self._takes[node]] if node in self._takes else ():
+            for node in subset - {_ACCEPT}:
+                for each in classes_of_set[self._takes[node]]:
                     by_class.setdefault(each, []).append(self._following[node][0])
             rows.append(np.zeros(class_count, np.int16))
             for each, following in by_class.items():
                 self._work += len(following)
-                if (subset := frozenset(following)) not in numbers:
-                    queue.append(subset)
-                    numbers[subset] = len(queue)
-                rows[-1][each] = numbers[subset]
-            check_limit(len(queue), MAX_STATES, "automaton states")
-            check_limit(self._work, _MAX_STEPS, "steps to compile")
-        return np.stack(rows), np.array(accepts)
+                rows[-1][each] = state_after(frozenset(following))
+                check_limit(self._work, _MAX_STEPS, "steps to compile")
+            check_limit(len(subsets), MAX_STATES, "automaton states")
+        return np.stack(rows), np.array([_ACCEPT in each for each in subsets])
 
 
 def _character_classes(sets: list[Characters]) -> tuple[np.ndarray, list[list[int]]]:

@@ -1,14 +1,16 @@
 """A JSON Schema as a regex, every match of which satisfies it.
 
-`outlines_core` writes the regex. It ignores keywords that it does not know, cuts recursion off, and
-does not escape names or patterns for JSON. So it gets a checked and simplified schema, in which
-each literal, pattern and range is a placeholder that is filled in afterwards.
+`outlines_core` writes the regex. It ignores keywords that it does not know, cuts recursion off,
+does not escape names or patterns for JSON, and grows exponentially with nesting. So it gets one
+checked object or array at a time, with a placeholder for each literal, pattern, range and child.
 """
 
 import dataclasses
+import functools
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -16,7 +18,9 @@ from jaxops.text.generation import numbers
 from jaxops.text.regex import syntax
 from jaxops.text.regex.syntax import Characters, Choice, Concat, Lookahead, Node, Repeat
 
-_MAX_SCHEMAS, _MAX_DEPTH, _MAX_REGEX = 2000, 12, 100_000
+_MAX_SCHEMAS, _MAX_DEPTH, _MAX_PROPERTIES = 2000, 24, 100
+_MAX_REGEX = 500_000  # Characters, in all. They take some seconds to parse.
+_OPEN_DEPTH = 2  # How deeply a value nests that the schema leaves open.
 _FIRST_PLACEHOLDER = 0x100000  # A plane of private characters.
 
 _ANNOTATIONS = {
@@ -59,29 +63,48 @@ def expression_for(schema: object) -> Node:
     except ImportError as error:
         fix = "pip install 'jaxops[json-schema]'"
         raise ImportError(f"constrain needs the json-schema extra: {fix}") from error
-    simplifier = _Simplifier(schema)
-    regex = build_regex_from_schema(json.dumps(simplifier.simplify(schema, "#", ())))
-    regex = re.sub(f'"([{chr(_FIRST_PLACEHOLDER)}-\U0010ffff])"', r"\1", regex)
-    return simplifier.filled_in(syntax.parse_constraint(regex, max_length=_MAX_REGEX))
+    simplifier = _Simplifier(schema, build_regex_from_schema)
+    return simplifier.expression(simplifier.simplify(schema, "#", ()))
 
 
 class _Simplifier:
-    def __init__(self, root: object) -> None:
-        self._root, self._count = root, 0
+    def __init__(self, root: object, regex_for: Callable[[str], str]) -> None:
+        self._root, self._regex_for = root, regex_for
+        self._count = self._regex_length = 0
         self._expressions: list[Node] = []
 
-    def simplify(self, schema: Any, path: str, parents: tuple[object, ...]) -> dict[str, Any]:
-        """`path` is where `schema` is, for errors."""
+    def expression(self, simplified: dict[str, Any]) -> Node:
+        def fill(characters: Characters) -> Node:
+            index = characters.edges[0] - _FIRST_PLACEHOLDER
+            return self._expressions[index] if index >= 0 else characters
+
+        regex = self._regex_for(json.dumps(simplified))
+        regex = re.sub(f'"([{chr(_FIRST_PLACEHOLDER)}-\U0010ffff])"', r"\1", regex)
+        self._regex_length += len(regex)
+        if self._regex_length > _MAX_REGEX:
+            _refuse("#", "has too many optional properties")
+        node = syntax.parse_constraint(regex, max_length=_MAX_REGEX)
+        return syntax.with_characters_replaced(node, fill)
+
+    def simplify(
+        self, schema: Any, path: str, parents: tuple[object, ...], tags: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        """A schema with no object or array in it, other than as a placeholder.
+
+        Args:
+            path: where `schema` is, for errors.
+            tags: the discriminators of the enclosing `oneOf`s, which an object then has to have.
+        """
         self._count += 1
         if any(schema is each for each in parents):
             _refuse(path, "is recursive, and no regex matches such a schema")
         if self._count > _MAX_SCHEMAS or len(parents) > _MAX_DEPTH:
             _refuse(path, f"is past the limit of {_MAX_SCHEMAS} schemas, nested {_MAX_DEPTH} deep")
         if schema is True:
-            return {}
+            return self._open_value
         if not isinstance(schema, dict):
             _refuse(path, f"is {schema!r:.40}, but must be an object or true")
-        at = _Place(self, schema, path, (*parents, schema))
+        at = _Place(self, schema, path, (*parents, schema), tags)
         keywords = {name for name in schema if name not in _ANNOTATIONS and name[:2] != "x-"}
 
         if alone := next(
@@ -97,14 +120,17 @@ class _Simplifier:
             return {"const": self._placeholder(Choice(tuple(map(_literal, kept))))}
         at.allow_only(keywords, "type", *(name for each in _KEYWORDS.values() for name in each))
         if not keywords:
-            return {}
+            return self._open_value
         options = [self._of_type(at, each) for each in at.types()]
         return options[0] if len(options) == 1 else {"anyOf": options}
 
     def _combination(self, at: "_Place", keyword: str) -> dict[str, Any]:
         if keyword == "$ref":
-            return self.simplify(self._target(at), at.get("$ref", str), at.parents)
-        options = at.children(keyword)
+            return self.simplify(self._target(at), at.get("$ref", str), at.parents, at.tags)
+        tags = at.tags
+        if keyword == "oneOf" and "discriminator" in at.schema:
+            tags += (str(at.get("discriminator", dict).get("propertyName")),)
+        options = at.children(keyword, tags)
         if not options or (keyword == "allOf" and len(options) > 1):
             _refuse(
                 at.path, f"has an `{keyword}` of {len(options)} schemas, which is not supported"
@@ -129,36 +155,41 @@ class _Simplifier:
 
     def _of_type(self, at: "_Place", name: str) -> dict[str, Any]:
         present = [each for each in _KEYWORDS[name] if each in at.schema]
+        if name in ("object", "array"):
+            return self._sealed(self._object(at) if name == "object" else self._array(at))
         if not present:
             return {"type": name}
-        if name == "object":
-            return self._object(at)
-        if name == "array":
-            return self._array(at)
         if name != "string":
             return {"const": self._placeholder(_number(at, name))}
         if present[-1] not in ("pattern", "format"):
             return {"type": name, **at.counts("minLength", "maxLength")}
         if len(present) > 1:
-            _refuse(at.path, f"has both `{present[0]}` and `{present[1]}`, which is not supported")
+            _refuse(at.path, f"has both `{present[0]}` and `{present[-1]}`, which is not supported")
         return {"const": self._placeholder(_string(at))}
 
     def _object(self, at: "_Place") -> dict[str, Any]:
         properties, required = at.get("properties", dict, {}), at.get("required", list, [])
+        required = [*required, *at.tags]
+        if len(properties) > _MAX_PROPERTIES:
+            _refuse(at.path, f"has more than {_MAX_PROPERTIES} properties, which is the limit")
         for name in required:
             if not isinstance(name, str) or name not in properties:
                 _refuse(at.path, f"requires {name!r:.40}, which is not among its `properties`")
         if "properties" not in at.schema and at.schema.get("additionalProperties") is not False:
             return {"type": "object", "additionalProperties": at.child("additionalProperties")}
         names = {name: self._placeholder(_literal(name)) for name in properties}
-        return {
-            "type": "object",
-            "properties": {
-                names[name]: self.simplify(each, f"{at.path}/properties/{name}", at.parents)
-                for name, each in properties.items()
-            },
-            "required": [names[name] for name in required],
-        }
+        members = [
+            (
+                names[name],
+                self._sealed(self.simplify(each, f"{at.path}/properties/{name}", at.parents)),
+            )
+            for name, each in properties.items()
+        ]
+        if required:
+            return _record(members, [names[name] for name in required])
+        # An option for each property that may come first. They end alike, so they share states.
+        options = [_record(members[at:], [name]) for at, (name, _) in enumerate(members)]
+        return {"anyOf": [_record([], []), *options]}
 
     def _array(self, at: "_Place") -> dict[str, Any]:
         counts = at.counts("minItems", "maxItems")
@@ -169,17 +200,23 @@ class _Simplifier:
             _refuse(at.path, "has more or fewer `prefixItems` than items, which is not supported")
         return {"type": "array", "prefixItems": items}
 
+    @functools.cached_property
+    def _open_value(self) -> dict[str, Any]:
+        scalars = [{"type": name} for name in ("string", "number", "boolean", "null")]
+        value = self._sealed({"anyOf": scalars})
+        for _ in range(_OPEN_DEPTH):
+            array, members = {"type": "array", "items": value}, {"additionalProperties": value}
+            value = self._sealed({"anyOf": [*scalars, array, {"type": "object", **members}]})
+        return value
+
+    def _sealed(self, simplified: dict[str, Any]) -> dict[str, Any]:
+        """As one placeholder, whose copies in a regex can then share their states."""
+        return {"const": self._placeholder(self.expression(simplified))}
+
     def _placeholder(self, expression: Node) -> str:
         """A string that stands, together with its quotes, for `expression`."""
         self._expressions.append(expression)
         return chr(_FIRST_PLACEHOLDER + len(self._expressions) - 1)
-
-    def filled_in(self, node: Node) -> Node:
-        def fill(characters: Characters) -> Node:
-            index = characters.edges[0] - _FIRST_PLACEHOLDER
-            return self._expressions[index] if index >= 0 else characters
-
-        return syntax.with_characters_replaced(node, fill)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,6 +227,7 @@ class _Place:
     schema: dict[str, Any]
     path: str
     parents: tuple[object, ...]
+    tags: tuple[str, ...]
 
     def get(self, keyword: str, kind: type, default: object = None) -> Any:
         value = self.schema.get(keyword, default)
@@ -208,7 +246,7 @@ class _Place:
         implied = [
             name for name, own in _KEYWORDS.items() if not self.schema.keys().isdisjoint(own)
         ]
-        given = self.schema.get("type", implied)
+        given = self.schema.get("type", [name for name in implied if name != "integer"])
         names = given if isinstance(given, list) else [given]
         if not names or not all(isinstance(each, str) and each in _KEYWORDS for each in names):
             _refuse(self.path, f"has the `type` {given!r:.40}, which is not one of JSON's")
@@ -229,11 +267,15 @@ class _Place:
         schema = self.schema.get(keyword, True)
         return self.simplifier.simplify(schema, f"{self.path}/{keyword}", self.parents)
 
-    def children(self, keyword: str) -> list[dict[str, Any]]:
+    def children(self, keyword: str, tags: tuple[str, ...] = ()) -> list[dict[str, Any]]:
         return [
-            self.simplifier.simplify(each, f"{self.path}/{keyword}/{index}", self.parents)
+            self.simplifier.simplify(each, f"{self.path}/{keyword}/{index}", self.parents, tags)
             for index, each in enumerate(self.get(keyword, list))
         ]
+
+
+def _record(members: list[tuple[str, dict[str, Any]]], required: list[str]) -> dict[str, Any]:
+    return {"type": "object", "properties": dict(members), "required": required}
 
 
 def _refuse(path: str, problem: str) -> NoReturn:
@@ -285,13 +327,22 @@ def _number(at: _Place, name: str) -> Node:
         bound, is_exclusive = at.schema[keyword], keyword.startswith("exclusive")
         if type(bound) not in (int, float) or not abs(bound) < 1e30:
             _refuse(at.path, f"has `{keyword}` {bound!r:.40}, which is not a number below 1e30")
-        if name == "number" and (is_exclusive or bound % 1):
-            _refuse(at.path, f"has `{keyword}` {bound}; a number takes only inclusive whole bounds")
+        if name == "number" and (bound % 1 or (is_exclusive and abs(bound) > 1e8)):
+            _refuse(at.path, f"has `{keyword}` {bound}; a number takes only small, whole bounds")
         if keyword.lower().endswith("minimum"):
             lows.append(math.floor(bound) + 1 if is_exclusive else math.ceil(bound))
         else:
             highs.append(math.ceil(bound) - 1 if is_exclusive else math.floor(bound))
     low, high = max(lows, default=None), min(highs, default=None)
-    if (pattern := numbers.in_range(low, high, fractions=name == "number")) is None:
+    options = [numbers.in_range(low, high, fractions=name == "number")]
+    if name == "number":  # An exclusive bound also leaves the fractions up to the next integer.
+        least = max(at.schema.get(each, -math.inf) for each in _BOUNDS[::2])
+        most = min(at.schema.get(each, math.inf) for each in _BOUNDS[1::2])
+        starts = {
+            at.schema.get("exclusiveMinimum", math.nan),
+            at.schema.get("exclusiveMaximum", math.nan) - 1,
+        }
+        options += (numbers.between(int(n)) for n in sorted(starts) if least <= n <= most - 1)
+    if not any(options):
         _refuse(at.path, f"has no {name} within its bounds")
-    return syntax.parse_constraint(pattern)
+    return syntax.parse_constraint("|".join(filter(None, options)))

@@ -15,6 +15,11 @@ def in_range(low: int | None, high: int | None, *, fractions: bool) -> str | Non
     return "|".join(options) or None
 
 
+def between(low: int) -> str:
+    """Numbers between `low` and `low + 1`, with too few digits for a float to round to either."""
+    return (f"{low}" if low >= 0 else f"-{-low - 1}") + r"\.[0-9]{0,5}[1-9]"
+
+
 def _magnitudes(low: int, high: int | None, fractions: bool) -> list[str]:
     if not fractions:
         return _naturals(low, high)

@@ -240,8 +240,8 @@ class _Parser:
         return node
 
     def choice(self, ignore_case: bool, depth: int) -> Node:
-        if depth > (most := MAX_DEPTH * (1 + self.is_constraint)):  # A schema's regex nests deeply.
-            self.refuse(f"nesting more than {most} groups")
+        if depth > MAX_DEPTH:
+            self.refuse(f"nesting more than {MAX_DEPTH} groups")
         options = [self.concat(ignore_case, depth)]
         while self.accept(r"\|"):
             self.last_letter = ""

@@ -13,11 +13,13 @@ import pytest
 
 import jaxops
 from jaxops import text
-from jaxops.text.generation import numbers
+from jaxops.text.generation import automata, numbers
+from jaxops.text.generation.json_schema import expression_for
 from tests.text.generation.vocabularies import byte_level, bytes_of
 
 ROWS, STEPS = 300, 160
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+POSITIVE = {"type": "number", "exclusiveMinimum": 0, "maximum": 2}
 
 
 def record(properties, optional=()):
@@ -52,6 +54,16 @@ SCHEMAS = {
         "items": {
             "prefixItems": [{"$ref": "#/$defs/a~1b"}, {"allOf": [{"minimum": 0, "maximum": 1}]}]
         },
+    },
+    "open values": record(
+        {"any": {}, "pair": {"prefixItems": [True, {}]}, "dict": {"type": "object"}}
+    ),
+    "a union": {
+        "oneOf": [record({"kind": {"const": n}, "x": POSITIVE}, ["kind"]) for n in ("cat", "dog")],
+        "discriminator": {"propertyName": "kind"},
+    },
+    "exclusive bounds": {
+        "anyOf": [{"exclusiveMinimum": n, "exclusiveMaximum": n + 1} for n in (-1, 7)]
     },
     "anything": {"type": "object", "additionalProperties": {"type": "array"}},
 }
@@ -92,6 +104,14 @@ def test_what_json_dumps_writes_is_allowed():
     assert (rule.is_done(state)[0], rule.has_failed(state)[0]) == (True, False)
 
 
+def test_nested_optional_properties_stay_small():
+    schema = STRING
+    for _ in range(10):
+        properties = {"a": schema, **dict.fromkeys("bcdefghij", INTEGER)}
+        schema = record(properties, optional=properties)
+    assert len(automata.whole_matches(expression_for(schema)).accepts) < 4096
+
+
 @pytest.mark.parametrize("fractions", [False, True])
 def test_ranges_of_numbers(fractions):
     bounds = [None, -100, -11, -1, 0, 1, 9, 10, 37, 199, 200]
@@ -122,13 +142,13 @@ DOUBLING = {str(n): {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 9} for n in
         ({"oneOf": [INTEGER, {"type": "number"}]}, "use `anyOf`"),
         ({"allOf": [INTEGER, INTEGER]}, "`allOf` of 2 schemas"),
         ({"required": ["a"]}, "requires 'a'"),
-        ({"pattern": "a", "maxLength": 3}, "both `maxLength` and `pattern`"),
+        ({"pattern": "a", "minLength": 1, "maxLength": 3}, "both `minLength` and `pattern`"),
         ({"pattern": "("}, "has a `pattern` in which an unclosed group"),
         ({"format": "ipv6"}, "these are known"),
         ({"type": "str"}, "not one of JSON's"),
         ({"minItems": 3, "maxItems": 2}, "`minItems` <= `maxItems`"),
         ({"maxLength": "3"}, "not of type integer"),
-        ({"type": "number", "exclusiveMinimum": 0}, "only inclusive whole bounds"),
+        ({"type": "number", "minimum": 0.5}, "only small, whole bounds"),
         ({"type": "integer", "minimum": 1.2, "maximum": 1.8}, "no integer within"),
         ({"enum": []}, "nothing can match it"),
         ({"items": False}, "#/items is False"),
