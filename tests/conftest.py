@@ -38,6 +38,16 @@ hypothesis.settings.load_profile("seeded")
 _TINY = {"cli", "devices", "dispatch", "fusion", "ops", "test_generate.py", "test_train.py"}
 
 
+def pytest_itemcollected(item):
+    """The kernels' tests are emulated with the plugin, and only interpreted without it."""
+    from tests.flax_nnx import needs_nnx
+
+    marks = list(item.iter_markers())
+    is_kernel = "kernels" in item.path.relative_to(Path(__file__).parent).as_posix()
+    if is_kernel or absent_gpu.needs_cross_compiler.mark in marks or needs_nnx.mark in marks:
+        item.add_marker("lagging")
+
+
 @pytest.fixture(autouse=True)
 def _quick_compiles(request):
     """Tests that compile many tiny programs spend their time in LLVM's optimiser, so skip it.

@@ -30,7 +30,10 @@ MODULES = [
 
 
 @pytest.mark.one_jax
-@pytest.mark.parametrize("page", WITH_CODE)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.lagging] * ("nnx" in PAGES[p])) for p in WITH_CODE],
+)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests" / "released" / "shards-v1", tmp_path / "shards")
     shutil.copytree(ROOT / "tests" / "released" / "shards-v2", tmp_path / "chat-shards")

@@ -19,7 +19,7 @@ from jaxops.text.regex import syntax
 from jaxops.text.regex.syntax import Characters, Choice, Concat, Lookahead, Node, Repeat
 
 _MAX_SCHEMAS, _MAX_DEPTH, _MAX_PROPERTIES = 2000, 24, 100
-_MAX_REGEX = 500_000  # Characters, in all. They take some seconds to parse.
+_MAX_REGEX = 200_000  # Characters, in all. They take some seconds to parse.
 _OPEN_DEPTH = 2  # How deeply a value nests that the schema leaves open.
 _FIRST_PLACEHOLDER = 0x100000  # A plane of private characters.
 
