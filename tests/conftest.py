@@ -40,11 +40,10 @@ _TINY = {"cli", "devices", "dispatch", "fusion", "ops", "test_generate.py", "tes
 
 def pytest_itemcollected(item):
     """The kernels' tests are emulated with the plugin, and only interpreted without it."""
-    from tests.flax_nnx import needs_nnx
-
     marks = list(item.iter_markers())
     is_kernel = "kernels" in item.path.relative_to(Path(__file__).parent).as_posix()
-    if is_kernel or absent_gpu.needs_cross_compiler.mark in marks or needs_nnx.mark in marks:
+    needs_nnx = any("Flax NNX" in mark.kwargs.get("reason", "") for mark in marks)
+    if is_kernel or needs_nnx or absent_gpu.needs_cross_compiler.mark in marks:
         item.add_marker("lagging")
 
 
