@@ -65,9 +65,9 @@ def test_an_h100_declines_nothing_by_accident_and_each_kernel_lowers(kernel, mon
     monkeypatch.setattr("jaxops._jax_compat.cudnn_version", lambda: 91000)
     tasks = [task for task in FULL.tasks([kernel]) if task.kernel == kernel]
     for task in tasks:
-        has_offset = "query_offset" in task.call.names
+        has_traced_positions = {"query_offset", "before"} & set(task.call.names)
         declined = [name for name, refusal in task.candidates().items() if refusal]
-        assert declined == (["cudnn"] if has_offset else [])
+        assert declined == (["cudnn"] if has_traced_positions else [])
 
     task = tasks[-1]
     names = list(task.functions)

@@ -5,9 +5,11 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
+from tqdm import tqdm
 
 from jaxops import cli
 from jaxops.cli.check import command as check
@@ -74,6 +76,8 @@ def test_a_closed_pipe_ends_a_command_quietly(files, capsys, monkeypatch, stream
     monkeypatch.delattr(check, "find_machine")  # It must stop before it starts any work.
     with closed_pipe() as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, stream, pipe)
+        # tqdm keeps its lock when a write fails, and would then block the threads of later tests.
+        patch.setattr(tqdm, "_lock", threading.RLock(), raising=False)
         assert cli.main(arguments) == 141
     assert not capsys.readouterr().err
 

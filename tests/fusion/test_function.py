@@ -119,7 +119,7 @@ def test_sharded_blocks(kind):
         apply = jax.shard_map(apply, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
     x = jax.ShapeDtypeStruct((8, 3, 16), jnp.float32, sharding=NamedSharding(mesh, P("data")))
     with jax.set_mesh(mesh):
-        assert len(ops(explain(apply, params, x))) == 8
+        assert len(ops(explain(apply, params, x))) == 7
         assert jax.eval_shape(fuse(apply), params, x).sharding.spec[0] == "data"
 
 
@@ -135,7 +135,7 @@ def test_a_repeated_layer_is_rewritten_once():
     apply, params = models.plain_block()
     layer = jax.jit(apply)
     explanation = explain(lambda p, x: layer(p, layer(p, x)), params, normal(1, 3, 16))
-    assert len(ops(explanation)) == 16
+    assert len(ops(explanation)) == 14
     assert explanation.draw().count('label="attention"') == 1
 
 
