@@ -52,6 +52,9 @@ def on_hopper():
 
 
 # For tests that are about the compiled code, and have no use for the interpreter.
+# Where a kernel uses every register, the compiler of JAX 0.11.2 spills one of them.
+SPILL_AT_THE_LIMIT = 4 if jax.__version_info__ < (0, 12) else 0
+
 needs_card_or_emulator = (
     absent_gpu.needs_interpreter if real_gpu() else absent_gpu.needs_cross_compiler
 )

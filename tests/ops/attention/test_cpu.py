@@ -85,6 +85,9 @@ def test_no_mask_and_huge_logits_under_vmap(form):
 @pytest.mark.parametrize("cache_dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_loop_that_updates_the_cache_never_copies_it(cache_dtype, batch):
+    if cache_dtype != np.float32 and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("this XLA converts a bfloat16 array to float32 in order to update it")
+
     def generate(cache, query, start):
         def step(at, carry):
             cache, query = carry

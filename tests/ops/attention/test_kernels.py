@@ -11,7 +11,7 @@ import jaxops
 from pallas_kernels import Gpu
 from pallas_kernels.attention import forward
 from tests import absent_gpu
-from tests.kernels.harness import on_hopper, run_compiled, shaped, uses_emulator
+from tests.kernels.harness import SPILL_AT_THE_LIMIT, on_hopper, run_compiled, shaped, uses_emulator
 from tests.ops.attention import reference
 from tests.ops.attention.reference import (
     assert_matches,
@@ -134,7 +134,8 @@ def test_the_gradient_compiles_with_every_mask_in_linear_memory():
         return jax.vjp(functools.partial(causal, **rules, soft_cap=30.0), *arrays)[1](arrays[0])
 
     report = absent_gpu.report("h100", gradients, grouped_heads(128), rules)
-    assert (report.mosaic_launches, report.spill_bytes) == (4, 0)
+    assert report.mosaic_launches == 4
+    assert report.spill_bytes <= SPILL_AT_THE_LIMIT
     assert report.temp_bytes < 4 * 2 * 4001 * 16 * 128 * 2  # A few copies of the query.
     assert_products_overlap(report)
 
