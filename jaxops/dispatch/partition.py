@@ -52,6 +52,11 @@ def is_for_cpu(ctx: mlir.LoweringRuleContext) -> bool:
     return tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
 
 
+def is_for_one_cpu(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the operands are one CPU device's own, so that a loop over them gathers nothing."""
+    return is_for_cpu(ctx) and placement_of(ctx) is Placement.LOCAL
+
+
 def why_no_automatic_axes() -> str | None:
     """Why no kernel can be partitioned over automatic mesh axes, if none can."""
     if not jax.config.values.get("jax_use_shardy_partitioner", True):

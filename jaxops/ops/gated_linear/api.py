@@ -12,7 +12,7 @@ from jaxops.ops import eager, user_functions
 from jaxops.ops.arrays import accumulator_dtype, cast
 from jaxops.ops.gated_linear.op import GATED_LINEAR
 from jaxops.ops.gated_linear.xla import GatedOptions
-from jaxops.ops.linear.api import checked_weight, linear, traced_epilogue, weight_cast_for
+from jaxops.ops.linear.api import cast_operands, checked_weight, linear, traced_epilogue
 from jaxops.ops.mosaic import XlaOrPallas
 
 _NAME = GATED_LINEAR.name
@@ -81,11 +81,8 @@ def _compute(
     function: Callable[[jax.Array], jax.Array] | None,
     operands: dispatch.Operands,
 ) -> jax.Array:
-    options = replace(options, weight_cast=weight_cast_for(operands, compute_dtype))
-    uncast = ("gate_weight", "up_weight") if options.weight_cast is not None else ()
-    operands = {
-        n: each if n in uncast else cast(each, compute_dtype) for n, each in operands.items()
-    }
+    operands, weight_cast = cast_operands(operands, compute_dtype)
+    options = replace(options, weight_cast=weight_cast)
     operands = dispatch.align(GATED_LINEAR, options, **operands)
     if function is None:
         return dispatch.bind(GATED_LINEAR, options, implementation, **operands)[0]

@@ -179,13 +179,9 @@ def _compute(
     operands: dispatch.Operands,
 ) -> jax.Array:
     # A norm must see `x` in its own precision, and the residual is added after the product.
-    uncast: tuple[str, ...] = ("residual",) if options.norm is None else ("residual", "x")
-    options = replace(options, weight_cast=weight_cast_for(operands, compute_dtype))
-    uncast += ("weight",) if options.weight_cast is not None else ()
-    operands = {
-        name: operand if name in uncast else cast(operand, compute_dtype)
-        for name, operand in operands.items()
-    }
+    uncast = ("residual",) if options.norm is None else ("residual", "x")
+    operands, weight_cast = cast_operands(operands, compute_dtype, uncast)
+    options = replace(options, weight_cast=weight_cast)
     operands = dispatch.align(op, options, **operands)
     if function is None:
         return dispatch.bind(op, options, implementation, **operands)[0]
@@ -195,11 +191,21 @@ def _compute(
 _compute_cached = eager.as_one_program(_compute)
 
 
-def weight_cast_for(operands: dispatch.Operands, compute_dtype: np.dtype) -> np.dtype | None:
-    """With few rows, a widened copy of a weight would cost more than the product itself."""
-    weights = (each for name, each in operands.items() if name.endswith("weight"))
-    are_narrower = all(weight.dtype.itemsize < compute_dtype.itemsize for weight in weights)
-    return compute_dtype if are_narrower and few_rows.has_few(operands["x"].shape) else None
+def cast_operands(
+    operands: dispatch.Operands, compute_dtype: np.dtype, uncast: tuple[str, ...] = ()
+) -> tuple[dispatch.Operands, np.dtype | None]:
+    """The operands in `compute_dtype`, except for `uncast`, and the op's `weight_cast`.
+
+    With few rows the op widens the weights itself, since a copy would cost more than the product.
+    """
+    weights = tuple(name for name in operands if name.endswith("weight"))
+    are_narrower = all(operands[name].dtype.itemsize < compute_dtype.itemsize for name in weights)
+    op_casts = are_narrower and few_rows.has_few(operands["x"].shape)
+    uncast += weights if op_casts else ()
+    results = {
+        n: each if n in uncast else cast(each, compute_dtype) for n, each in operands.items()
+    }
+    return results, compute_dtype if op_casts else None
 
 
 def _with_activation(

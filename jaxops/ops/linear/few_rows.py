@@ -43,15 +43,14 @@ def lower(
         return forward(product, call.options, **call.vmaps_as_rows(operands))
 
     x, weight = map(shape_of, ctx.avals_in[:2])
-    is_local = partition.placement_of(ctx) is partition.Placement.LOCAL
+    compute_dtype = weight.dtype if call.options.weight_cast is None else call.options.weight_cast
     suits = (
-        partition.is_for_cpu(ctx)
-        and is_local
+        partition.is_for_one_cpu(ctx)
         and not call.maps_a_weight
         and has_few(shape_of(ctx.avals_out[0]).shape)
         and all(isinstance(size, int) for size in weight.shape)
         and weight.size >= _MIN_ELEMENTS
-        and max(x.dtype.itemsize, weight.dtype.itemsize) <= 4
+        and max(x.dtype.itemsize, compute_dtype.itemsize) <= 4
         and (call.options.precision is None or isinstance(call.options.precision, lax.Precision))
     )
     return mlir.lower_fun(with_few_rows if suits else call.xla)(ctx, *operands)
@@ -60,8 +59,6 @@ def lower(
 def product(options: LinearOptions, x: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:
     """What `xla.product` gives."""
     compute_dtype = cast_dtype(options.weight_cast, weight)
-    if compute_dtype == np.float64:
-        return xla.product(options, x, weight, dtype)
     # Without the barrier, XLA would compute `x` again for each element of the weight, and would
     # store a converted weight if two products share it.
     rows, weight = lax.optimization_barrier(

@@ -29,9 +29,7 @@ class LinearOptions:
     precision: jax.lax.PrecisionLike
     out_dtype: np.dtype
     statistics: bool = False  # Whether to return the norm's row statistics too, for the derivative.
-    weight_cast: np.dtype | None = (
-        None  # A cast that the op makes itself, so that it needs no copy.
-    )
+    weight_cast: np.dtype | None = None  # A cast that the op makes itself, with no copy.
 
 
 Product = Callable[[LinearOptions, jax.Array, jax.Array, DTypeLike], jax.Array]

@@ -25,9 +25,9 @@ class TokenAutomaton:
     spans: Array  # int32[vocab_size, 2]: an address in the pool, and a size
 
     def read(self, state: jax.Array, ids: jax.Array) -> jax.Array:
-        """The states after the bytes of `ids`. An id outside the vocabulary has none."""
+        """The states after the bytes of `ids`. An id of -1 has none."""
         span = _lookup(self.spans, ids)
-        start, size = span[..., 0], jnp.where((ids >= 0) & (ids < len(self.spans)), span[..., 1], 0)
+        start, size = span[..., 0], jnp.where(ids >= 0, span[..., 1], 0)
 
         def read_bytes(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             state, address, left = carry

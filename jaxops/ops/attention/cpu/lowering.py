@@ -17,11 +17,9 @@ from jaxops.ops.attention.layouts import FlatOperands
 
 
 def lower_forward(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Sequence[Any]:
-    # Both forms take a batch row at a time, which would gather a sharded batch.
-    is_local = partition.placement_of(ctx) is partition.Placement.LOCAL
     sizes = (size for each in ctx.avals_in for size in shape_of(each).shape)
     is_known = all(isinstance(size, int) and size for size in sizes)
-    if partition.is_for_cpu(ctx) and is_local and is_known and call.options.fill is None:
+    if partition.is_for_one_cpu(ctx) and is_known and call.options.fill is None:
         for form in (decode, prefill):
             if form.suits(call.options, call.named(ctx.avals_in)):
                 return mlir.lower_fun(functools.partial(_run, form, call))(ctx, *operands)

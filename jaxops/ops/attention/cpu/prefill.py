@@ -24,7 +24,7 @@ from jaxops.ops.attention.tiles import Block, Blocks, Strip, Visibility
 
 # Small tiles skip more of a causal mask. Large ones spend less time on copying and rescaling.
 _MASKED_TILE, _UNMASKED_TILE = 256, 1024
-_MIN_KEYS = 512  # For fewer, the check of the operands costs more than the fusion saves.
+_MIN_KEYS = 512  # Fewer make one or two tiles, which are not worth compiling both forms.
 _SPARE_COLUMNS = 16  # Two are used. The rest keep the rows aligned for SIMD.
 _LARGEST_OPERAND = 2.0**32
 _MASKED = -(2.0**120)  # Below any product of such operands.
