@@ -9,11 +9,10 @@ import re
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from benchmarks.timing import table
 from jaxops import text
-from jaxops.text.host import chunks
+from jaxops.text.host.chunk_programs import input_shapes, tokenize_chunk
 from tests import absent_gpu
 
 CHUNK_BYTES = 1 << 24
@@ -21,27 +20,40 @@ CHUNK_BYTES = 1 << 24
 
 class Loop(NamedTuple):
     launches: int  # In one round, without those of the loops and branches inside it.
+    rounds: int | None  # None if the text decides, so that each round waits for the host.
     inner: list["Loop"]
 
     def __str__(self) -> str:
-        return f"{self.launches} ({', '.join(map(str, self.inner))})".removesuffix(" ()")
+        rounds = f"{self.rounds} × " if self.rounds else ""
+        return f"{rounds}{self.launches} ({', '.join(map(str, self.inner))})".removesuffix(" ()")
 
 
 class Program(NamedTuple):
-    launches: int  # Those that always run.
+    launches: int  # Those outside loops and branches.
     loops: list[Loop]
     branches: int
+
+    @property
+    def waits(self) -> int:
+        """The fewest times that it waits for the host: once for each branch or open-ended loop."""
+        return self.branches + sum(loop.rounds is None for loop in self.loops)
 
 
 def read_program(hlo: str) -> Program:
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", hlo, re.MULTILINE))
 
+    def read_loop(condition: str, body: str, rest: str) -> Loop:
+        known = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
+        program = read(body) if known else read(condition, body)
+        return Loop(program.launches, int(known[1]) if known else None, program.loops)
+
     def read(*names: str) -> Program:
         body = "".join(bodies[name] for name in names)
-        loops = re.findall(r" while\(.*condition=%([^\s,]+), body=%([^\s,]+)", body)
+        loops = re.findall(r" while\(.*condition=%([^\s,]+), body=%([^\s,]+)(.*)", body)
+        calls = len(re.findall(r" (?:fusion|custom-call|sort|copy)\(", body))
         return Program(
-            launches=len(re.findall(r" (?:fusion|custom-call|sort|copy)\(", body)),
-            loops=[Loop(*read(*each)[:2]) for each in loops],
+            launches=calls - body.count('custom_call_target="AllocateBuffer"'),
+            loops=[read_loop(*each) for each in loops],
             branches=body.count(" conditional("),
         )
 
@@ -50,10 +62,9 @@ def read_program(hlo: str) -> Program:
 
 def compile_chunk(tokenizer: text.Tokenizer, size: int = CHUNK_BYTES) -> jax.stages.Compiled:
     function = functools.partial(
-        chunks._tokenize_chunk, platform="other", split_special_tokens=False, offsets=False
+        tokenize_chunk, platform="other", split_special_tokens=False, offsets=False
     )
-    chunk = jax.ShapeDtypeStruct((size,), np.uint8)
-    return absent_gpu.compile_for("h100", function, tokenizer._pipeline, chunk)
+    return absent_gpu.compile_for("h100", function, tokenizer._pipeline, *input_shapes(size))
 
 
 def main() -> None:
@@ -71,9 +82,10 @@ def main() -> None:
             {
                 "tokenizer": name,
                 "launches outside loops": program.launches,
-                "branches": program.branches,
+                "waits, at least": program.waits,
                 "launches a round, by loop (inner loops)": "; ".join(map(str, program.loops)),
-                "temp MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+                "temporary bytes a byte": compiled.memory_analysis().temp_size_in_bytes
+                / CHUNK_BYTES,
             }
         )
     print(f"Compile-time figures for an H100 and {CHUNK_BYTES:,} bytes; nothing was run.\n")

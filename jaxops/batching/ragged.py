@@ -234,11 +234,11 @@ def _flatten(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One field's values end to end, `[total length, ...]`, and its lengths, `[sequences]`."""
     name = field_name(key)
-    arrays = (column.values, column.row_splits) if isinstance(column, Ragged) else (column,)
-    if any(isinstance(array, jax.core.Tracer) for array in arrays):
-        raise _traced_error(function, name)
     if isinstance(column, Ragged):
-        return _flatten_ragged(function, name, column)
+        values, splits = checked_ragged(function, name, column)
+        return values, np.diff(splits)
+    if isinstance(column, jax.core.Tracer):
+        raise _traced_error(function, name)
     if not is_list_like(column):
         found = f"is a {type_name(column)}"
         raise TypeError(_checks.message(function, name, found, "be a list of arrays"))
@@ -261,15 +261,19 @@ def _flatten(
         raise ValueError(_checks.message(function, f"{name}[{index}]", found, rule)) from None
 
 
-def _flatten_ragged(function: str, name: str, ragged: Ragged) -> tuple[np.ndarray, np.ndarray]:
+def checked_ragged(function: str, name: str, ragged: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    """The values of its rows, and int64 `row_splits` that start at 0."""
+    if any(isinstance(array, jax.core.Tracer) for array in (ragged.values, ragged.row_splits)):
+        raise _traced_error(function, name)
     values, splits = np.asarray(ragged.values), np.asarray(ragged.row_splits)
     if not values.ndim or splits.ndim != 1 or not splits.size or splits.dtype.kind not in "iu":
         found = f"has values{list(values.shape)} and {splits.dtype} row_splits{list(splits.shape)}"
         rule = "have values[total, ...] and integer row_splits[rows + 1]"
         raise ValueError(_checks.message(function, name, found, rule))
-    lengths = np.diff(splits.astype(np.int64))
-    if splits[0] < 0 or splits[-1] > len(values) or lengths.min(initial=0) < 0:
+    if splits[0] < 0 or splits[-1] > len(values) or (splits[1:] < splits[:-1]).any():
         rule = f"never decrease, and lie between 0 and {len(values)}, the number of values"
         raise ValueError(_checks.message(function, f"{name}.row_splits", f"is {splits}", rule))
     # `np.take` would copy an array that is not contiguous each time it is called.
-    return np.ascontiguousarray(values[splits[0] : splits[-1]]), lengths
+    return np.ascontiguousarray(values[splits[0] : splits[-1]]), splits.astype(np.int64) - int(
+        splits[0]
+    )

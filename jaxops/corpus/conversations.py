@@ -42,7 +42,7 @@ class ChatOptions:
 
     def tokenize(self, tokenizer: text.Tokenizer, batch: Batch, device: jax.Device) -> Tokens:
         """The tokens of the batch's conversations. Those rejected are added to `batch.skipped`."""
-        tokens, rejected = self.try_each(tokenizer, batch.texts, device)
+        tokens, rejected = self.try_each(tokenizer, batch.documents, device)
         if rejected and not self.skip_bad:
             first = min(rejected)
             source, number, _ = batch.places[first]

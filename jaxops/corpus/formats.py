@@ -11,8 +11,22 @@ from typing import IO, Literal
 from jaxops.corpus import json_records
 from jaxops.corpus.csv_records import csv_rows
 from jaxops.corpus.parquet_records import open_parquet, parquet_rows
-from jaxops.corpus.records import HAS_NUL, BadRecordError, Content, Record, undecodable
-from jaxops.corpus.streams import UNDECODED, BlockParser, DamagedFileError, read_lines
+from jaxops.corpus.records import (
+    HAS_NUL,
+    BadRecordError,
+    Content,
+    Record,
+    Run,
+    one_by_one,
+    undecodable,
+)
+from jaxops.corpus.streams import (
+    UNDECODED,
+    BlockParser,
+    DamagedFileError,
+    parse_text_block,
+    read_lines,
+)
 from jaxops.text.load.reading import Json
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
@@ -37,14 +51,19 @@ class RecordReader:
         """An escape takes up to six characters for a byte, and a record may have other fields."""
         return 6 * self.max_document_bytes + (1 << 20)
 
-    def records(self, file: IO[bytes], format: Format, skip: int = 0) -> Iterator[Record]:
-        """The records after the first `skip`. Blank lines are not records."""
+    def records(self, file: IO[bytes], format: Format) -> Iterator[Record]:
+        """Each record on its own. Blank lines are not records."""
+        return one_by_one(self.runs(file, format, 0)[0])
+
+    def runs(
+        self, file: IO[bytes], format: Format, skip: int
+    ) -> tuple[Iterator[Record | Run], int]:
+        """Records and runs of them, and how many were skipped: only Parquet can `skip` unread."""
         if format == "parquet":
-            return parquet_rows(file, self.field, self.chat, skip)
-        parse = None
-        if format == "jsonl" and not self.chat and json_records.has_arrow():
-            parse = functools.partial(json_records.parse_jsonl_block, field=self.field)
-        return itertools.islice(self._text_records(file, format, parse), skip, None)
+            return parquet_rows(file, self.field, self.chat, skip, self.max_document_bytes), skip
+        has_runs = not self.chat and (format == "text" or json_records.has_arrow())
+        parse = functools.partial(self._parse_block, format) if has_runs else None
+        return self._text_records(file, format, parse), 0
 
     def count(self, path: Path, format: Format) -> int:
         """The number of records, found with as little parsing as the format allows."""
@@ -53,20 +72,29 @@ class RecordReader:
                 return open_parquet(file, self.field, self.chat).metadata.num_rows
             return sum(1 for _ in self._text_records(file, format))
 
+    def _parse_block(self, format: Format, block: bytes) -> Run | None:
+        if format == "text":
+            run = parse_text_block(block)
+        else:
+            run = json_records.parse_jsonl_block(block, self.field)
+        is_good = run and run.documents.lengths.max(initial=0) <= self.max_document_bytes
+        return run if is_good else None
+
     def _text_records(
         self, file: IO[bytes], format: Format, parse_block: BlockParser | None = None
-    ) -> Iterator[Record]:
+    ) -> Iterator[Record | Run]:
         if format == "json":
             return json_records.json_items(file, self.encoding, self._record_limit)
         if format in ("csv", "tsv"):
             return csv_rows(file, self.field, self.encoding, self.quoting, self._record_limit)
         limit = self.max_document_bytes + 1 if format == "text" else self._record_limit
-        lines = _numbered_lines(file, self.encoding, limit, parse_block)
         if format == "text" and self.unit != "line":
+            lines = one_by_one(_numbered_lines(file, self.encoding, limit, None))
             return _join_lines(
                 lines, self.max_document_bytes, by_paragraph=self.unit == "paragraph"
             )
-        return (record for record in lines if not _is_blank(record[1]))
+        records = _numbered_lines(file, self.encoding, limit, parse_block)
+        return (each for each in records if isinstance(each, Run) or not _is_blank(each[1]))
 
     def document(self, content: Content, format: Format) -> bytes:
         """A record's text as valid UTF-8; with `chat`, the JSON of `[messages, tools]`."""
@@ -143,11 +171,12 @@ def _is_blank(line: Content) -> bool:
 
 def _numbered_lines(
     file: IO[bytes], encoding: str | None, limit: int, parse_block: BlockParser | None
-) -> Iterator[Record]:
+) -> Iterator[Record | Run]:
     number = 0
     try:
-        for number, line in enumerate(read_lines(file, encoding, limit, parse_block), 1):
-            yield number, line
+        for line in read_lines(file, encoding, limit, parse_block):
+            number += line.lines if isinstance(line, Run) else 1
+            yield line if isinstance(line, Run) else (number, line)
     except DamagedFileError as error:
         raise ValueError(f"{file.name}, line {number + 1}: {error}") from None
 

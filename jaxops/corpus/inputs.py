@@ -1,6 +1,7 @@
 """The input files: dividing them among processes, and reading their documents in batches."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -8,15 +9,18 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxops.batching import Ragged
 from jaxops.corpus.detection import check_not_empty, detect_format
 from jaxops.corpus.formats import Format, RecordReader
 from jaxops.corpus.messages import printable
-from jaxops.corpus.records import BadRecordError, Record
+from jaxops.corpus.records import BadRecordError, Record, Run, one_by_one, sliced
+from jaxops.text.host.texts import Utf8, from_bytes, size_of
 
 # Bytes counted for each document beside its text, so that a batch of tiny ones is bounded too.
 _DOCUMENT_OVERHEAD = 16
+_RUNS_PER_BATCH = 16  # A run is cut to this fraction of a batch, which it may overfill.
 # A bad record is a stray if it is the only one, or one in twenty, among this many on either side.
 _NEIGHBOURS = 100
 _RECORDS_PER_STRAY = 20
@@ -57,13 +61,28 @@ class Input:
 class Batch:
     """Documents in order, the bad records among them, and the progress after them."""
 
-    texts: list[bytes] = dataclasses.field(default_factory=list)
+    texts: list[bytes | Utf8] = dataclasses.field(default_factory=list)
     skipped: list[Mapping[str, object]] = dataclasses.field(default_factory=list)
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
     bytes_read: int = 0
     # A conversation may yet be rejected, so each has its file, its number there, and how many of
     # `skipped` came before it.
     places: list[tuple[Input, int, int]] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def blocks(self) -> list[Utf8]:
+        """The texts of a finished batch, with those that came one by one joined."""
+        groups = itertools.groupby(self.texts, lambda text: isinstance(text, bytes))
+        listed: Iterator[tuple[bool, list[Any]]] = ((key, list(group)) for key, group in groups)
+        return [
+            block
+            for are_single, group in listed
+            for block in ([from_bytes(group)] if are_single else group)
+        ]
+
+    @property
+    def documents(self) -> list[bytes]:
+        return [row.tobytes() for block in self.blocks for row in block]
 
 
 def find_inputs(
@@ -117,25 +136,28 @@ def read_batches(
         first = max(first, cursor.records) if index == cursor.file else first
         records_read, skipped = first, 0
         with source.path.open("rb") as file:
-            records = reader.records(file, format, first)
-            own = itertools.islice(records, None if stop is None else stop - first)
-            for records_read, (number, content) in enumerate(own, first + 1):
-                try:
-                    batch.texts.append(text := reader.document(content, format))
-                    size = len(text)
-                    if reader.chat:
-                        batch.places.append((source, number, len(batch.skipped)))
-                except BadRecordError as problem:
-                    if not skip_bad:
-                        earlier, later = records_read - 1, _next_documents(records, format, reader)
-                        if format == "text" and reader.unit == "file":  # A record a file.
-                            earlier, later = index, _starts(inputs[index + 1 :], reader)
-                        are_good = (each is not None for each in later)
-                        raise bad_record_error(source, number, problem, earlier, are_good) from None
-                    skipped += 1
-                    batch.skipped.append(skipped_entry(source, number, problem))
-                    size = 1 << 9  # About what the entry takes in memory.
-                memory += size + _DOCUMENT_OVERHEAD
+            records, passed = reader.runs(file, format, first)
+            own = first - passed, None if stop is None else stop - passed
+            for record in sliced(records, *own, batch_bytes // _RUNS_PER_BATCH):
+                if isinstance(record, Ragged):
+                    batch.texts.append(record)
+                    count, size = len(record), size_of(record)
+                else:
+                    count, (number, content) = 1, record
+                    try:
+                        batch.texts.append(text := reader.document(content, format))
+                        size = len(text)
+                        if reader.chat:
+                            batch.places.append((source, number, len(batch.skipped)))
+                    except BadRecordError as problem:
+                        if not skip_bad:
+                            near = _neighbours(inputs, index, reader, records_read, records)
+                            raise bad_record_error(source, number, problem, *near) from None
+                        skipped += 1
+                        batch.skipped.append(skipped_entry(source, number, problem))
+                        size = 1 << 9  # About what the entry takes in memory.
+                records_read += count
+                memory += size + count * _DOCUMENT_OVERHEAD
                 if memory >= batch_bytes:
                     source.check_unchanged()
                     # A stream that has reached the end has closed the file.
@@ -156,6 +178,22 @@ def read_batches(
     yield batch
 
 
+def _neighbours(
+    inputs: list[Input],
+    index: int,
+    reader: RecordReader,
+    earlier: int,
+    later: Iterator[Record | Run],
+) -> tuple[int, Iterator[bool]]:
+    """`bad_record_error`'s last arguments, given the other records of the file `inputs[index]`."""
+    format = inputs[index].format
+    assert format is not None
+    documents = _next_documents(one_by_one(later), format, reader)
+    if format == "text" and reader.unit == "file":  # A record a file.
+        earlier, documents = index, _starts(inputs[index + 1 :], reader)
+    return earlier, (each is not None for each in documents)
+
+
 def first_documents(
     inputs: list[Input], reader: RecordReader, size: int, skip_bad: bool
 ) -> tuple[list[str], int]:
@@ -167,9 +205,9 @@ def first_documents(
             share = -(-room // (len(inputs) - index))
             with closing(read_batches([source], reader, Cursor(0, 0), share, skip_bad)) as batches:
                 batch = next(batches)
-            documents += map(bytes.decode, batch.texts)
+            documents += map(bytes.decode, batch.documents)
             skipped += len(batch.skipped)
-            room -= sum(map(len, batch.texts))
+            room -= sum(map(size_of, batch.blocks))
     return documents, skipped
 
 

@@ -9,8 +9,9 @@ from typing import IO
 import numpy as np
 
 from jaxops.corpus import streams
-from jaxops.corpus.records import BadRecordError, Record, undecodable
+from jaxops.corpus.records import BadRecordError, Record, Run, undecodable
 from jaxops.corpus.streams import UNDECODED, DamagedFileError
+from jaxops.text.host.texts import from_arrow
 from jaxops.text.load.reading import Json, one_line
 
 _TOO_COMPLEX = "JSON that is nested too deeply, or has a huge number"
@@ -116,7 +117,7 @@ def has_arrow() -> bool:
     return importlib.util.find_spec("pyarrow") is not None
 
 
-def parse_jsonl_block(block: bytes, field: str) -> list[bytes] | None:
+def parse_jsonl_block(block: bytes, field: str) -> Run | None:
     """The `field` of each line, as UTF-8, or None if any line is unusual and needs `json`.
 
     Arrow is several times as fast as `json`, and releases the GIL. But it ignores line breaks and
@@ -124,10 +125,6 @@ def parse_jsonl_block(block: bytes, field: str) -> list[bytes] | None:
     """
     arrow, arrow_json = map(importlib.import_module, ("pyarrow", "pyarrow.json"))
 
-    if b"\r" in block:
-        block = block.replace(b"\r\n", b"\n")
-    if b"\r" in block or b"\0" in block or not block.endswith(b"\n"):
-        return None
     # If every line is in braces, no object can span lines. So if Arrow then finds as many rows as
     # there are lines, each line is one object.
     data = np.frombuffer(block, np.uint8)
@@ -149,4 +146,6 @@ def parse_jsonl_block(block: bytes, field: str) -> list[bytes] | None:
         return None
     if len(column) != len(ends) or column.null_count:
         return None
-    return column.cast(arrow.binary()).to_pylist()
+    return Run(
+        from_arrow(column.combine_chunks() if column.num_chunks > 1 else column.chunk(0)), len(ends)
+    )

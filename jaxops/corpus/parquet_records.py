@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any
 
-from jaxops.corpus.records import BadRecordError, Content, Record
+from jaxops.corpus.records import BadRecordError, Content, Record, Run
 from jaxops.corpus.streams import import_extra
+from jaxops.text.host.texts import from_arrow
 from jaxops.text.load.reading import Json, one_line
 
 _MAGIC = b"PAR1"
@@ -57,8 +58,10 @@ def open_parquet(file: IO[bytes], field: str, chat: bool) -> Any:
     return table
 
 
-def parquet_rows(file: IO[bytes], field: str, chat: bool, skip: int) -> Iterator[Record]:
-    """The rows after the first `skip`."""
+def parquet_rows(
+    file: IO[bytes], field: str, chat: bool, skip: int, limit: int
+) -> Iterator[Record | Run]:
+    """The rows after the first `skip`. No document in a run has more than `limit` bytes."""
     table = open_parquet(file, field, chat)
     arrow = import_extra("pyarrow", "parquet", file.name)
     columns = [field, "tools"] if chat and "tools" in table.schema_arrow.names else [field]
@@ -70,6 +73,10 @@ def parquet_rows(file: IO[bytes], field: str, chat: bool, skip: int) -> Iterator
                 number = stop
                 continue
             for batch in bounded_batches(table, group, columns):
+                if not chat and number >= skip and (run := _as_run(batch.column(0), arrow, limit)):
+                    number += run.lines
+                    yield run
+                    continue
                 contents = _conversations(batch) if chat else _texts(batch, field, arrow)
                 for content in contents:
                     number += 1
@@ -105,6 +112,17 @@ def bounded_batches(table: Any, group: int, columns: list[str]) -> Iterator[Any]
         fitting = _BATCH_BYTES * batch.num_rows // max(size, 1)
         table.reader.set_batch_size(max(min(4 * batch.num_rows, fitting, most), 1))
         yield batch
+
+
+def _as_run(column: Any, arrow: Any, limit: int) -> Run | None:
+    """None if any row is bad, or if copying out a categorical's values could take much memory."""
+    if column.null_count or not len(column) or arrow.types.is_dictionary(column.type):
+        return None
+    try:  # Only a cast from bytes checks that they are UTF-8.
+        documents = from_arrow(column.cast(arrow.large_binary()).cast(arrow.large_string()))
+    except arrow.ArrowInvalid:
+        return None
+    return Run(documents, len(column)) if documents.lengths.max() <= limit else None
 
 
 def _texts(batch: Any, field: str, arrow: Any) -> Iterator[Content]:

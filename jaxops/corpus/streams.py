@@ -12,20 +12,27 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import IO, Any
 
+import numpy as np
+
+from jaxops.batching import Ragged
+from jaxops.corpus.records import Run
+from jaxops.text.host.texts import is_utf8
 from jaxops.text.load.reading import detect_encoding
 
 # A block and the rest of its last line take at most twice this, which is below any limit on the
 # length of a line of JSONL.
 BLOCK_BYTES = 1 << 19
 
-# From whole lines of UTF-8 to a value for each line, or None to have them decoded one by one.
-BlockParser = Callable[[bytes], list[bytes] | None]
+# From whole lines of UTF-8 to their documents, or None to have them decoded one by one.
+BlockParser = Callable[[bytes], Run | None]
 
 # Bad bytes are decoded as this lone surrogate, which no valid text holds. The built-in
 # "surrogateescape" cannot do that for UTF-16.
 UNDECODED = "\udcff"
 _MARK_ERRORS = "jaxops.corpus.mark_undecoded"
 codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+
+_SPACE_LEADS = 0xC2, 0xE1, 0xE2, 0xE3  # The first bytes of the spaces that are not ASCII.
 
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
@@ -77,8 +84,8 @@ def open_text(file: IO[bytes], encoding: str | None, newline: str | None) -> Ite
 
 def read_lines(
     file: IO[bytes], encoding: str | None, limit: int, parse_block: BlockParser | None = None
-) -> Iterator[str | bytes | None]:
-    """Each line as `bounded_lines` gives it, or as bytes where `parse_block` has parsed it."""
+) -> Iterator[str | Run | None]:
+    """Each line as `bounded_lines` gives it, but a run where `parse_block` has parsed many."""
     if parse_block is None or choose_encoding(first_bytes(file, 4), encoding) != "utf-8":
         with open_text(file, encoding, None) as text:
             yield from bounded_lines(text, limit)
@@ -87,12 +94,40 @@ def read_lines(
         while block := stream.read(BLOCK_BYTES):
             is_full = len(block) == BLOCK_BYTES  # A small file is not worth importing Arrow for.
             block += stream.readline(BLOCK_BYTES)
-            if is_full and (parsed := parse_block(block)) is not None:
-                yield from parsed
+            if is_full and (plain := _plain_lines(block)) and (parsed := parse_block(plain)):
+                yield parsed
                 continue
             lines = io.BufferedReader(_ToLineEnd(block, stream))
             with io.TextIOWrapper(lines, "utf-8", _MARK_ERRORS) as text:
                 yield from bounded_lines(text, limit)
+
+
+def _plain_lines(block: bytes) -> bytes | None:
+    """The block with line feeds alone, or None unless it is whole lines with no NUL."""
+    if b"\r" in block:
+        block = block.replace(b"\r\n", b"\n")
+    return None if b"\r" in block or b"\0" in block or not block.endswith(b"\n") else block
+
+
+def parse_text_block(block: bytes) -> Run | None:
+    """The lines that are not blank, or None if any is not UTF-8 or may have a byte order mark."""
+    if not (block.isascii() or (is_utf8(block) and codecs.BOM_UTF8 not in block)):
+        return None
+    data = np.frombuffer(block, np.uint8)
+    is_kept = data != ord("\n")
+    ends = np.flatnonzero(~is_kept)
+    starts = np.append(0, ends[:-1] + 1)
+    has_text = ends > starts
+    # Few lines both begin and end with a byte that a space may have there.
+    first, last = data[starts], data[ends - 1]
+    may_be_blank = ((first <= ord(" ")) | np.isin(first, _SPACE_LEADS)) & (
+        (last <= ord(" ")) | (last >= 0x80)
+    )
+    for line in np.flatnonzero(has_text & may_be_blank).tolist():
+        if block[starts[line] : ends[line]].decode().isspace():
+            has_text[line] = is_kept[starts[line] : ends[line]] = False
+    splits = np.append(0, (ends - starts)[has_text].cumsum())
+    return Run(Ragged(data[is_kept], splits), len(ends))
 
 
 def bounded_lines(text: IO[str], limit: int) -> Iterator[str | None]:

@@ -35,7 +35,8 @@ from jaxops.corpus.inputs import (
 from jaxops.corpus.messages import printable_errors
 from jaxops.corpus.storage import MANIFEST, SKIPPED, Manifest, dtype_for, part_counts, part_folder
 from jaxops.corpus.writer import PartWriter, Tokens
-from jaxops.text.host.chunks import core_count
+from jaxops.text.host.texts import from_bytes, size_of
+from jaxops.text.host.threads import core_count
 from jaxops.text.host.tokenize import tokenize_documents
 from jaxops.text.load.reading import Json
 from jaxops.text.tokenizer import check_tokenizer
@@ -199,7 +200,7 @@ def tokenize_files(
             return chats.tokenize(placed, batch, device).wrapped(begin_id, separator_id)
         ids = tokenize_documents(
             placed,
-            batch.texts,
+            batch.blocks,
             device,
             separator_id=separator_id,
             split_special_tokens=split_special_tokens,
@@ -287,7 +288,7 @@ def start_compiling(
     future = pool.submit(
         tokenize_documents,
         jax.device_put(tokenizer, device),
-        [b""],
+        [from_bytes([b""])],
         device,
         separator_id=None,
         split_special_tokens=split_special_tokens,
@@ -312,7 +313,7 @@ def tokenize_batches(
     locks = {device: threading.Lock() for device in devices}
 
     def run(batch: Batch, device: jax.Device, usual_bytes: int) -> Tokens:
-        is_large = max(map(len, batch.texts), default=0) > _LARGE_DOCUMENT_BYTES
+        is_large = any(block.lengths.max() > _LARGE_DOCUMENT_BYTES for block in batch.blocks)
         with locks[device] if is_large else contextlib.nullcontext():
             return tokenize(tokenizers[device], batch, device, usual_bytes)
 
@@ -322,8 +323,9 @@ def tokenize_batches(
     usual_bytes = 0  # The first batch's size, so that the small last batch reuses its program.
     try:
         for batch, device in zip(batches, itertools.cycle(devices)):
+            size = sum(map(size_of, batch.blocks))
             running.append((batch, pool.submit(run, batch, device, usual_bytes)))
-            usual_bytes = usual_bytes or sum(map(len, batch.texts))
+            usual_bytes = usual_bytes or size
             if len(running) > workers:
                 yield running[0][0], running.popleft()[1].result()
         while running:

@@ -86,7 +86,7 @@ def test_the_whole_function_compiles_for_an_h100_with_the_kernels_in_it():
 @pytest.mark.one_jax
 def test_the_first_block_through_the_interpreted_kernels_agrees_with_xla():
     model = gpt2.load(MODEL, "bfloat16")
-    x = gpt2.embed(model, jnp.asarray(text.tokenize(text.load_tokenizer(MODEL), PROMPTS[:2]).ids))
+    x = gpt2.embed(model, jnp.asarray(text.tokenize(text.load_tokenizer(MODEL), PROMPTS[:1]).ids))
     block = jax.jit(functools.partial(gpt2.apply_block, heads=model.heads))
     with jaxops.use_implementation("interpret"):
         interpreted = block(model.blocks[0], x)

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxops.text.host import chunks
+from jaxops.text.host import planner
 
 
 @pytest.fixture
@@ -16,13 +16,13 @@ def unoptimised(_quick_compiles):
 @pytest.fixture
 def smallest_chunks(monkeypatch):
     """Use the smallest chunks, whose program skips the search for repeats and compiles sooner."""
-    for platform in chunks._PREFERRED_SIZE:
-        monkeypatch.setitem(chunks._PREFERRED_SIZE, platform, chunks.CHUNK_SIZES[0])
+    for platform in planner.PREFERRED_SIZE:
+        monkeypatch.setitem(planner.PREFERRED_SIZE, platform, planner.CHUNK_SIZES[0])
 
 
 @pytest.fixture
 def usual_chunks(monkeypatch):
     """Use the chunks of large calls on the CPU, so that short and long texts share a program."""
-    size, size_for = chunks._PREFERRED_SIZE["cpu"], chunks._size_for
-    monkeypatch.setattr(chunks, "_size_for", lambda length: max(size_for(length), size))
-    monkeypatch.setattr(chunks, "_MIN_PARALLEL_SIZE", size)
+    size, size_for = planner.PREFERRED_SIZE["cpu"], planner.size_for
+    monkeypatch.setattr(planner, "size_for", lambda length: max(size_for(length), size))
+    monkeypatch.setattr(planner, "_MIN_PARALLEL_SIZE", size)

@@ -2,6 +2,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from jaxops import text
+from jaxops.text.host import chunks
 from scripts.compare_tokenizers import random_strings
 from tests.text.reference import assert_same, paired
 
@@ -62,3 +63,22 @@ def test_split_special_tokens_and_overlapping_runs_of_spaces():
 def test_refuses_tokens_for_which_the_reference_is_wrong_or_nondeterministic(tokens, reason):
     with pytest.raises(ValueError, match=f"added_tokens: .*{reason}"):
         with_tokens(tokens)
+
+
+@pytest.mark.parametrize(
+    ("contents", "are_literals"),
+    [(["<a>", "[bb]", "<a|" + "b" * 28 + ">"], True), (["aba"], False), (["<a>", "a"], False)],
+)
+@pytest.mark.parametrize("split", [False, True])
+def test_an_accelerator_compares_bytes_only_if_no_tokens_can_overlap(
+    contents, are_literals, split, monkeypatch
+):
+    monkeypatch.setattr(chunks, "platform_of", lambda device: "other")
+    tokens = [AddedToken(each, normalized=False, special=i == 1) for i, each in enumerate(contents)]
+    ours, reference = with_tokens(tokens)
+    assert bool(ours._pipeline.added.literals) == are_literals
+    if are_literals:
+        reference.encode_special_tokens = split
+        strings = random_strings(100, contents * 9)
+        found = text.tokenize_ragged(ours, strings, split_special_tokens=split).ids
+        assert found.tolist() == [encoding.ids for encoding in reference.encode_batch(strings)]

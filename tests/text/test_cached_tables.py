@@ -102,7 +102,7 @@ assert "huggingface_hub.file_download" not in sys.modules
 
 def test_a_second_run_and_a_spawned_worker_neither_build_nor_compile(store, monkeypatch):
     """Of BERT and T5 it only shows that their programs have the same key in another process."""
-    monkeypatch.setattr(chunks, "_program", chunks._program.__wrapped__)  # None is in memory.
+    monkeypatch.setattr(chunks, "_programs", chunks._programs.__wrapped__)  # None is in memory.
     first, *others = map(text.load_tokenizer, (GPT2, BERT, T5))
     text.tokenize(first, [""])
     unoptimised = str(jax.config.values["jax_disable_most_optimizations"])

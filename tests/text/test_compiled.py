@@ -5,12 +5,11 @@ import re
 import jax
 import pytest
 
-from benchmarks.tokenizer_launches import compile_chunk, read_program
-from jaxops.text.host import chunks, programs
+from benchmarks.tokenizer_launches import CHUNK_BYTES, compile_chunk, read_program
+from jaxops.text.core.keys import BATCH
+from jaxops.text.host import chunks, planner
 from tests import absent_gpu
 from tests.text.reference import BERT, GPT2, hub, one_jax, tiny
-
-SIZE = 1 << 16
 
 
 def copies_in_native_loops(hlo):
@@ -36,10 +35,11 @@ def copies_in_native_loops(hlo):
 
 @pytest.mark.parametrize("name", [GPT2, BERT, one_jax("google-t5/t5-small")])
 def test_no_scalar_loop_copies_an_array(name):
-    tables = programs.tables_on(jax.devices("cpu")[0], hub(name)[0]._pipeline)
-    options = {"platform": "cpu", "split_special_tokens": False, "offsets": False}
-    compiled = chunks._program("cpu").get(tables, SIZE, **options)
-    assert max(copies_in_native_loops(compiled.as_text()), default=0) <= 32
+    """This is the program of large calls, which other tests compile too."""
+    runner = chunks._Runner(hub(name)[0]._pipeline, jax.devices("cpu")[0], False, False)
+    with runner.open():
+        compiled = runner.program(planner.PREFERRED_SIZE["cpu"])
+    assert max(copies_in_native_loops(compiled.as_text()), default=0) <= BATCH
 
 
 @pytest.mark.one_jax
@@ -51,6 +51,8 @@ def test_a_tokenizer_that_rewrites_its_text_compiles_for_an_h100():
 @pytest.mark.one_jax
 @absent_gpu.needs_cross_compiler
 def test_an_h100_has_few_launches_and_loops():
-    program = read_program(compile_chunk(hub(GPT2)[0], 1 << 12).as_text())
-    assert 10 < program.launches < 70
-    assert len(program.loops) == 5  # Added tokens, three buckets of pieces, and longer pieces.
+    compiled = compile_chunk(hub(GPT2)[0])
+    program = read_program(compiled.as_text())
+    assert 10 < program.launches <= 40
+    assert program.waits == 1  # For whether any piece is long.
+    assert compiled.memory_analysis().temp_size_in_bytes < 25 * CHUNK_BYTES

@@ -49,12 +49,6 @@ def test_scans_of_a_mask(run, rng):
     assert positions[:count].tolist() == marked
 
 
-def test_compact(run, rng):
-    values, mask = rng.integers(-9, 9, 128, np.int32), rng.random(128) < 0.4
-    found, count = run(scans.compact, values, mask)
-    assert found[:count].tolist() == values[mask].tolist()
-
-
 @pytest.mark.parametrize("exact", [True, False])
 def test_each_run_is_visited_once_with_its_length(exact):
     runs = [(0, 1), (1, 31), (32, 32), (65, 33), (100, 2), (127, 34), (170, 149), (319, 1)]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text.host import chunks
+from jaxops.text.host import chunks, planner
+from jaxops.text.host.texts import from_bytes
 from jaxops.text.host.tokenize import tokenize_documents
 from tests.text.reference import tiny
 
@@ -62,14 +63,14 @@ def test_no_strings_and_invalid_bytes():
 @pytest.fixture
 def chunk_sizes(monkeypatch):
     """The size of each chunk that is sent to the device."""
-    sizes, take = [], chunks.Planner.take
+    sizes, take = [], planner.Planner.take
 
     def recording(self):
         if chunk := take(self):
-            sizes.append(chunk.data.size)
+            sizes.append(chunk.size)
         return chunk
 
-    monkeypatch.setattr(chunks.Planner, "take", recording)
+    monkeypatch.setattr(planner.Planner, "take", recording)
     return sizes
 
 
@@ -80,7 +81,7 @@ def test_batches_of_any_sizes_share_a_few_programs(chunk_sizes, monkeypatch):
         words = rng.integers(0, 60, count)
         found = text.tokenize(tiny(), ["b " * n for n in words])
         assert found.lengths.tolist() == (found.ids == 2).sum(axis=1).tolist() == words.tolist()
-    assert set(chunk_sizes) == set(chunks.CHUNK_SIZES[:3])
+    assert set(chunk_sizes) == set(planner.CHUNK_SIZES[:3])
 
 
 def test_one_long_document_does_not_pad_the_others(chunk_sizes):
@@ -92,16 +93,18 @@ def test_one_long_document_does_not_pad_the_others(chunk_sizes):
 @pytest.mark.parametrize("batch_size", [None, 1000])
 @pytest.mark.parametrize("length", [600_000, 2_200_000, 5_000_000, 17_000_000, 34_000_000])
 def test_a_long_document_gets_a_chunk_of_under_twice_its_size(length, batch_size):
-    planner = chunks.Planner([bytes(length)], 1 << 19, batch_size, 2, 0, may_grow=True)
-    assert length < planner.take().data.size < 2 * length
+    plan = planner.Planner([from_bytes([bytes(length)])], 1 << 19, batch_size, 2, 0, may_grow=True)
+    assert length < plan.take().size < 2 * length
 
 
 def test_a_small_call_can_use_the_program_of_large_ones(chunk_sizes):
     options = {"separator_id": None, "split_special_tokens": False}
     for size in (0, 50_000):
-        found = tokenize_documents(tiny(), [b"a"], jax.devices()[0], usual_bytes=size, **options)
+        found = tokenize_documents(
+            tiny(), [from_bytes([b"a"])], jax.devices()[0], usual_bytes=size, **options
+        )
         assert found.lengths.tolist() == [1]
-    assert chunk_sizes == list(chunks.CHUNK_SIZES[:2])
+    assert chunk_sizes == list(planner.CHUNK_SIZES[:2])
 
 
 def test_batch_size_and_device(chunk_sizes):
@@ -114,7 +117,7 @@ def test_chunks_leave_room_only_for_text_that_may_grow(normalizer, count, chunk_
     monkeypatch.setattr(chunks, "core_count", lambda: 1)
     found = text.tokenize(tiny(normalizer), ["a b"] * 2040)
     assert found.ids.tolist() == [[1, 2]] * 2040
-    assert chunk_sizes == [chunks.CHUNK_SIZES[0]] * count
+    assert chunk_sizes == [planner.CHUNK_SIZES[0]] * count
 
 
 def test_text_that_grows_elevenfold_is_not_truncated():
@@ -124,7 +127,7 @@ def test_text_that_grows_elevenfold_is_not_truncated():
 
 
 def test_a_text_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_SIZES", chunks.CHUNK_SIZES[:1])
+    monkeypatch.setattr(planner, "CHUNK_SIZES", planner.CHUNK_SIZES[:1])
     for long in ("a" * 4095, "ﷺ" * 200):
         with pytest.raises(ValueError, match=r"text 1 has \d+ bytes; the limit is 4094"):
             text.tokenize(tiny("NFKD"), ["a", long])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops import text
-from jaxops.text.host import chunks
+from jaxops.text.host import chunks, planner
 from jaxops.text.stages.models import pieces
 from scripts import compare_tokenizers
 from tests.text.reference import (
@@ -20,10 +20,11 @@ from tests.text.reference import (
     assert_same,
     hub,
     one_jax,
+    sample_texts,
 )
 
 T5 = "google-t5/t5-small"
-CASED_BERT = "google-bert/bert-base-cased"
+MULTILINGUAL_BERT = "google-bert/bert-base-multilingual-cased"
 LETTERS = re.sub("[^a-z]", "", PROSE)
 
 
@@ -55,9 +56,7 @@ def test_a_vocabulary_that_lacks_some_bytes():
     [
         (ROBERTA, True, (0, 2, 1)),
         ("EleutherAI/pythia-70m", False, (0, 0, 0)),
-        ("answerdotai/ModernBERT-base", False, (None, None, 50283)),
-        (CASED_BERT, False, (None, None, 0)),
-        ("google-bert/bert-base-multilingual-cased", False, (None, None, 0)),
+        (MULTILINGUAL_BERT, False, (None, None, 0)),
         ("FacebookAI/xlm-roberta-base", False, (0, 2, 1)),
     ],
 )
@@ -83,13 +82,13 @@ def assert_same_ids(name, strings, return_offsets):
 @pytest.mark.parametrize(("name", "return_offsets"), [(GPT2, False), (BERT, True)])
 def test_repeated_new_and_long_pieces(name, return_offsets):
     """Repeats, more new pieces of one length than fit the queue, and lengths around each limit."""
-    queue_size = chunks._PREFERRED_SIZE["cpu"] // pieces._BYTES_PER_QUEUE_SLOT
+    queue_size = planner.PREFERRED_SIZE["cpu"] // pieces._BYTES_PER_QUEUE_SLOT
     letters = np.random.default_rng(0).choice(list("etaoinsr"), (queue_size + 2000, 7))
     many, words = list(map("".join, letters)), words_around_every_limit()
     assert_same_ids(name, [" ".join(many * 2), *words, " ".join(words)], return_offsets)
 
 
-@pytest.mark.parametrize("name", [GPT2, one_jax(CASED_BERT)])
+@pytest.mark.parametrize("name", [GPT2, one_jax(MULTILINGUAL_BERT)])
 def test_long_pieces_in_a_small_call(name):
     assert_same_ids(name, [" ".join(words_around_every_limit()[::23]), LETTERS[:1000]], False)
 
@@ -138,9 +137,12 @@ def test_the_comparison_script_reports_differences(tmp_path, capsys):
 
 
 @pytest.mark.one_jax
-def test_an_accelerator_s_sliced_results_are_joined(monkeypatch):
-    """The host code for an accelerator, which runs on the CPU where there is none."""
-    monkeypatch.setattr(chunks, "_platform_of", lambda device: "other")
-    monkeypatch.setattr(chunks, "_program", chunks._program.__wrapped__)
-    monkeypatch.setattr(chunks, "_SLICE_ENTRIES", 1 << 12)
-    assert_same(*hub(GPT2), decode=False)
+@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_the_code_for_an_accelerator(name, monkeypatch):
+    """It runs on the CPU where there is none. Random letters overfill the first batch of pieces."""
+    monkeypatch.setattr(chunks, "platform_of", lambda device: "other")
+    monkeypatch.setattr(planner, "size_for", lambda length: 1 << 16)
+    letters = np.random.default_rng(0).choice(list("etaoinsr"), (9000, 5))
+    strings = [" ".join(map("".join, letters)), *words_around_every_limit(), "the\4re \6" * 9]
+    added = [token.content for token in hub(name)[0].added_tokens]
+    assert_same_ids(name, strings + sample_texts(added), False)

@@ -9,7 +9,8 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxops import text
-from jaxops.text.host import chunks, programs
+from jaxops.text.host import chunks, planner, programs
+from jaxops.text.host.texts import from_list
 from jaxops.text.host.warm_up import warm_up
 from tests.text.reference import tiny
 
@@ -21,7 +22,7 @@ class Process:
 
     def __init__(self):
         self.traced = 0
-        self.programs = programs.Programs(self.add, dict)
+        self.programs = programs.Programs(self.add, lambda size: (np.zeros(size, np.uint8),), dict)
 
     def add(self, pipeline, data, amount):
         self.traced += 1
@@ -114,7 +115,7 @@ def programs_used(monkeypatch):
     used, get = set(), programs.Programs.get
 
     def recording(self, tables, size, **options):
-        used.add((size, options["offsets"], tables.device.id))
+        used.add((size, options.get("offsets", False), tables.device.id))
         return get(self, tables, size, **options)
 
     monkeypatch.setattr(programs.Programs, "get", recording)
@@ -133,22 +134,25 @@ def test_warm_up_makes_the_programs_that_tokenize_uses(programs_used):
 @pytest.mark.parametrize("may_grow", [False, True])
 def test_warm_up_covers_every_size_of_chunk(platform, may_grow, monkeypatch):
     warmed, rng = set(), np.random.default_rng(0)
-    monkeypatch.setattr(chunks, "_platform_of", lambda device: platform)
-    monkeypatch.setattr(
-        programs.Programs, "get", lambda _, tables, size, **__: warmed.add(size) or slice
-    )
+    monkeypatch.setattr(chunks, "platform_of", lambda device: platform)
+    monkeypatch.setattr(chunks._Runner, "program", lambda _, size: warmed.add(size))
+    monkeypatch.setattr(chunks._Runner, "run", lambda _, chunk: None)
     pipeline = dataclasses.replace(tiny()._pipeline, may_grow=may_grow)
     for most in (0, 4000, 4095, 65_000, 100_000, 600_000, 3_000_000):
         warmed.clear()
-        chunks.prepare_programs(pipeline, jax.devices()[0], most)
+        chunks.prepare_programs(
+            pipeline, jax.devices()[0], most, split_special_tokens=False, offsets=False
+        )
         for _ in range(20):
             count, total = rng.choice([1, 2, 50]), int(most * rng.choice([1, rng.random()]))
             texts, preferred = (
                 ["a" * (total // count - 1)] * count,
-                chunks._PREFERRED_SIZE[platform],
+                planner.PREFERRED_SIZE[platform],
             )
-            planner = chunks.Planner(texts, preferred, rng.choice([None, 8]), 4, 0, may_grow)
-            assert {chunk.data.size for chunk in iter(planner.take, None)} <= warmed
+            plan = planner.Planner(
+                [from_list(texts)], preferred, rng.choice([None, 8]), 4, 0, may_grow
+            )
+            assert {chunk.size for chunk in iter(plan.take, None)} <= warmed
 
 
 @pytest.mark.parametrize(

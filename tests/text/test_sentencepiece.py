@@ -14,7 +14,7 @@ from sentencepiece import SentencePieceProcessor
 from jaxops import text
 from jaxops.text.core.arrays import schedule_for
 from jaxops.text.core.stream import ADDED, GAP, SEPARATOR, Stream, padded_width
-from jaxops.text.host import chunks, programs
+from jaxops.text.host import chunks, planner, programs
 from jaxops.text.stages.models.sentencepiece import BYTE, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from scripts.compare_tokenizers import plain_differences
 from tests.text.reference import PROSE, hub, one_jax, pieces_after, sample_texts
@@ -59,8 +59,8 @@ def mistral_model():
 
 @pytest.mark.parametrize("model", [t5_model, one_jax(mistral_model)])
 def test_real_models(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_size_for", lambda length: 1 << 16)  # One program for all.
-    monkeypatch.setitem(chunks._PREFERRED_SIZE, "cpu", 1 << 16)
+    monkeypatch.setattr(planner, "size_for", lambda length: 1 << 16)  # One program for all.
+    monkeypatch.setitem(planner.PREFERRED_SIZE, "cpu", 1 << 16)
     ours, reference = paired(model())
     # A long text passes the score at which Unigram's sums are reset.
     long = [(PROSE * 9)[:20_000] + "中 " * 5000, " " * 15_000, "a" * 15_000, "e\u0301\1 " * 4000]
@@ -70,7 +70,7 @@ def test_real_models(model, tmp_path, monkeypatch):
         assert_loops_are_whole(lambda: text.tokenize_ragged(ours, long[:1]).ids[0], tmp_path)
         tables = programs.tables_on(jax.devices("cpu")[0], ours._pipeline)
         options = {"platform": "cpu", "split_special_tokens": False, "offsets": False}
-        compiled = chunks._program("cpu").get(tables, 1 << 16, **options)
+        compiled = chunks._programs("cpu").get(tables, 1 << 16, **options)
         assert max(copies_in_native_loops(compiled.as_text()), default=0) <= 32
 
 

@@ -98,10 +98,12 @@ def materialize(values: State) -> State:
     return lax.optimization_barrier(values)
 
 
-def with_margins(array: jax.Array, fill: int) -> jax.Array:
-    """`array` with `MARGIN` entries of `fill` added at each end."""
+def with_margins(array: jax.Array, fill: int, size: int = MARGIN) -> jax.Array:
+    """`array` with `size` entries of `fill` added at each end."""
+    if not on_cpu():  # XLA:GPU decides well whether to fuse the array into what reads it.
+        return jnp.pad(array, size, constant_values=array.dtype.type(fill))
     # XLA:CPU would not vectorise `jnp.pad`, or a margin of an odd size.
-    margin = jnp.full(MARGIN, fill, array.dtype)
+    margin = jnp.full(size, fill, array.dtype)
     return materialize(jnp.concatenate([margin, array, margin]))
 
 
@@ -125,7 +127,7 @@ def reduce_by_halves(
 
 def any_true(mask: jax.Array) -> jax.Array:
     """`mask.any()` of a 1-D mask, written so that it runs ten times as fast on a CPU."""
-    if not on_cpu():
+    if not on_cpu() or mask.size <= 1 << 12:  # For a small one, fewer kernels compile sooner.
         return mask.any()
     folded = materialize(
         reduce_by_halves(lax.bitwise_or, mask.reshape(math.gcd(mask.size, 16), -1))

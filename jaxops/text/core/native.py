@@ -22,7 +22,9 @@ WORD = 32  # Bits in a word of a packed mask. The size of a stream is a multiple
 _LOOP_BODIES = {"while": "body_jaxpr", "scan": "jaxpr"}  # The parameter that holds the body.
 
 
-def native_loop(count: int, body: Callable[[jax.Array, State], State], state: State) -> State:
+def native_loop(
+    count: jax.Array | int, body: Callable[[jax.Array, State], State], state: State
+) -> State:
     """`lax.fori_loop(0, count, body, state)`, compiled to one kernel on a CPU.
 
     XLA would otherwise dispatch each op of each iteration separately. The result is the same.
@@ -111,7 +113,7 @@ def run_if(condition: jax.Array, change: Callable[[State], State], state: State)
     )[1]
 
 
-def _lowest_bit(word: jax.Array) -> jax.Array:
+def lowest_bit(word: jax.Array) -> jax.Array:
     """The index of the lowest set bit of a uint32, or 32 if none is set."""
     return lax.population_count(~word & (word - 1)).astype(jnp.int32)
 
@@ -121,7 +123,7 @@ def _for_bits_of(word: jax.Array, body: Callable[[jax.Array, State], State], sta
 
     def visit_lowest(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         word, state = carry
-        return word & (word - 1), body(_lowest_bit(word), state)
+        return word & (word - 1), body(lowest_bit(word), state)
 
     return lax.while_loop(lambda carry: carry[0] != 0, visit_lowest, (word, state))[1]
 
@@ -143,12 +145,14 @@ def for_each_run(
     body: Callable[[jax.Array, jax.Array, State], State],
     state: State,
     exact: bool = True,
+    within: tuple[jax.Array, int] | None = None,
 ) -> State:
     """Run `body(start, length, state)` for each run of positions, in order.
 
     `firsts` and `lasts` are uint32[size / 32] masks from `pack_bits`. A run starts at each bit of
     `firsts` and includes the nearest bit of `lasts` at or after it. With `exact=False`, lengths
-    above 33 are reported as 33, which saves a branch.
+    above 33 are reported as 33, which saves a branch. `within` limits the runs to those that start
+    in some of the masks' words, as the first of them and their number.
     """
 
     def visit_word(index: jax.Array, state: State) -> State:
@@ -157,16 +161,29 @@ def for_each_run(
         def visit(bit: jax.Array, state: State) -> State:
             shift = bit.astype(jnp.uint32) & WORD - 1
             # The distance to the run's end, in the 32 bits from `bit` on; 32 if it is further.
-            to_last = _lowest_bit(own >> shift | following << 1 << WORD - 1 - shift)
+            to_last = lowest_bit(own >> shift | following << 1 << WORD - 1 - shift)
             if exact:  # Scan later words for the end of a longer run.
                 words, word = lax.while_loop(
                     lambda carry: carry[1] == 0,
                     lambda carry: (carry[0] + 1, take(lasts, index + carry[0] + 1)),
                     (jnp.int32(1), jnp.where(to_last < WORD, jnp.uint32(1), following)),
                 )
-                to_last = jnp.where(to_last < WORD, to_last, words * WORD + _lowest_bit(word) - bit)
+                to_last = jnp.where(to_last < WORD, to_last, words * WORD + lowest_bit(word) - bit)
             return body(index * WORD + bit, to_last + 1, state)
 
         return _for_bits_of(take(firsts, index), visit, state)
 
-    return native_loop(firsts.size, visit_word, state)
+    if within is None:
+        return native_loop(firsts.size, visit_word, state)
+    return native_loop(within[1], lambda k, s: visit_word(within[0] + k, s), state)
+
+
+def distance_to_bit(words: jax.Array, position: jax.Array) -> jax.Array:
+    """How far it is from `position` to the next true one of a `pack_bits` mask, which has one."""
+    index, shift = position >> 5, position.astype(jnp.uint32) & WORD - 1
+    index, word = lax.while_loop(
+        lambda carry: carry[1] == 0,
+        lambda carry: (carry[0] + 1, take(words, carry[0] + 1)),
+        (index, take(words, index) >> shift << shift),
+    )
+    return index * WORD + lowest_bit(word) - position

@@ -4,12 +4,15 @@ On a CPU each is a scalar loop, which XLA compiles to one kernel. That is as fas
 faster than `nonzero`, and much quicker to compile. Accelerators use `lax.cumsum` and the like.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxops.batching.padding import round_up
 from jaxops.text.core.arrays import indices, materialize, on_cpu, put, take
 from jaxops.text.core.native import WORD, for_each_bit
 
@@ -56,6 +59,9 @@ def next_marked(mask: jax.Array) -> jax.Array:
 
 def pack_bits(mask: jax.Array) -> jax.Array:
     """Pack bool[32 * n] into uint32[n], with position 0 in the lowest bit."""
+    if not on_cpu():
+        bits = mask.reshape(-1, WORD).astype(jnp.uint32) << lax.iota(jnp.uint32, WORD)[None]
+        return materialize(bits.sum(axis=1, dtype=jnp.uint32))
     quads = lax.bitcast_convert_type(
         materialize(mask.astype(jnp.uint8)).reshape(-1, 8, 4), jnp.uint32
     )
@@ -64,13 +70,49 @@ def pack_bits(mask: jax.Array) -> jax.Array:
     return materialize(sum((nibbles[:, k] << 4 * k for k in range(1, 8)), nibbles[:, 0]))
 
 
+def _bit_counts(words: jax.Array) -> jax.Array:
+    return lax.population_count(words).astype(jnp.int32)
+
+
+def _running_sums(values: jax.Array) -> jax.Array:
+    """`values.cumsum(axis=1)` of int32[rows, n], for an accelerator.
+
+    The values are laid out as a square. Each entry sums its own line so far and the totals of the
+    lines before. That wastes additions, which an accelerator has to spare, and takes two launches
+    where `lax.cumsum` takes six.
+    """
+    rows, size = values.shape
+    side = round_up(math.isqrt(size - 1) + 1, 8)
+    square = jnp.pad(values, ((0, 0), (0, side * side - size))).reshape(rows, side, side)
+    totals = materialize(square.sum(axis=-1, dtype=jnp.int32))
+    line, column, term = (
+        lax.broadcasted_iota(jnp.int32, (rows, *[side] * 3), k) for k in (1, 2, 3)
+    )
+    terms = jnp.where(term <= column, square[:, :, None], 0) + jnp.where(
+        term < line, totals[:, None, None], 0
+    )
+    return materialize(terms.sum(axis=-1, dtype=jnp.int32)).reshape(rows, -1)[:, :size]
+
+
+def running_count_of_bits(words: jax.Array) -> jax.Array:
+    """`running_count` of a `pack_bits` mask, or of a stack of them."""
+    counts = _bit_counts(words.reshape(-1, words.shape[-1]))
+    sums = jnp.stack(list(map(running_sum, counts))) if on_cpu() else _running_sums(counts)
+    later = _bit_counts(words.reshape(-1, 1) >> lax.iota(jnp.uint32, WORD)[None] >> 1)
+    return (sums.reshape(-1, 1) - later).reshape(*words.shape[:-1], -1)
+
+
 def running_count(mask: jax.Array) -> jax.Array:
-    """`mask[: i + 1].sum()` for all `i`: a scan over packed words, plus a popcount within each."""
-    words = pack_bits(mask)
-    counts = lax.population_count(words).astype(jnp.int32)
-    before = running_sum(counts) - counts
-    within = lax.population_count(words[:, None] << (31 - lax.iota(jnp.uint32, WORD))[None])
-    return (before[:, None] + within.astype(jnp.int32)).reshape(-1)
+    """`mask[: i + 1].sum()` for all `i`: a scan over packed words, less a popcount within each."""
+    return running_count_of_bits(pack_bits(mask))
+
+
+def running_counts(first: jax.Array, second: jax.Array) -> jax.Array:
+    """int32[2, size]: `running_count` of two masks, in the launches that one takes."""
+    both = jnp.where(
+        np.array([[True], [False]]), first[None], second[None]
+    )  # `stack` would not fuse.
+    return running_count_of_bits(pack_bits(both.reshape(-1)).reshape(2, -1))
 
 
 def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]:
@@ -88,16 +130,3 @@ def positions_of(mask: jax.Array, spare: int = 0) -> tuple[jax.Array, jax.Array]
         return put(carry[0], carry[1], position), carry[1] + 1
 
     return for_each_bit(pack_bits(mask), append, (positions, jnp.int32(0)))
-
-
-def compact(values: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`values[mask]`, padded to the size of `values` with arbitrary entries, and its length."""
-    if not on_cpu():
-        counts = running_count(mask)
-        return put(jnp.zeros_like(values), counts - 1, values, where=mask), counts[-1]
-
-    def move(position: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple:
-        values, count = carry
-        return put(values, count, materialize(take(values, position))), count + 1
-
-    return for_each_bit(pack_bits(mask), move, (values, jnp.int32(0)))

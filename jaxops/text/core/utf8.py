@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops.text.core.arrays import materialize, neighbours
+from jaxops.text.core.arrays import materialize, neighbours, on_cpu
 
 FIRST_MARKER = 0xF8  # No UTF-8 text has this byte or a higher one.
 NO_CHARACTER = 0x110000  # What a marker decodes to: one past the last code point.
@@ -59,15 +59,21 @@ def code_points(data: jax.Array) -> jax.Array:
         late = jnp.where(past_third, byte(k - 3), byte(k - 2))
         return jnp.where(past_first, jnp.where(past_second, late, byte(k - 1)), byte(k))
 
-    return materialize(decode(*map(from_lead, range(4))))
+    points = decode(*map(from_lead, range(4)))
+    return materialize(points) if on_cpu() else points
 
 
-def errors(data: jax.Array) -> jax.Array:
+def errors(data: jax.Array, markers_end_texts: bool = False) -> jax.Array:
     """bool[size]: true at each byte that is invalid after the bytes before it.
 
-    End each text with an ASCII byte, which is where a truncated last character shows up.
+    End each text with an ASCII byte, which is where a truncated last character shows up. With
+    `markers_end_texts`, a marker counts as such a byte.
     """
-    byte = neighbours(data, 0)
+    raw = neighbours(data, 0)
+
+    def byte(k: int) -> jax.Array:
+        return jnp.where(raw(k) >= FIRST_MARKER, 0, raw(k)) if markers_end_texts else raw(k)
+
     previous, current = byte(-1), byte(0)
     # A continuation is expected only if none was missed so far, so no error leaks to the next text.
     fourth = (byte(-3) >= 0xF0) & is_continuation(byte(-2))

@@ -10,13 +10,14 @@ import numpy as np
 from jaxops import _checks
 from jaxops.batching.padding import padding_mask
 from jaxops.batching.ragged import Ragged, run_indices
-from jaxops.text.host.chunks import Tokenized, core_count, empty_on_huge_pages, run_in_threads
+from jaxops.text.host.collector import Tokenized
+from jaxops.text.host.runs import copy_runs, index_of_runs
+from jaxops.text.host.threads import core_count, empty_on_huge_pages, run_in_threads
 from jaxops.text.layout import FILL_VALUES, Layout, Padding
 from jaxops.text.stages.post_processors import Part
 from jaxops.text.types import Encoding
 
 _TOKENS_PER_THREAD = 1 << 18  # Writing fewer takes less time than waking another thread.
-_LONG_RUN = 64  # From this mean length on, copying run by run beats indexing value by value.
 
 
 class _Windows(NamedTuple):
@@ -34,6 +35,34 @@ class Sequences(NamedTuple):
     first: int
 
 
+class Rows(NamedTuple):
+    """The rows of the result, before they have any tokens."""
+
+    windows: _Windows
+    lengths: np.ndarray  # [rows], with special tokens.
+    fields: dict[str, Any]  # Those of an `Encoding` that have one value a row.
+
+
+def plan_rows(
+    function: str,
+    sequences: Sequence[Sequences],
+    valid: np.ndarray,
+    layout: Layout,
+    stride: int | None,
+) -> Rows:
+    totals = [tokenized.lengths[first : first + len(valid)] for tokenized, first in sequences]
+    kept = layout.kept_lengths(totals)
+    _check_room(function, totals, kept, layout, stride)
+    truncated = _total(kept) < _total(totals)
+    windows = _windows(totals, kept, stride, from_left=layout.truncation_side == "left")
+    lengths = _total(windows.kept) + layout.special_count
+    fields = {"lengths": lengths.astype(np.int32), "truncated": truncated, "valid": valid}
+    if stride is not None:
+        fields |= {name: fields[name][windows.inputs] for name in ("truncated", "valid")}
+        fields["source_rows"] = windows.inputs.astype(np.int32)
+    return Rows(windows, lengths, fields)
+
+
 def assemble(
     function: str,
     sequences: Sequence[Sequences],
@@ -44,24 +73,24 @@ def assemble(
     width_for: Callable[[int], int] = int,
 ) -> Encoding[Any, np.ndarray]:
     """Rows of `width_for(longest)` tokens. With no `padding`, the per-token fields are `Ragged`."""
-    totals = [tokenized.lengths[first : first + len(valid)] for tokenized, first in sequences]
-    kept = layout.kept_lengths(totals)
-    _check_room(function, totals, kept, layout, stride)
-    truncated = _total(kept) < _total(totals)
-    windows = _windows(totals, kept, stride, from_left=layout.truncation_side == "left")
-    lengths = _total(windows.kept) + layout.special_count
-
-    has_offsets = "start" in sequences[0].tokenized.parts[0]
+    windows, lengths, per_row = plan_rows(function, sequences, valid, layout, stride)
+    has_offsets = "start" in sequences[0].tokenized.fields
     shape: tuple[int, ...]
     if padding is None:
-        splits = np.concatenate([[0], np.cumsum(lengths)])
-        shape, begins = (splits[-1],), splits[:-1]
+        splits = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=splits[1:])
+        shape, begins = (int(splits[-1]),), splits[:-1]
     else:
         shape = len(lengths), (width := width_for(int(lengths.max(initial=0))))
         splits = np.arange(len(lengths) + 1) * width
         begins = splits[:-1] + (padding.side == "left") * (width - lengths)
-    fills = {"ids": 0 if padding is None else padding.id} | (FILL_VALUES if has_offsets else {})
+    fills = ({} if padding is None else {"ids": padding.id}) | (FILL_VALUES if has_offsets else {})
+    in_place = None
+    if padding is None and stride is None and not per_row["truncated"].any():
+        in_place = _ids_in_place(sequences, layout, splits)
     result = {name: empty_on_huge_pages(shape, np.int32) for name in fills}
+    if padding is None:
+        result["ids"] = empty_on_huge_pages(shape, np.int32) if in_place is None else in_place
     result["mask"] = empty_on_huge_pages(shape, bool)
     result.setdefault("type_ids", np.zeros(shape, np.int32))  # Free until it is written to.
     flat = {name: array.reshape(-1) for name, array in result.items()}
@@ -76,7 +105,13 @@ def assemble(
             padding_mask(lengths[rows], shape[-1], padding.side, out=result["mask"][rows])
         cursors = begins[rows]
         for part in layout.template:
-            cursors = cursors + _write_part(flat, cursors, part, layout, sequences, windows, rows)
+            if part.sequence is None:
+                flat["ids"][cursors] = part.token
+                if part.type_id:
+                    flat["type_ids"][cursors] = part.type_id
+            elif in_place is None:
+                _write_texts(flat, cursors, part, layout, sequences, windows, rows)
+            cursors = cursors + (1 if part.sequence is None else windows.kept[part.sequence][rows])
 
     thread_count = max(min(core_count(), flat["ids"].size // _TOKENS_PER_THREAD), 1)
     bounds = [len(lengths) * index // thread_count for index in range(thread_count + 1)]
@@ -84,13 +119,10 @@ def assemble(
 
     if has_offsets:
         result["offsets"] = np.stack([result.pop("start"), result.pop("end")], axis=-1)
-    return Encoding(
-        lengths=np.asarray(lengths, np.int32),
-        truncated=truncated[windows.inputs],
-        valid=valid[windows.inputs],
-        source_rows=None if stride is None else windows.inputs.astype(np.int32),
-        **{name: each if padding else Ragged(each, splits) for name, each in result.items()},
-    )
+    per_token: dict[str, Any] = {
+        name: each if padding else Ragged(each, splits) for name, each in result.items()
+    }
+    return Encoding(**per_row, **per_token)
 
 
 def _total(counts: list[np.ndarray]) -> np.ndarray:
@@ -98,7 +130,7 @@ def _total(counts: list[np.ndarray]) -> np.ndarray:
     return functools.reduce(np.add, counts)
 
 
-def _write_part(
+def _write_texts(
     flat: dict[str, np.ndarray],
     cursors: np.ndarray,
     part: Part,
@@ -106,32 +138,46 @@ def _write_part(
     sequences: Sequence[Sequences],
     windows: _Windows,
     rows: slice,
-) -> np.ndarray | int:
-    """Write one part of the template into `rows`, and return its length in each.
+) -> None:
+    """Write into `rows` the tokens of the text that `part` of the template names.
 
     `flat` has the flattened fields of the result, and `cursors` each row's next position in them.
     """
-    if part.sequence is None:
-        flat["ids"][cursors] = part.token
-        if part.type_id:
-            flat["type_ids"][cursors] = part.type_id
-        return 1
+    assert part.sequence is not None
     (tokenized, first), sizes = sequences[part.sequence], windows.kept[part.sequence][rows]
     texts = first + windows.inputs[rows]
     starts = tokenized.starts[texts] + windows.skipped[part.sequence][rows]
-    for fields, inside in tokenized.by_part(texts):
-        to, at, lengths = cursors[inside], starts[inside], sizes[inside]
-        if "start" not in fields:  # No offsets, so there are only ids to copy.
-            _copy_runs(flat["ids"], to, fields["ids"], at, lengths)
-            if part.type_id:
-                flat["type_ids"][index_of_runs(to, lengths)] = part.type_id
-            continue
-        sources, targets = index_of_runs(at, lengths), index_of_runs(to, lengths)
-        taken = {name: field[sources] for name, field in fields.items()}
-        is_first = run_indices(0 * lengths, lengths) == 0
-        for name, value in layout.token_values(part, taken, is_first).items():
-            flat[name][targets] = value
-    return sizes
+    if "start" not in tokenized.fields:  # No offsets, so there are only ids to copy.
+        copy_runs(flat["ids"], cursors, tokenized.fields["ids"], starts, sizes)
+        if part.type_id:
+            flat["type_ids"][index_of_runs(cursors, sizes)] = part.type_id
+        return
+    sources, targets = index_of_runs(starts, sizes), index_of_runs(cursors, sizes)
+    taken = {name: field[sources] for name, field in tokenized.fields.items()}
+    is_first = run_indices(0 * sizes, sizes) == 0
+    for name, value in layout.token_values(part, taken, is_first).items():
+        flat[name][targets] = value
+
+
+def _ids_in_place(
+    sequences: Sequence[Sequences], layout: Layout, splits: np.ndarray
+) -> np.ndarray | None:
+    """The ids of whole, unpadded rows, less special tokens, if the texts already lie that way."""
+    (tokenized, _), *others = sequences
+    places = [place for place, part in enumerate(layout.template) if part.sequence is not None]
+    if (
+        others
+        or len(places) != 1
+        or layout.template[places[0]].type_id
+        or len(tokenized.fields) > 1
+    ):
+        return None
+    first, ids = int(tokenized.starts[:1].sum()) - places[0], tokenized.fields["ids"]
+    # They do if the texts are spaced by as many entries as there are special tokens.
+    is_whole = (
+        len(ids) == splits[-1] + layout.special_count and layout.special_count == first + places[0]
+    )
+    return ids[first : first + splits[-1]] if is_whole else None
 
 
 def _check_room(
@@ -194,22 +240,3 @@ def _windows(
         windows.skipped.append(total[inputs] - passed - length if from_left else passed)
         windows.kept.append(length)
     return windows
-
-
-def index_of_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray | slice:
-    """An index of `[start : start + length]` for each run. Adjacent runs give a plain slice."""
-    if len(starts) == 1 or (len(starts) and np.array_equal(starts[1:], (starts + lengths)[:-1])):
-        return slice(starts[0], starts[-1] + lengths[-1])
-    return run_indices(starts, lengths)
-
-
-def _copy_runs(
-    target: np.ndarray, to: np.ndarray, source: np.ndarray, at: np.ndarray, lengths: np.ndarray
-) -> None:
-    """`target[to : to + length] = source[at : at + length]` for each run of two flat arrays."""
-    if lengths.sum() < _LONG_RUN * len(lengths):
-        target[index_of_runs(to, lengths)] = source[index_of_runs(at, lengths)]
-        return
-    into, out_of = target.data, source.view(target.dtype).data  # Memoryviews slice faster.
-    for begin, start, length in zip(to.tolist(), at.tolist(), lengths.tolist(), strict=True):
-        into[begin : begin + length] = out_of[start : start + length]

@@ -1,375 +1,220 @@
 """Running many texts through the tokenizer's pipeline, a chunk at a time on every core.
 
-A chunk is one row of bytes with texts end to end, so no work is spent on padding each text. Chunks
-have a few fixed sizes, so that only a few programs are compiled. Each thread takes a chunk from the
-`Planner`, runs it on the device, and copies its tokens back.
+Each thread takes a chunk from the `Planner`, runs it on the device, and copies its tokens back.
 """
 
-import collections
 import contextlib
-import dataclasses
 import functools
-import math
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike
 
 from jaxops import _fork, _jax_compat
-from jaxops.batching.padding import round_up
-from jaxops.text.core.arrays import schedule_for
-from jaxops.text.core.native import with_whole_loops
-from jaxops.text.core.scans import compact, positions_of
-from jaxops.text.core.stream import GAP, NO_TOKEN, SEPARATOR
-from jaxops.text.host.programs import Programs, tables_on
-from jaxops.text.stages.pipeline import Pipeline
-
-# Each size is one compiled program. The large ones are for accelerators, and the last is the limit.
-CHUNK_SIZES = tuple(1 << bits for bits in (12, 16, 19, 21, 24, 27))
-# Memory follows the size of a chunk, so from here on a long text gets the next power of two.
-_LONG_TEXT = 1 << 19
-_USUAL_GROWTH = (
-    3  # Text that normalizing lengthens more is an outlier, which must not slow the rest.
+from jaxops.text.host import planner
+from jaxops.text.host.chunk_programs import (
+    MAX_UNCHECKED_SIZE,
+    Report,
+    Request,
+    Slices,
+    input_shapes,
+    tokenize_chunk,
+    tokenize_chunk_with_cache,
 )
-_RETRY_MARGIN = 1.1  # A chunk that overflowed is tried again with this much more than it needed.
-# The size for large calls. On a CPU a larger chunk has more repeated words, which are tokenized
-# only once, but beyond this size its scratch memory is mapped afresh for every call.
-_PREFERRED_SIZE = {"cpu": 1 << 19, "other": 1 << 24}
-_MIN_PARALLEL_SIZE = CHUNK_SIZES[1]  # Splitting work into smaller chunks costs more than it saves.
-_SAMPLES = 32  # The number of texts that are encoded to estimate the size of all of them.
-# A chunk has far fewer tokens than bytes, so an accelerator's results come in slices of this many
-# entries, and the host fetches only those in use.
-_SLICE_ENTRIES = 1 << 21
+from jaxops.text.host.collector import Collector, Part, Tokenized
+from jaxops.text.host.planner import Chunk, Planner
+from jaxops.text.host.programs import Programs, own_settings, tables_on
+from jaxops.text.host.texts import Blocks, are_utf8, bytes_of, from_bytes, is_utf8, size_of
+from jaxops.text.host.threads import core_count, run_in_threads
+from jaxops.text.stages.pipeline import Pipeline
+from jaxops.text.stages.word_cache import WordCache
+
 _ACCELERATOR_THREADS = 4  # They prepare the next chunks and fetch results while the device runs.
-_HUGE_PAGE = 1 << 21
-
-HostFields = dict[str, np.ndarray]
-
-
-@dataclasses.dataclass(frozen=True)
-class Tokenized:
-    """The tokens of many texts, with one part for each chunk. Joining the parts would cost a copy.
-
-    Part `p` has the texts from `firsts[p]` on. Text `i` has `lengths[i]` tokens, from `starts[i]`
-    on in its part. In the result of `tokenize_texts`, one unused entry follows each text.
-    """
-
-    parts: list[HostFields]
-    firsts: np.ndarray
-    starts: np.ndarray
-    lengths: np.ndarray
-
-    def by_part(self, texts: np.ndarray) -> Iterator[tuple[HostFields, slice]]:
-        """Each part that has any of `texts`, which are sorted indices, with its slice of them."""
-        bounds = [*texts.searchsorted(self.firsts).tolist(), len(texts)]
-        for part, first, stop in zip(self.parts, bounds, bounds[1:], strict=False):
-            if first < stop:
-                yield part, slice(first, stop)
+# The chunks that use a word cache. A smaller one has too few repeats, and for a larger one the
+# cache would take too much memory.
+_CACHED_SIZES = range(1 << 19, (1 << 22) + 1)
+_ALIGNMENT = 64  # A CPU reads an array in place if its address is a multiple of this.
 
 
 def tokenize_texts(
     pipeline: Pipeline,
-    texts: list[str] | list[bytes],
+    blocks: Blocks,
     device: jax.Device,
     batch_size: int | None,
+    *,
+    split_special_tokens: bool,
+    offsets: bool,
+    spacing: int = 0,
     usual_bytes: int = 0,
-    **options: bool,
+    fetch: bool = True,
 ) -> Tokenized:
-    """Tokenize one or more strings, or texts of valid UTF-8. No special tokens are added.
+    """Tokenize texts, with no special tokens. If there is none, the result has one empty text.
 
     Args:
         batch_size: the most texts in a chunk.
+        split_special_tokens, offsets: as for `Pipeline.run`.
+        spacing: the unused entries around each text's tokens. Rows with that many special tokens
+            then need no copy.
         usual_bytes: choose the size of chunk as for a call of at least this many bytes.
-        options: `split_special_tokens` and `offsets`, for `Pipeline.run`.
+        fetch: whether to copy the tokens to the host.
     """
     _fork.check_backend("tokenize")
-    platform = _platform_of(device)
+    blocks, platform = blocks or [from_bytes([b""])], platform_of(device)
     # XLA runs each call on about one core.
     workers = core_count() if platform == "cpu" else _ACCELERATOR_THREADS
-    preferred_size = _PREFERRED_SIZE[platform]
-    planner = Planner(texts, preferred_size, batch_size, workers, usual_bytes, pipeline.may_grow)
-    tables, programs = tables_on(device, pipeline), _program(platform)
-    parts: dict[int, HostFields] = {}
-    starts, stops = np.zeros((2, len(texts)), np.int64)
+    preferred_size = planner.PREFERRED_SIZE[platform]
+    plan = Planner(blocks, preferred_size, batch_size, workers, usual_bytes, pipeline.may_grow)
+    collector = Collector(sum(map(len, blocks)), plan.total, spacing, fetch)
 
-    def collect(chunk: Chunk, fields: dict[str, list[jax.Array]], sizes: jax.Array) -> None:
-        count, overflow = np.asarray(sizes).tolist()
-        if overflow:
-            return planner.retry(chunk, overflow)
-        planner.finish(chunk)
-        part = {name: _fetch(slices, count) for name, slices in fields.items()}
-        parts[chunk.first], separators = part, np.flatnonzero(part["ids"] == NO_TOKEN)
-        starts[chunk.first + 1 : chunk.stop] = separators[:-1] + 1
-        stops[chunk.first : chunk.stop] = separators
+    def without_invalid(chunk: Chunk) -> Chunk:
+        texts = [row.tobytes() for block in chunk.blocks for row in block]
+        for index in [index for index, text in enumerate(texts) if not is_utf8(text)]:
+            texts[index], collector.valid[chunk.first + index] = b"", False
+        return chunk._replace(blocks=[from_bytes(texts)])
+
+    def process(runner: _Runner, chunk: Chunk) -> None:
+        if chunk.size <= MAX_UNCHECKED_SIZE and not all(map(are_utf8, chunk.blocks)):
+            chunk = without_invalid(chunk)
+        fields, report, ends = runner.run(chunk, spacing)
+        if report.is_invalid:
+            chunk = without_invalid(chunk)
+            fields, report, ends = runner.run(chunk, spacing)
+        if report.overflow:
+            plan.retry(chunk, report.overflow)
+        else:
+            collector.add(chunk.first, Part(fields, report.entries, ends, chunk.used_size))
 
     def work() -> None:
         try:
-            with _own_settings(device):
-                while chunk := planner.take():
-                    program = programs.get(tables, chunk.data.size, platform=platform, **options)
-                    collect(chunk, *program(tables.arrays, chunk.data))
+            with _Runner(pipeline, device, split_special_tokens, offsets).open() as runner:
+                while chunk := plan.take():
+                    process(runner, chunk)
         except BaseException:
-            planner.cancel()
+            plan.cancel()
             raise
 
-    run_in_threads([work] * planner.workers)
-    firsts = sorted(parts)
-    return Tokenized([parts[first] for first in firsts], np.array(firsts), starts, stops - starts)
+    run_in_threads([work] * plan.workers)
+    return collector.result()
 
 
 def prepare_programs(
     pipeline: Pipeline, device: jax.Device, max_bytes: int, **options: bool
 ) -> None:
     """Make the programs that `tokenize_texts` can need for up to `max_bytes` of text."""
-    platform = _platform_of(device)
-    tables, programs = tables_on(device, pipeline), _program(platform)
-    growth = _USUAL_GROWTH * _RETRY_MARGIN if pipeline.may_grow else 1
-    most = int((max_bytes + 1) * growth)
-    sizes = {_size_to_hold(most >> bits) for bits in range(most.bit_length() + 1)}
-    sizes.add(min(_size_for(max_bytes // 2), _PREFERRED_SIZE[platform]))  # As `Planner` chooses.
+    preferred_size = planner.PREFERRED_SIZE[platform_of(device)]
 
     def prepare(size: int) -> None:
-        with _own_settings(device):
-            program = programs.get(tables, size, platform=platform, **options)
-            if size <= _PREFERRED_SIZE[platform]:  # A first run is slower: a GPU loads the kernels.
-                jax.block_until_ready(program(tables.arrays, np.full(size, GAP, np.uint8)))
+        with _Runner(pipeline, device, **options).open() as runner:
+            runner.program(size)
+            if size <= preferred_size:  # A first run is slower: a GPU loads the kernels.
+                runner.run(Chunk(0, [from_bytes([b""])], size))
 
+    sizes = planner.sizes_for_calls(max_bytes, preferred_size, pipeline.may_grow)
     run_in_threads([functools.partial(prepare, size) for size in sorted(sizes, reverse=True)])
 
 
-@contextlib.contextmanager
-def _own_settings(device: jax.Device) -> Iterator[None]:
-    """Undo the caller's settings, so that one program serves every call and every thread."""
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    with (
-        jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
-        jax.enable_x64(False),
-        jax.disable_jit(False),
-        jax.default_device(device),
-    ):
-        yield
-
-
-class Chunk(NamedTuple):
-    """The texts from `first` to `stop`, each followed by `SEPARATOR`, and padded with `GAP`."""
-
-    first: int
-    stop: int
-    data: np.ndarray
-
-
-class Planner:
-    """Hands out chunks to threads. It encodes strings only when a chunk needs them.
-
-    Normalizing can lengthen text. If it `may_grow`, chunks leave some room for that. When a chunk
-    overflows all the same, its texts are handed out again, and later chunks leave more room.
-
-    Attributes:
-        size: of a chunk, unless a single text needs a larger one.
-        workers: how many threads have work, at most as many as were offered.
-    """
+class _Runner:
+    """Runs the chunks of one thread in one call. On a CPU they share a word cache."""
 
     def __init__(
-        self,
-        texts: list[str] | list[bytes],
-        preferred_size: int,
-        batch_size: int | None,
-        workers: int,
-        usual_bytes: int,
-        may_grow: bool,
+        self, pipeline: Pipeline, device: jax.Device, split_special_tokens: bool, offsets: bool
     ) -> None:
-        self.texts: list[Any] = list(texts)  # Strings are replaced by their bytes, in order.
-        self.encode: Callable[[Any], bytes] = str.encode if isinstance(texts[0], str) else bytes
-        self.encoded = 0  # How many texts have been encoded. `offsets` is known up to here.
-        self.characters = _text_offsets(texts)
-        self.offsets = np.zeros_like(self.characters)  # Like `characters`, but in bytes.
-        # The ranges of texts that are left, each with how much it is known to grow.
-        self.pending = collections.deque([(0, len(texts), 1.0)])
-        self.growth = 1.02 if may_grow else 1.0
-        self.lock = threading.Lock()
+        self._tables, self._platform = tables_on(device, pipeline), platform_of(device)
+        self._split_special_tokens, self._offsets = split_special_tokens, offsets
+        self._may_cache = self._platform == "cpu" and pipeline.gains_from_word_cache and not offsets
+        self._caches: dict[int, WordCache] = {}  # By size of chunk.
 
-        sample = [text[:1024] for text in self.texts[:: -(-len(texts) // _SAMPLES)]]
-        sample_bytes = sum(map(len, map(self.encode, sample)))
-        self.bytes_per_character = (sample_bytes + 1) / (sum(map(len, sample)) + 1)
-        total = int(int(self.characters[-1]) * self.bytes_per_character)
-        self.batch_size = min(batch_size or len(texts), len(texts))
-        if batch_size:
-            self.size = _size_to_hold(total * self.batch_size // len(texts))
-        else:  # Several small chunks beat one that is mostly empty, and they can run in parallel.
-            usual_bytes = max(total, usual_bytes)
-            self.size = min(_size_for(usual_bytes // 2), preferred_size)
-            if self.size > _MIN_PARALLEL_SIZE and 4 * usual_bytes < self.size * workers:
-                self.size = CHUNK_SIZES[CHUNK_SIZES.index(self.size) - 1]
-        count = max(math.ceil(total * self.growth / self.size), -(-len(texts) // self.batch_size))
-        self.workers = min(workers, count)
-        # The bytes of text per chunk that give all workers equal work, so that they end together.
-        self.fill = math.inf if batch_size else 1.03 * total / round_up(count, self.workers)
+    @contextlib.contextmanager
+    def open(self) -> Iterator["_Runner"]:
+        """Afterwards, the memory of its cache is left for a later call."""
+        with own_settings(self._tables.device):
+            yield self
+        spare = _spare_caches(self._tables.device)
+        if (cache := self._caches.get(_CACHED_SIZES.start)) and len(spare) < core_count():
+            spare.append(cache)
 
-    def take(self) -> Chunk | None:
-        """The next chunk, with as many texts as fit, or None if no text is left."""
-        with self.lock:
-            if not self.pending:
-                return None
-            first, stop, known_growth = self.pending.popleft()
-            growth = max(self.growth, known_growth)
-            self._encode_until(first + 1)
-            first_size = int(self.offsets[first + 1] - self.offsets[first])
-            if first_size * known_growth >= CHUNK_SIZES[-1]:
-                raise ValueError(
-                    f"text {first} has {first_size - 1} bytes; the limit is {CHUNK_SIZES[-1] - 2}, "
-                    "before normalizing and after. Split it into documents."
-                )
-            size = max(self.size, _size_to_hold(int(first_size * growth)))
-            room = size / growth
-            if size == self.size and self.workers > 1:
-                room = min(room, self.fill)
-            limit = self.offsets[first] + room
-            while self.encoded < stop and (missing := limit - self.offsets[self.encoded]) > 0:
-                wanted = self.characters[self.encoded] + math.ceil(
-                    missing / self.bytes_per_character
-                )
-                self._encode_until(int(self.characters.searchsorted(wanted)))
-            fits = int(self.offsets[: self.encoded + 1].searchsorted(math.ceil(limit))) - 1
-            end = min(max(fits, first + 1), stop, first + self.batch_size)
-            if end < stop:
-                self.pending.appendleft((end, stop, known_growth))
-        gaps = bytes([GAP]) * (size - int(self.offsets[end] - self.offsets[first]))
-        data = bytes([SEPARATOR]).join([*self.texts[first:end], gaps])
-        return Chunk(first, end, np.frombuffer(data, np.uint8))
+    def program(self, size: int) -> jax.stages.Compiled:
+        options: dict[str, Any] = {"split_special_tokens": self._split_special_tokens}
+        if self._uses_cache(size):
+            return _programs_with_cache().get(self._tables, size, **options)
+        options |= {"platform": self._platform, "offsets": self._offsets}
+        return _programs(self._platform).get(self._tables, size, **options)
 
-    def finish(self, chunk: Chunk) -> None:
-        """Free the chunk's texts, so that the next ones reuse their memory."""
-        self.texts[chunk.first : chunk.stop] = [b""] * (chunk.stop - chunk.first)
-
-    def retry(self, chunk: Chunk, overflow: int) -> None:
-        """Queue a chunk's texts again, since `overflow` bytes did not fit after normalizing."""
-        with self.lock:
-            size = self.offsets[chunk.stop] - self.offsets[chunk.first]
-            growth = _RETRY_MARGIN * (chunk.data.size + overflow) / size
-            self.pending.appendleft((chunk.first, chunk.stop, growth))
-            self.growth = max(self.growth, min(growth, _USUAL_GROWTH))
-
-    def cancel(self) -> None:
-        with self.lock:
-            self.pending.clear()
-
-    def _encode_until(self, stop: int) -> None:
-        first, stop = self.encoded, min(stop, len(self.texts))
-        if first < stop:
-            self.texts[first:stop] = encoded = list(map(self.encode, self.texts[first:stop]))
-            self.offsets[first : stop + 1] = self.offsets[first] + _text_offsets(encoded)
-            self.encoded = stop
-
-
-def _text_offsets(texts: Sequence[str | bytes]) -> np.ndarray:
-    """`int64[texts + 1]`: where each text begins and the last ends, with a separator after each."""
-    offsets = np.zeros(len(texts) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1, out=offsets[1:])
-    return offsets
-
-
-def _size_for(length: int) -> int:
-    return next((size for size in CHUNK_SIZES if size > length), CHUNK_SIZES[-1])
-
-
-def _size_to_hold(length: int) -> int:
-    return min(_size_for(length), max(1 << length.bit_length(), _LONG_TEXT))
-
-
-def _tokenize_chunk(
-    pipeline: Pipeline, chunk: jax.Array, platform: str, split_special_tokens: bool, offsets: bool
-) -> tuple[dict[str, list[jax.Array]], jax.Array]:
-    """Tokenize `uint8[size]` on the device.
-
-    Returns the fields, each as slices of `int32[size]` that starts with an entry for every token
-    and separator; and `int32[2]`, the number of those entries and of the bytes that did not fit.
-    """
-
-    def run() -> tuple[dict[str, list[jax.Array]], jax.Array]:
-        stream, fields_at = pipeline.run(
-            chunk[None], chunk.size, split_special_tokens=split_special_tokens, offsets=offsets
-        )
-        kept = (stream.tokens != NO_TOKEN) | (stream.data == SEPARATOR)
-        if offsets:
-            positions, count = positions_of(kept)
-            fields = fields_at(positions[: chunk.size])
+    def run(self, chunk: Chunk, spacing: int = 0) -> tuple[Slices, Report, np.ndarray]:
+        """The chunk's fields, its report, and int32[texts]: where each text's tokens end."""
+        count, size, program = chunk.text_count, chunk.size, self.program(chunk.size)
+        inputs = _inputs(chunk, Request(count, spacing, int(size not in self._caches)))
+        if self._uses_cache(size):
+            cache = self._caches.pop(size, None) or _any_cache(self._tables.device, size)
+            fields, packed, self._caches[size] = program(self._tables.arrays, *inputs, cache)
         else:
-            ids, count = compact(stream.tokens, kept)
-            fields = {"ids": ids}
-        parts = 1 if platform == "cpu" else max(chunk.size // _SLICE_ENTRIES, 1)
-        slices = {name: jnp.split(field, parts) for name, field in fields.items()}
-        return slices, jnp.stack([count, stream.overflow[0]])
+            fields, packed = program(self._tables.arrays, *inputs)
+        values, header = np.asarray(packed), len(Report._fields)
+        report = Report(*values[:header].tolist())
+        if report.cache_failed:  # Text with one huge word is likely to have more.
+            self._may_cache = False
+            return self.run(chunk, spacing)
+        return fields, report, values[header : header + count]
 
-    with schedule_for(platform):
-        return with_whole_loops(run)
+    def _uses_cache(self, size: int) -> bool:
+        return self._may_cache and size in _CACHED_SIZES
 
 
-def _fetch(slices: list[jax.Array], count: int) -> np.ndarray:
-    """A copy of the first `count` entries of a field."""
-    size, field = slices[0].size, empty_on_huge_pages((count,), slices[0].dtype)
-    used = slices[: -(-count // size)]
-    for each in used[1:]:  # The loop below waits for the first while these are copied.
-        each.copy_to_host_async()
-    for index, each in enumerate(used):
-        field[index * size : (index + 1) * size] = np.asarray(each)[: count - index * size]
-    return field
+def _inputs(chunk: Chunk, request: Request[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The arguments `data` and `request` of a chunk's program."""
+    packed = _aligned(4 * (len(request) + planner.max_texts(chunk.size))).view(np.int32)
+    packed[: len(request)] = request
+    first = chunk.blocks[0]
+    data = first.values[first.row_splits[0] :][: chunk.size]
+    needs_copy = len(chunk.blocks) > 1 or len(data) < chunk.size
+    data = _aligned(chunk.size) if needs_copy else data
+    row, at = len(request), 0
+    for block in chunk.blocks:
+        splits, size = block.row_splits, size_of(block)
+        packed[row : row + len(block)] = splits[1:] - (int(splits[0]) - at)
+        if needs_copy:
+            data[at : at + size] = bytes_of(block)
+        row, at = row + len(block), at + size
+    return data, packed
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
 @functools.cache
-def _program(platform: str) -> Programs:
+def _spare_caches(device: jax.Device) -> list[WordCache]:
+    """The memory of earlier calls' caches. Mapping it afresh would take as long as a chunk does."""
+    return []
+
+
+_jax_compat.clear_with_jax_caches(_spare_caches)
+
+
+def _any_cache(device: jax.Device, size: int) -> WordCache:
+    """A cache for chunks of `size` bytes. It must be told to forget what it holds."""
+    if size == _CACHED_SIZES.start:
+        with contextlib.suppress(IndexError):
+            return _spare_caches(device).pop()
+    return jax.device_put(WordCache.blank(size), device, may_alias=False)
+
+
+@functools.cache
+def _programs(platform: str) -> Programs:
     # Every core is busy with a chunk of its own, so spreading one op over them only adds waiting.
-    return Programs(_tokenize_chunk, _jax_compat.single_core_options if platform == "cpu" else dict)
-
-
-def _platform_of(device: jax.Device) -> str:
-    return "cpu" if device.platform == "cpu" else "other"
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    options = _jax_compat.single_core_options if platform == "cpu" else dict
+    return Programs(tokenize_chunk, input_shapes, options)
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Cached, since starting a thread takes as long as a small call. A fork gets a new pool."""
-    return ThreadPoolExecutor(max(core_count(), 2), "jaxops.text")
+def _programs_with_cache() -> Programs:
+    def shapes(size: int) -> tuple:
+        return *input_shapes(size), WordCache.blank(size)
+
+    return Programs(tokenize_chunk_with_cache, shapes, _jax_compat.single_core_options, donated=2)
 
 
-def run_in_threads(tasks: Sequence[Callable[[], object]]) -> None:
-    """Run tasks in parallel. This thread runs the first, then any that the pool has not begun."""
-    first, *others = tasks
-    if not others:
-        first()
-        return
-    try:
-        futures = [_pool(os.getpid()).submit(task) for task in others]
-    except RuntimeError:  # The interpreter is shutting down, and starts no more work.
-        for task in tasks:
-            task()
-        return
-    try:
-        first()
-        for task, future in zip(others, futures, strict=True):
-            if future.cancel():
-                task()
-            else:
-                future.result()
-    finally:
-        wait([future for future in futures if not future.cancel()])
-
-
-def empty_on_huge_pages(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """`np.empty`, aligned to huge pages if it is large: page faults then take a tenth as long."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _HUGE_PAGE // 2:  # Over half of the page would be wasted.
-        return np.empty(shape, dtype)
-    # NumPy asks for huge pages from 4 MiB on, and gets them wherever a whole one fits.
-    memory = np.empty(size + -size % _HUGE_PAGE + _HUGE_PAGE, np.uint8)
-    start = -memory.ctypes.data % _HUGE_PAGE
-    return memory[start : start + size].view(dtype).reshape(shape)
+def platform_of(device: jax.Device) -> str:
+    return "cpu" if device.platform == "cpu" else "other"

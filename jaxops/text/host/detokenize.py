@@ -8,7 +8,7 @@ import numpy as np
 from jaxops import _checks
 from jaxops.batching.ragged import Ragged
 from jaxops.text.decode import IntArrayLike, check_ids, check_mask
-from jaxops.text.host.strings import as_list
+from jaxops.text.host.texts import as_list
 from jaxops.text.host.token_bytes import host_decoder
 from jaxops.text.tokenizer import Tokenizer
 

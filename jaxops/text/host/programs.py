@@ -4,6 +4,7 @@ JAX's own persistent cache is off by default, and a hit in it still costs tracin
 entry here is found from the tables' structure and shapes alone, and is ready to run.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,7 +13,7 @@ import platform
 import re
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -21,7 +22,6 @@ from jax.experimental import serialize_executable
 from jax.tree_util import PyTreeDef
 
 from jaxops import _checks, _disk_cache, _jax_compat
-from jaxops.text.core.stream import GAP
 from jaxops.text.core.struct import on_device
 from jaxops.text.stages.pipeline import Pipeline
 
@@ -62,18 +62,38 @@ def tables_on(device: jax.Device, pipeline: Pipeline) -> Tables:
     return by_device[device]
 
 
+@contextlib.contextmanager
+def own_settings(device: jax.Device) -> Iterator[None]:
+    """Undo the caller's settings, so that one program serves every call and every thread."""
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    with (
+        jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
+        jax.enable_x64(False),
+        jax.disable_jit(False),
+        jax.default_device(device),
+    ):
+        yield
+
+
 class Programs:
-    """`function(pipeline, uint8[size], **options)`, compiled for each case that is asked for.
+    """`function(pipeline, *inputs, **options)`, compiled for each case that is asked for.
 
     Args:
-        function: it and `compiler_options` must depend only on jaxops' code and on the device.
+        function: it and the others must depend only on jaxops' code and on the device.
+        inputs: gives their shapes and dtypes for a size of chunk. Zeros must be valid inputs.
         compiler_options: called only if something has to be compiled.
+        donated: the index of an input whose memory the program takes over.
     """
 
     def __init__(
-        self, function: Callable[..., Any], compiler_options: Callable[[], dict[str, Any]]
+        self,
+        function: Callable[..., Any],
+        inputs: Callable[[int], tuple],
+        compiler_options: Callable[[], dict[str, Any]],
+        donated: int | None = None,
     ) -> None:
-        self._function, self._compiler_options = function, compiler_options
+        self._function, self._inputs, self._compiler_options = function, inputs, compiler_options
+        self._donated = () if donated is None else (1 + donated,)
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
         _jax_compat.clear_with_jax_caches(self)
@@ -82,7 +102,7 @@ class Programs:
         self._compiled, self._locks = {}, {}
 
     def get(self, tables: Tables, size: int, **options: Hashable) -> jax.stages.Compiled:
-        """The program, which takes `tables.arrays` and the bytes."""
+        """The program, which takes `tables.arrays` and the inputs."""
         key = tables.structure, tables.types, tables.device, size, *sorted(options.items())
         if (found := self._compiled.get(key)) is not None:
             return found
@@ -120,8 +140,8 @@ class Programs:
             # A CPU program that came out of JAX's persistent cache is serialized without its
             # machine code. Running it then raises, and nothing is stored.
             if jax.config.values["jax_compilation_cache_dir"]:
-                empty = np.full(size, GAP, np.uint8)
-                jax.block_until_ready(restore(*serialized)(tables.arrays, empty))
+                zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._inputs(size))
+                jax.block_until_ready(restore(*serialized)(tables.arrays, *zeros))
             return serialized
 
         _disk_cache.write(name, serialize)
@@ -132,13 +152,16 @@ class Programs:
     ) -> jax.stages.Compiled:
         structure = tables.structure
 
-        def run(arrays: list[jax.Array], data: jax.Array) -> Any:
-            return self._function(structure.unflatten(arrays), data, **options)
+        def run(arrays: list[jax.Array], *inputs: Any) -> Any:
+            return self._function(structure.unflatten(arrays), *inputs, **options)
 
         run.__name__ = self._function.__name__ + suffix
-        program = jax.jit(run, compiler_options=self._compiler_options())
-        data = jax.ShapeDtypeStruct((size,), np.uint8, sharding=tables.arrays[0].sharding)
-        return program.lower(tables.arrays, data).compile()
+        program = jax.jit(
+            run, donate_argnums=self._donated, compiler_options=self._compiler_options()
+        )
+        placed = functools.partial(jax.ShapeDtypeStruct, sharding=tables.arrays[0].sharding)
+        inputs = jax.tree.map(lambda x: placed(x.shape, x.dtype), self._inputs(size))
+        return program.lower(tables.arrays, *inputs).compile()
 
 
 def _compiler_for(device: jax.Device) -> dict[str, object]:

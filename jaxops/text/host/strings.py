@@ -1,19 +1,18 @@
 """`from_strings` and `to_strings`: between Python strings and a `TextBatch`."""
 
-from collections.abc import Iterable, Mapping, Set
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from jaxops import _checks
+from jaxops.text.host.runs import copy_runs
+from jaxops.text.host.texts import Texts, encoded, read_texts
 from jaxops.text.layout import INT32_MAX
 from jaxops.text.types import TextBatch, check_batch
 
-T = TypeVar("T")
 
-
-def from_strings(strings: Iterable[str | bytes], width: int | None = None) -> TextBatch[np.ndarray]:
-    """Put strings in a `TextBatch` of NumPy arrays.
+def from_strings(strings: Texts, width: int | None = None) -> TextBatch[np.ndarray]:
+    """Put strings in a `TextBatch` of NumPy arrays. It takes the same columns as `tokenize`.
 
     `width` is in bytes, and a longer string is an error. By default it is the next power of two,
     so that a jitted function sees few shapes.
@@ -21,8 +20,8 @@ def from_strings(strings: Iterable[str | bytes], width: int | None = None) -> Te
     >>> from_strings(["héllo", ""]).lengths
     array([6, 0], dtype=int32)
     """
-    encoded = to_utf8("from_strings", "strings", strings)
-    lengths = np.fromiter(map(len, encoded), np.int32, len(encoded))
+    blocks = encoded("from_strings", "strings", read_texts("from_strings", "strings", strings))
+    lengths = np.concatenate([np.zeros(0, np.int64), *(block.lengths for block in blocks)])
     longest = int(lengths.max(initial=0))
     if width is None:
         width = 1 << max(longest - 1, 15).bit_length()
@@ -30,8 +29,13 @@ def from_strings(strings: Iterable[str | bytes], width: int | None = None) -> Te
         name, found = f"strings[{lengths.argmax()}]", f"has {longest} bytes"
         rule, fix = f"fit in width={width}", "Raise `width`, or leave it out."
         raise ValueError(_checks.message("from_strings", name, found, rule, fix))
-    rows = bytearray().join([row.ljust(width, b"\0") for row in encoded])
-    return TextBatch(np.frombuffer(rows, np.uint8).reshape(len(encoded), width), lengths)
+    data, first = np.zeros((len(lengths), width), np.uint8), 0
+    for block in blocks:
+        rows = np.arange(first, first := first + len(block))
+        copy_runs(
+            data.reshape(-1), rows * width, block.values, block.row_splits[:-1], lengths[rows]
+        )
+    return TextBatch(data, lengths.astype(np.int32))
 
 
 def to_strings(batch: TextBatch) -> Any:  # The depth of the lists depends on the batch's shape.
@@ -49,36 +53,3 @@ def to_strings(batch: TextBatch) -> Any:  # The depth of the lists depends on th
     for row in np.ndindex(lengths.shape):
         strings[row] = data[row][: lengths[row]].tobytes().decode(errors="replace")
     return strings.tolist()
-
-
-def as_list(function: str, name: str, items: Iterable[T], of: str) -> list[T]:
-    """`items` as a list. Refuses a string, which would be split, and a set, which has no order."""
-    rule = f"be a list of {of}"
-    if isinstance(items, str | bytes | bytearray):
-        raise TypeError(_checks.message(function, name, "is one string", rule, f"Pass [{name}]."))
-    if isinstance(items, Mapping | Set) or not isinstance(items, Iterable):
-        raise TypeError(_checks.message(function, name, f"is of type {type(items).__name__}", rule))
-    return items if isinstance(items, list) else list(items)
-
-
-def to_utf8(function: str, name: str, strings: Iterable[str | bytes]) -> list[bytes]:
-    """Encode each string. Bytes are passed through as they are."""
-    items = as_list(function, name, strings, "strings")
-    try:  # The fast path, which raises at any item that is not a string.
-        return list(map(str.encode, items))  # type: ignore[arg-type]
-    except (TypeError, UnicodeEncodeError):
-        return [_encode(function, f"{name}[{index}]", item) for index, item in enumerate(items)]
-
-
-def _encode(function: str, name: str, item: object) -> bytes:
-    if isinstance(item, bytes | bytearray):
-        return bytes(item)
-    if not isinstance(item, str):
-        found = f"is of type {type(item).__name__}"
-        raise TypeError(_checks.message(function, name, found, "be str or bytes"))
-    try:
-        return item.encode()
-    except UnicodeEncodeError as error:
-        found = f"has a lone surrogate, U+{ord(item[error.start]):04X} at character {error.start}"
-        fix = "Was it decoded with errors='surrogateescape'?"
-        raise ValueError(_checks.message(function, name, found, "be valid Unicode", fix)) from None

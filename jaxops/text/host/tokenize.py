@@ -1,11 +1,12 @@
-"""`tokenize` and `tokenize_ragged`: from Python strings to NumPy arrays.
+"""`tokenize` and `tokenize_ragged`: from lists and columns of text to arrays of ids.
 
-This module checks the arguments and reads the inputs. `chunks.py` runs the texts through the
+This module checks the arguments. `texts.py` reads the inputs, `chunks.py` runs them through the
 tokenizer's pipeline on a device, and `assembly.py` arranges the tokens in rows.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,21 +16,35 @@ from jax.extend.backend import get_default_device
 
 from jaxops import _checks, _fork
 from jaxops.batching.padding import Strategy, padded_length, round_up
-from jaxops.batching.ragged import Ragged, run_indices
-from jaxops.text.host.assembly import Sequences, assemble, index_of_runs
-from jaxops.text.host.chunks import Tokenized, tokenize_texts
-from jaxops.text.host.strings import as_list, to_utf8
+from jaxops.batching.ragged import EitherArray, Ragged, run_indices
+from jaxops.text.host.assembly import Sequences, assemble
+from jaxops.text.host.chunks import platform_of, tokenize_texts
+from jaxops.text.host.collector import Tokenized
+from jaxops.text.host.device_assembly import assemble_on_device
+from jaxops.text.host.runs import index_of_runs
+from jaxops.text.host.texts import (
+    Blocks,
+    Texts,
+    Utf8,
+    encoded,
+    from_bytes,
+    is_utf8,
+    read_texts,
+    read_words,
+)
 from jaxops.text.layout import INT32_MAX, Layout, Padding, Side, Truncation
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 from jaxops.text.types import Encoding
 
-Texts = Iterable[str | bytes] | Iterable[Iterable[str | bytes]]
+Words = Iterable[Iterable[str | bytes]]
+
+_MOST_SPACING = 8  # Room for the special tokens of a longer template would crowd a chunk.
 
 
 def tokenize(
     tokenizer: Tokenizer,
-    strings: Texts,
-    pairs: Texts | None = None,
+    strings: Texts | Words,
+    pairs: Texts | Words | None = None,
     *,
     padding: Strategy = "longest",
     pad_to_multiple_of: int | None = None,
@@ -45,13 +60,15 @@ def tokenize(
     pad_id: int | None = None,
     return_offsets: bool = False,
     is_split_into_words: bool = False,
-) -> Encoding[np.ndarray, np.ndarray]:
-    """Tokenize a list of strings to padded NumPy arrays. Call it outside `jit`.
+    on_device: bool = False,
+) -> Encoding[EitherArray, EitherArray]:
+    """Tokenize a list or a column of strings to padded NumPy arrays. Call it outside `jit`.
 
     Args:
         tokenizer: from `load_tokenizer`.
-        strings: the texts; with `is_split_into_words`, a list of words for each. Bytes that are
-            not UTF-8 give a row that is empty and not `valid`.
+        strings: the texts, as a list, an Arrow array, a column of pandas or `datasets`, or a
+            `Ragged` of bytes; with `is_split_into_words`, a list of words for each. Bytes that are
+            not UTF-8 give a row that is empty and not `valid`. A null is an error.
         pairs: a second text for each row.
         padding: `"longest"`, `"power_of_two"`, `"max_length"`, a length, or a list of lengths of
             which the shortest that fits is taken. It never cuts a row.
@@ -61,18 +78,30 @@ def tokenize(
             then gives each row's input.
         device: where to run, by default JAX's default device.
         batch_size: the most strings to send to the device at once. By default jaxops chooses.
+        on_device: return JAX arrays on `device`. An accelerator's ids then never visit the host,
+            unless there are offsets or words. Each new shape of result compiles a small program.
 
     The other arguments are those of `encode`.
     """
     check_tokenizer("tokenize", tokenizer)
     pad = Padding.from_arguments("tokenize", tokenizer, padding_side, pad_id)
     width_for = width_rule("tokenize", padding, max_length, pad_to_multiple_of)
-    return _tokenize(
+    on_device, device = (
+        _checks.flag("tokenize", "on_device", on_device),
+        checked_device("tokenize", device),
+    )
+    # A CPU's memory is the host's, where NumPy arranges rows with nothing to compile.
+    stays = (
+        on_device and platform_of(device) != "cpu" and not (return_offsets or is_split_into_words)
+    )
+    encoding = _tokenize(
         "tokenize",
         tokenizer,
         strings,
         pairs,
-        functools.partial(assemble, padding=pad, width_for=width_for),
+        functools.partial(
+            assemble_on_device if stays else assemble, padding=pad, width_for=width_for
+        ),
         max_length=max_length,
         stride=stride,
         device=device,
@@ -83,13 +112,15 @@ def tokenize(
         truncation_side=truncation_side,
         return_offsets=return_offsets,
         is_split_into_words=is_split_into_words,
+        fetch=not stays,
     )
+    return jax.device_put(encoding, device) if on_device else encoding
 
 
 def tokenize_ragged(
     tokenizer: Tokenizer,
-    strings: Texts,
-    pairs: Texts | None = None,
+    strings: Texts | Words,
+    pairs: Texts | Words | None = None,
     *,
     max_length: int | None = None,
     stride: int | None = None,
@@ -125,7 +156,7 @@ def tokenize_ragged(
 
 def tokenize_documents(
     tokenizer: Tokenizer,
-    documents: list[bytes],
+    documents: list[Utf8],
     device: jax.Device,
     *,
     separator_id: int | None,
@@ -142,14 +173,21 @@ def tokenize_documents(
     """
     if not documents:
         return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
-    options = {"split_special_tokens": bool(split_special_tokens), "offsets": False}
-    tokenized = tokenize_texts(tokenizer._pipeline, documents, device, None, usual_bytes, **options)
-    # One unused entry follows each document's ids. It becomes the separator, or is deleted.
-    ids = np.concatenate([part["ids"] for part in tokenized.parts])
-    splits = np.append(0, (tokenized.lengths + 1).cumsum())
-    if separator_id is None:
-        return Ragged(np.delete(ids, splits[1:] - 1), splits - np.arange(len(splits)))
-    ids[splits[1:] - 1] = separator_id
+    spacing = int(separator_id is not None)
+    tokenized = tokenize_texts(
+        tokenizer._pipeline,
+        [*documents],
+        device,
+        None,
+        split_special_tokens=bool(split_special_tokens),
+        offsets=False,
+        spacing=spacing,
+        usual_bytes=usual_bytes,
+    )
+    ids = tokenized.fields["ids"][spacing:]
+    splits = np.append(0, (tokenized.lengths + spacing).cumsum())
+    if separator_id is not None:
+        ids[splits[1:] - 1] = separator_id
     return Ragged(ids, splits)
 
 
@@ -193,8 +231,8 @@ def checked_device(function: str, device: jax.Device | None) -> jax.Device:
 def _tokenize(
     function: str,
     tokenizer: Tokenizer,
-    strings: Texts,
-    pairs: Texts | None,
+    strings: Texts | Words,
+    pairs: Texts | Words | None,
     arrange: Callable[..., Encoding[Any, np.ndarray]],
     *,
     max_length: int | None,
@@ -207,6 +245,7 @@ def _tokenize(
     truncation_side: Side,
     return_offsets: bool,
     is_split_into_words: bool,
+    fetch: bool = True,
 ) -> Encoding[Any, np.ndarray]:
     """What `tokenize` and `tokenize_ragged` share. `arrange` is `assemble`, with any padding."""
     layout = Layout(
@@ -220,26 +259,31 @@ def _tokenize(
     )
     check_rows(function, layout, stride, batch_size)
     device = checked_device(function, device)
-    options = {"split_special_tokens": bool(split_special_tokens), "offsets": bool(return_offsets)}
-
     given = {"strings": strings} if pairs is None else {"strings": strings, "pairs": pairs}
-    read = _read_words if layout.is_split_into_words else _read_texts
-    inputs = [read(function, name, texts) for name, texts in given.items()]
+    inputs = [_Input.read(function, *each, is_split_into_words) for each in given.items()]
     first, last = inputs[0], inputs[-1]
-    if len(first.valid) != len(last.valid):
-        found = f"has {len(last.valid)} items"
-        rule = f"have {len(first.valid)}, as `strings` has"
+    if first.row_count != last.row_count:
+        found, rule = f"has {last.row_count} items", f"have {first.row_count}, as `strings` has"
         raise ValueError(_checks.message(function, "pairs", found, rule))
     try:
-        texts = _all_texts(function, inputs)
-        tokenized = tokenize_texts(tokenizer._pipeline, texts, device, batch_size, **options)
+        tokenized = tokenize_texts(
+            tokenizer._pipeline,
+            [block for each in inputs for block in each.blocks],
+            device,
+            batch_size,
+            split_special_tokens=bool(split_special_tokens),
+            offsets=bool(return_offsets),
+            spacing=0 if is_split_into_words else min(layout.special_count, _MOST_SPACING),
+            fetch=fetch,
+        )
     except UnicodeEncodeError:
         for each in inputs:
-            each.as_bytes(function)  # Raises an error that says which string it was.
+            encoded(function, each.name, each.blocks)  # Its error says which string it was.
         raise
-    starts = 0, len(first.texts)
-    sequences = [each.sequences(tokenized, at) for each, at in zip(inputs, starts, strict=False)]
-    return arrange(function, sequences, first.valid & last.valid, layout, stride)
+    placed = list(zip(inputs, (0, first.text_count), strict=False))
+    valid = np.logical_and.reduce([each.valid(tokenized, at) for each, at in placed])
+    sequences = [each.sequences(tokenized, at) for each, at in placed]
+    return arrange(function, sequences, valid, layout, stride)
 
 
 def check_rows(function: str, layout: Layout, stride: int | None, batch_size: int | None) -> None:
@@ -267,71 +311,45 @@ class _Input:
     """The argument `strings` or `pairs`, as a flat list of texts."""
 
     name: str
-    texts: list[Any]  # Either all strings, or all bytes of valid UTF-8.
-    valid: np.ndarray  # bool[rows]
+    blocks: Blocks
     word_counts: np.ndarray | None = None  # int64[rows], if the texts are words.
+    valid_words: np.ndarray | None = None  # bool[rows], likewise.
+
+    @classmethod
+    def read(cls, function: str, name: str, texts: Any, are_words: bool) -> "_Input":
+        """A row with any word that is not UTF-8 is invalid, and keeps none of its words."""
+        if not are_words:
+            return cls(name, read_texts(function, name, texts))
+        rows = read_words(function, name, texts)
+        valid = np.array([is_utf8(b" ".join(row)) for row in rows], bool)
+        words = [word for row in itertools.compress(rows, valid) for word in row]
+        counts = np.array([len(row) for row in rows], np.int64) * valid
+        return cls(name, [from_bytes(words)] if words else [], counts, valid)
 
     @property
-    def has_strings(self) -> bool:
-        return bool(self.texts) and isinstance(self.texts[0], str)
+    def text_count(self) -> int:
+        return sum(map(len, self.blocks))
 
-    def as_bytes(self, function: str) -> list[bytes]:
-        return to_utf8(function, self.name, self.texts) if self.has_strings else self.texts
+    @property
+    def row_count(self) -> int:
+        return self.text_count if self.word_counts is None else len(self.word_counts)
+
+    def valid(self, tokenized: Tokenized, first: int) -> np.ndarray:
+        """bool[rows], given that this input's texts begin at `first` in `tokenized`."""
+        if self.valid_words is None:
+            return tokenized.valid[first : first + self.text_count]
+        return self.valid_words
 
     def sequences(self, tokenized: Tokenized, first: int) -> Sequences:
-        """The tokens of each row, given that this input's texts begin at `first` in `tokenized`."""
+        """The tokens of each row, given the same."""
         if self.word_counts is None:
             return Sequences(tokenized, first)
         # Join the tokens of each row's words, and record which word each token came from.
-        words = np.arange(first, first + len(self.texts))
-        starts, lengths = tokenized.starts[words], tokenized.lengths[words]
-        taken = [
-            (part, index_of_runs(starts[inside], lengths[inside]))
-            for part, inside in tokenized.by_part(words)
-        ]
-        fields = {
-            name: np.concatenate([field[:0], *(part[name][tokens] for part, tokens in taken)])
-            for name, field in tokenized.parts[0].items()
-        }
-        fields["text"] = np.repeat(run_indices(0 * self.word_counts, self.word_counts), lengths)
+        words = slice(first, first + self.text_count)
+        lengths = tokenized.lengths[words]
+        tokens = index_of_runs(tokenized.starts[words], lengths)
+        fields = {name: field[tokens] for name, field in tokenized.fields.items()}
+        if "text" in fields:
+            fields["text"] = np.repeat(run_indices(0 * self.word_counts, self.word_counts), lengths)
         splits = np.append(0, lengths.cumsum())[np.append(0, self.word_counts.cumsum())]
-        return Sequences(Tokenized([fields], np.zeros(1, int), splits[:-1], np.diff(splits)), 0)
-
-
-def _read_texts(function: str, name: str, items: Iterable[Any]) -> _Input:
-    """Strings are not encoded yet: that is done chunk by chunk, while other threads compute."""
-    items = as_list(function, name, items, "strings")
-    if set(map(type, items)) == {str}:
-        return _Input(name, items, np.ones(len(items), bool))
-    return _Input(name, *_valid_utf8(function, name, items))
-
-
-def _read_words(function: str, name: str, items: Iterable[Any]) -> _Input:
-    """A row with any word that is not UTF-8 is invalid, and keeps none of its words."""
-    items = as_list(function, name, items, "lists of words")
-    rows = [_valid_utf8(function, f"{name}[{index}]", words) for index, words in enumerate(items)]
-    texts = [word for words, valid in rows if valid.all() for word in words]
-    valid = np.array([valid.all() for _, valid in rows], bool)
-    return _Input(name, texts, valid, np.array([len(words) for words, _ in rows], np.int64) * valid)
-
-
-def _all_texts(function: str, inputs: list[_Input]) -> list[str] | list[bytes]:
-    """The texts of all inputs, of one type. Never empty, since `tokenize_texts` needs a text."""
-    are_strings = all(each.has_strings for each in inputs)
-    lists = [each.texts if are_strings else each.as_bytes(function) for each in inputs]
-    return [*lists[0], *(lists[1] if len(lists) > 1 else ())] or [b""]
-
-
-def _valid_utf8(
-    function: str, name: str, items: Iterable[str | bytes]
-) -> tuple[list[bytes], np.ndarray]:
-    """The items as bytes, emptied where they are not UTF-8, and which of them are valid."""
-    items = as_list(function, name, items, "strings")
-    texts, valid = to_utf8(function, name, items), np.ones(len(items), bool)
-    if set(map(type, items)) != {str}:
-        for index, text in enumerate(texts):
-            try:
-                text.decode()
-            except UnicodeDecodeError:
-                texts[index], valid[index] = b"", False
-    return texts, valid
+        return Sequences(Tokenized.of_rows(fields, splits), 0)

@@ -20,6 +20,7 @@ from jaxops.text.stages.normalizers.prepend import Prepend
 from jaxops.text.stages.normalizers.strings import normalize_string
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.pre_tokenizers import words
+from jaxops.text.stages.pre_tokenizers.ascii_words import AsciiWords
 from jaxops.text.stages.pre_tokenizers.byte_level import SpellBytes
 from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
 from jaxops.text.tables.byte_alphabet import ALPHABET
@@ -67,6 +68,8 @@ def build_tokenizer(
     if model.reads_bytes:
         splitting = splitting[:-1]
     inserts_text = any(isinstance(stage, Prepend | Metaspace | SpellBytes) for stage in splitting)
+    needs_origins = any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting)
+    can_split_early = bool(splitting) and not (normalized or needs_origins)
     pipeline = Pipeline(
         added=extractors[0],
         normalizers=normalizing,
@@ -74,8 +77,9 @@ def build_tokenizer(
         pre_tokenizers=splitting,
         model=model.stage,
         spaces=_outer_spaces(tokens) if post_processor.trim_offsets else None,
-        needs_origins=any(isinstance(s, Metaspace) and s.prepend == "first" for s in splitting),
+        needs_origins=needs_origins,
         may_grow=bool(normalizing) or inserts_text,
+        ascii_words=AsciiWords.ahead_of(normalizing, splitting[0]) if can_split_early else None,
     )
     named = config.named_tokens(special, formats.class_tokens(spec, config) or dict(model.roles))
     named_ids = {key: ids[token] for key, token in named.items()}

@@ -6,7 +6,7 @@ Their bytes become `ADDED` markers, so that later stages leave them alone.
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,13 @@ from jax import lax
 
 from jaxops.text import unicode
 from jaxops.text.core.arrays import (
+    MARGIN,
     any_true,
     indices,
     lane_count,
     materialize,
     neighbours,
+    on_cpu,
     put,
     read_slice,
     take,
@@ -35,6 +37,7 @@ from jaxops.text.tables.trie import NO_VALUE, Trie
 _LSTRIP, _RSTRIP, _SINGLE_WORD, _SPECIAL = 1, 2, 4, 8
 _FLAG_BITS = 4
 _MAX_COMPARED_PREFIXES = 8  # Up to this many comparisons are faster than one gather.
+_MAX_LITERAL_BYTES = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +66,8 @@ class AddedTokens:
     word: CharacterTable | None  # Only if some token is `single_word`.
     whitespace: CharacterTable | None  # Only if some token has `lstrip` or `rstrip`.
     all_special: bool = static()
+    # Each token's text and trie value, if they are few, plain, and can never overlap.
+    literals: tuple[tuple[bytes, int], ...] = static(default=())
     skip_special: bool = static(default=False)
 
     @classmethod
@@ -101,15 +106,20 @@ class AddedTokens:
             word=table_for(_SINGLE_WORD, "word"),
             whitespace=table_for(_LSTRIP | _RSTRIP, "whitespace"),
             all_special=all(token.special for token in tokens.values()),
+            literals=tuple(zip(keys, values.tolist(), strict=True))
+            if _are_literals(keys, values)
+            else (),
         )
 
     def __call__(self, stream: Stream) -> Stream:
         byte = neighbours(stream.data, GAP)
+
+        def begins_with(prefix: bytes) -> jax.Array:
+            return functools.reduce(operator.and_, (byte(k) == x for k, x in enumerate(prefix)))
+
+        if self.literals and not on_cpu():  # This spares an accelerator its waits for the host.
+            return self._mark_literals(stream, begins_with)
         if self.prefix_table is None:
-
-            def begins_with(prefix: bytes) -> jax.Array:
-                return functools.reduce(operator.and_, (byte(k) == x for k, x in enumerate(prefix)))
-
             candidates = materialize(
                 functools.reduce(operator.or_, map(begins_with, self.prefixes))
             )
@@ -117,6 +127,24 @@ class AddedTokens:
             pairs = byte(0).astype(jnp.int32) << 8 | byte(1).astype(jnp.int32)
             candidates = materialize(take(self.prefix_table, pairs))
         return run_if(any_true(candidates), lambda same: self._extract(same, candidates), stream)
+
+    def _mark_literals(self, stream: Stream, begins_with: Callable[[bytes], jax.Array]) -> Stream:
+        kept = [each for each in self.literals if not (self.skip_special and each[1] & _SPECIAL)]
+        kept.sort(key=lambda each: -len(each[0]))
+        found = jnp.zeros_like(stream.data)  # The number of the token that begins here, from 1.
+        for number, (text, _) in enumerate(kept, 1):
+            found = jnp.where(begins_with(text), number, found)
+        number_at, tokens, inside = (
+            neighbours(found, 0),
+            stream.tokens,
+            jnp.zeros(stream.size, bool),
+        )
+        for number, (_, value) in enumerate(kept, 1):
+            tokens = jnp.where(number_at(0) == number, value >> _FLAG_BITS, tokens)
+        # The longest are first, so those that reach `back` bytes on have low numbers.
+        for back in range(max((len(text) for text, _ in kept), default=0)):
+            inside |= number_at(-back) - 1 < sum(len(text) > back for text, _ in kept)
+        return stream.replace(data=jnp.where(inside, ADDED, stream.data), tokens=tokens)
 
     def _extract(self, stream: Stream, candidates: jax.Array) -> Stream:
         """Match the trie at bool[size] `candidates`, a batch at a time, and mark the tokens found.
@@ -174,6 +202,19 @@ class AddedTokens:
         return stream.replace(
             data=jnp.where(is_whitespace & (before | after), markers, stream.data)
         )
+
+
+def _are_literals(keys: list[bytes], values: np.ndarray) -> bool:
+    """Whether comparing bytes finds exactly the tokens, and is not too much to compile."""
+    if sum(map(len, keys)) > _MAX_LITERAL_BYTES or max(map(len, keys)) > MARGIN:
+        return False
+    overlap = any(
+        key[start:].startswith(other) or other.startswith(key[start:])
+        for key in keys
+        for other in keys
+        for start in range(key == other, len(key))
+    )
+    return not (overlap or (values & (_LSTRIP | _RSTRIP | _SINGLE_WORD)).any())
 
 
 def follow_chain(successors: jax.Array) -> jax.Array:

@@ -20,6 +20,10 @@ from jaxops.text.core.stream import (
 )
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.stages.added_tokens import AddedTokens
+from jaxops.text.stages.models.bpe import Bpe, ByteAlphabet
+from jaxops.text.stages.normalizers.prepend import Prepend
+from jaxops.text.stages.pre_tokenizers.byte_level import SpellBytes
+from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
 
 # Arrays with an entry for each token. There is always "ids". With offsets there are also:
 # - "start" and "end": the token's span in its text, in characters;
@@ -38,6 +42,7 @@ class Pipeline:
     spaces: Array | None  # int32[ids, 3]: leading spaces, trailing spaces, 1 if it is all spaces
     needs_origins: bool = static()  # Some stage reads `Stream.origins`, even without offsets.
     may_grow: bool = static(default=True)  # Some stage can lengthen text.
+    ascii_words: Stage | None = None  # Splits words ahead of the normalizers, for a word cache.
 
     def run(
         self, rows: jax.Array, max_width: int, *, split_special_tokens: bool, offsets: bool
@@ -46,15 +51,8 @@ class Pipeline:
 
         Returns the final stream, and a function from the positions of tokens in it to their fields.
         """
-
-        def extract(tokens: AddedTokens | None) -> tuple[Stage, ...]:
-            if tokens is None or (split_special_tokens and tokens.all_special):
-                return ()
-            return (dataclasses.replace(tokens, skip_special=split_special_tokens),)
-
-        stages = *extract(self.added), *self.normalizers, *extract(self.added_after_normalizing)
         stream = Stream.from_rows(rows, max_width, track_origins=offsets or self.needs_origins)
-        stream = run_stages((*stages, *self.pre_tokenizers), stream)
+        stream = run_stages(self._before_model(split_special_tokens), stream)
         if not offsets:
             stream = stream.replace(origins=None)
         stream = self.model(stream)
@@ -64,6 +62,42 @@ class Pipeline:
             return {"ids": ids} | (self._offset_fields(stream, positions, ids) if offsets else {})
 
         return stream, fields
+
+    @property
+    def gains_from_word_cache(self) -> bool:
+        """Byte-level BPE that cuts words and looks up the pieces is as fast without one."""
+        model = self.model
+        is_quick = (
+            isinstance(model, Bpe)
+            and isinstance(model.alphabet, ByteAlphabet)
+            and not model.ignore_merges
+        )
+        return any(map(_splits, self.pre_tokenizers)) and not is_quick
+
+    def around_words(
+        self, split_special_tokens: bool
+    ) -> tuple[tuple[Stage, ...], tuple[Stage, ...]]:
+        """The stages that split text into words, and those that then take each word on its own."""
+        if self.ascii_words is not None:
+            first = *_extraction(self.added, split_special_tokens), self.ascii_words
+            return first, (*self.normalizers, *self.pre_tokenizers, self.model)
+        stages = self._before_model(split_special_tokens)
+        # Rewriting words that are already split is work that their repeats can skip.
+        is_deferred = (
+            isinstance(stages[-1], Metaspace | SpellBytes)
+            and any(map(_splits, self.pre_tokenizers[:-1]))
+            and not self.needs_origins
+        )
+        count = len(stages) - is_deferred
+        return stages[:count], (*stages[count:], self.model)
+
+    def _before_model(self, split_special_tokens: bool) -> tuple[Stage, ...]:
+        return (
+            *_extraction(self.added, split_special_tokens),
+            *self.normalizers,
+            *_extraction(self.added_after_normalizing, split_special_tokens),
+            *self.pre_tokenizers,
+        )
 
     def _offset_fields(self, stream: Stream, positions: jax.Array, ids: jax.Array) -> Fields:
         assert stream.origins is not None
@@ -96,3 +130,15 @@ class Pipeline:
             fields["leading"] = before + leading + is_all_spaces * after
             fields["trailing"] = after + trailing + is_all_spaces * before
         return fields
+
+
+def _extraction(tokens: AddedTokens | None, split_special_tokens: bool) -> tuple[Stage, ...]:
+    if tokens is None or (split_special_tokens and tokens.all_special):
+        return ()
+    return (dataclasses.replace(tokens, skip_special=split_special_tokens),)
+
+
+def _splits(pre_tokenizer: Stage) -> bool:
+    if isinstance(pre_tokenizer, Metaspace):
+        return pre_tokenizer.split
+    return not isinstance(pre_tokenizer, Prepend | SpellBytes)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.text.core.arrays import materialize, read_slice, take
+from jaxops.text.core.arrays import materialize, on_cpu, read_slice, take
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.tables.placement import place
 
@@ -90,11 +90,12 @@ class HashTable:
         words = tuple(word.astype(jnp.uint32) for word in words)
         bucket, second_hash = _hash(words, self.seed, bits)
         slot = _slot(second_hash, take(self.displacements, bucket.astype(jnp.int32)), bits)
-        cell = materialize(slot.astype(jnp.int32) * (len(words) + 1))
+        barrier = materialize if on_cpu() else lambda fused: fused
+        cell = barrier(slot.astype(jnp.int32) * (len(words) + 1))
         if cell.ndim == 0:
             *key, value = read_slice(self.cells, cell, len(words) + 1)
         else:  # An unfused gather overlaps many cache misses, and caches the rest of each cell.
-            key = [materialize(take(self.cells, cell))]
+            key = [barrier(take(self.cells, cell))]
             key += [take(self.cells, cell + index) for index in range(1, len(words))]
             value = take(self.cells, cell + len(words))
         difference = functools.reduce(operator.or_, map(operator.xor, key, words))

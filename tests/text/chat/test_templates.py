@@ -14,6 +14,7 @@ import transformers
 from jaxops import text
 from jaxops.text.host.chat import special_tokens, turns
 from jaxops.text.host.chunks import tokenize_texts
+from jaxops.text.host.texts import from_list
 from tests.text.chat import models
 from tests.text.chat.models import ENDS, assistant, learned, pair, rows, shipped, system, user
 
@@ -279,7 +280,9 @@ def test_such_text_gains_no_space_from_a_sentencepiece_model(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     pipeline = special_tokens._inside_text(text.load_tokenizer(tmp_path)._pipeline)
     options = {"split_special_tokens": True, "offsets": False}
-    tokenized = tokenize_texts(pipeline, [" a </s> b"], jax.devices()[0], None, **options)
+    tokenized = tokenize_texts(
+        pipeline, [from_list([" a </s> b"])], jax.devices()[0], None, **options
+    )
     expected = sentencepiece.SentencePieceProcessor(str(model)).encode("a </s> b")
     assert special_tokens._rows(tokenized)[0]["ids"].tolist() == expected
 

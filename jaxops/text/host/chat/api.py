@@ -17,7 +17,9 @@ from jaxops.text.host.chat import turns
 from jaxops.text.host.chat.messages import ConversationError
 from jaxops.text.host.chat.rendering import Chat, blame_conversation, read_chats
 from jaxops.text.host.chat.special_tokens import SpecialTokens, tokenize_rendered
-from jaxops.text.host.chunks import Tokenized, tokenize_texts
+from jaxops.text.host.chunks import tokenize_texts
+from jaxops.text.host.collector import Tokenized
+from jaxops.text.host.texts import Blocks, from_list
 from jaxops.text.host.tokenize import check_rows, checked_device, width_rule
 from jaxops.text.layout import Layout, Padding, Side
 from jaxops.text.stages.pipeline import Pipeline
@@ -156,9 +158,10 @@ def tokenize_chat(
     )
 
     def arrange(fields: dict[str, np.ndarray], layout: Layout, pad: Padding) -> Encoding[Any, Any]:
-        tokenized = Tokenized([fields], np.zeros(1, int), splits[:-1], np.diff(splits))
-        valid = np.ones(len(splits) - 1, bool)
-        return assemble(name, [Sequences(tokenized, 0)], valid, layout, stride, pad, width_for)
+        tokenized = Tokenized.of_rows(fields, splits)
+        return assemble(
+            name, [Sequences(tokenized, 0)], tokenized.valid, layout, stride, pad, width_for
+        )
 
     in_turn = fields.pop("in_turn")
     encoding = arrange(fields if return_offsets else {"ids": fields["ids"]}, layout, pad)
@@ -239,8 +242,10 @@ def _tokenize_chats(
             )
 
     def tokenize(pipeline: Pipeline, strings: list[str], split: bool) -> Tokenized:
-        options = {"split_special_tokens": split, "offsets": True}
-        return tokenize_texts(pipeline, strings or [""], device, batch_size, **options)
+        blocks: Blocks = [from_list(strings or [""])]
+        return tokenize_texts(
+            pipeline, blocks, device, batch_size, split_special_tokens=split, offsets=True
+        )
 
     rows = tokenize_rendered(
         tokenizer._pipeline, special, texts, disguised if guard else [], tokenize

@@ -16,7 +16,7 @@ from jaxops.text.host.chat.messages import (
     plain_data,
     read_conversation,
 )
-from jaxops.text.host.strings import as_list
+from jaxops.text.host.texts import as_list
 from jaxops.text.load.reading import one_line
 from jaxops.text.tokenizer import Tokenizer
 

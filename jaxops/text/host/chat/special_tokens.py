@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxops.text.host.chat.messages import ConversationError
 from jaxops.text.host.chat.rendering import Chat
-from jaxops.text.host.chunks import HostFields, Tokenized
+from jaxops.text.host.collector import HostFields, Tokenized
 from jaxops.text.stages.models.sentencepiece import SentencePiece
 from jaxops.text.stages.pipeline import Pipeline
 from jaxops.text.stages.pre_tokenizers.metaspace import Metaspace
@@ -178,12 +178,8 @@ def _inside_text(pipeline: Pipeline) -> Pipeline:
 
 
 def _rows(tokenized: Tokenized) -> list[HostFields]:
-    runs = list(zip(tokenized.starts.tolist(), tokenized.lengths.tolist(), strict=True))
-    return [
-        _sliced(part, start, start + length)
-        for part, inside in tokenized.by_part(np.arange(len(runs)))
-        for start, length in runs[inside]
-    ]
+    runs = zip(tokenized.starts.tolist(), tokenized.lengths.tolist(), strict=True)
+    return [_sliced(tokenized.fields, start, start + length) for start, length in runs]
 
 
 def _sliced(tokens: HostFields, start: int, stop: int | None) -> HostFields:

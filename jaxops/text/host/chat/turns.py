@@ -18,7 +18,7 @@ from jaxops.text.host.chat.messages import (
 )
 from jaxops.text.host.chat.rendering import Chat
 from jaxops.text.host.chat.special_tokens import SpecialTokens
-from jaxops.text.host.chunks import HostFields
+from jaxops.text.host.collector import HostFields
 
 # Headers are compared in these units, so that "<think>" and "<tool_call>" share no "<t".
 _UNITS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|[^\s<\[]+|.", re.DOTALL)

@@ -1,7 +1,8 @@
 """Byte-pair encoding: from single symbols, merge the pair of lowest rank until none is left.
 
 Two shortcuts avoid most merging. Pieces are *cut* between symbols that no merge can ever join, and
-pieces that are known to merge into one token are looked up. `bpe_merges.py` does the rest.
+pieces that are known to merge into one token are looked up. `bpe_merges.py` and, on an
+accelerator, `bpe_rounds.py` do the rest.
 """
 
 import functools
@@ -16,9 +17,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.text.core import utf8
-from jaxops.text.core.arrays import any_true, materialize, neighbours, on_cpu, take
+from jaxops.text.core.arrays import (
+    any_true,
+    lane_count,
+    materialize,
+    neighbours,
+    on_cpu,
+    put,
+    take,
+)
+from jaxops.text.core.keys import KEY_BYTES
 from jaxops.text.core.native import run_if
-from jaxops.text.core.scans import last_marked
+from jaxops.text.core.scans import last_marked, running_counts
 from jaxops.text.core.stream import GAP, NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
@@ -30,8 +40,8 @@ from jaxops.text.stages.models.bpe_merges import (
     merge_in_parallel,
     merge_piece,
 )
+from jaxops.text.stages.models.bpe_rounds import merge_in_rounds
 from jaxops.text.stages.models.pieces import (
-    KEY_BYTES,
     MAX_SERIAL_BYTES,
     Bucket,
     PieceLookup,
@@ -60,6 +70,7 @@ class Symbols(NamedTuple):
 
     at: Callable[[jax.Array], jax.Array]  # The id of the symbol that starts at each position.
     cuts: jax.Array  # bool[size]: where a piece can be split without changing its tokens
+    at_every_byte: bool = False
 
 
 @struct
@@ -121,12 +132,13 @@ class ByteAlphabet:
 
     ids: Array  # int32[256]
     cuts: Array  # int32[256 * 256]: 1 to cut between two bytes. A CPU gathers bools slowly.
+    has_every_byte: bool = static(default=False)
 
     @classmethod
     def build(cls, ids: np.ndarray, may_join: np.ndarray) -> "ByteAlphabet":
         left, right = ids[:, None], ids[None]
         cuts = (left >= 0) & (right >= 0) & ~may_join[_pair_hash(left, right)]
-        return cls(ids, cuts.astype(np.int32).ravel())
+        return cls(ids, cuts.astype(np.int32).ravel(), bool(ids.min() >= 0))
 
     def read(self, stream: Stream) -> Symbols:
         def symbol_at(positions: jax.Array) -> jax.Array:
@@ -134,12 +146,16 @@ class ByteAlphabet:
 
         byte = neighbours(stream.data, GAP)
         cuts = take(self.cuts, byte(-1).astype(jnp.int32) << 8 | byte(0).astype(jnp.int32))
-        return Symbols(symbol_at, materialize(cuts.astype(bool)))
+        return Symbols(
+            symbol_at, materialize(cuts != 0) if on_cpu() else cuts != 0, self.has_every_byte
+        )
 
 
-# `longest` and `bytes_per_lane` of an accelerator's buckets. Each merge costs every lane time in
-# proportion to `longest`, so short pieces are kept apart. Even longer pieces are merged serially.
-_BUCKETS = (4, 16), (16, 32), (256, 1024)
+# An accelerator's first batch has a lane for every this many bytes. Prose and code need fewer.
+_BYTES_PER_LANE = 24
+# `longest` and `bytes_per_lane` of the buckets for the pieces that it leaves. Each merge costs
+# every lane time in proportion to `longest`. Even longer pieces are merged serially.
+_BUCKETS = (KEY_BYTES, 48), (256, 1024)
 
 
 @struct
@@ -198,16 +214,28 @@ class Bpe:
     def _merge_on_accelerator(
         self, stream: Stream, symbols: Symbols, pieces: Pieces, tokens: jax.Array
     ) -> jax.Array:
-        merge = functools.partial(merge_in_parallel, self.merges, symbols.at)
-        buckets = [
-            Bucket(size, bytes_per_lane, functools.partial(merge, size))
-            for size, bytes_per_lane in _BUCKETS
-        ]
-        is_long = pieces.lengths() > _BUCKETS[-1][0]
-        merge_long = functools.partial(
-            self._merge_long, stream, symbols, pieces._replace(first=is_long), _BUCKETS[-1][0]
-        )
-        return run_if(any_true(is_long), merge_long, pieces.in_parallel(buckets, tokens))
+        """One batch merges the short pieces of ordinary text, with no wait for the host."""
+        merge = functools.partial(merge_in_rounds, self.merges, symbols.at, symbols.at_every_byte)
+        lengths = pieces.short_lengths()
+        is_short = (lengths > 0) & (lengths <= KEY_BYTES)
+        numbers, long_numbers = running_counts(is_short, lengths > KEY_BYTES)
+        lanes = lane_count(stream.size, bytes_per_lane=_BYTES_PER_LANE)
+        unused = jnp.full(lanes, stream.size - 1, jnp.int32)  # That is a gap, whose length is 0.
+        starts = put(unused, numbers - 1, stream.positions(), where=is_short)
+        tokens = merge(KEY_BYTES, starts, take(lengths, starts).astype(jnp.int32), tokens)
+
+        def merge_the_rest(tokens: jax.Array) -> jax.Array:
+            rest = pieces.without_tokens(tokens)
+            buckets = [
+                Bucket(size, per_lane, functools.partial(merge, size))
+                for size, per_lane in _BUCKETS
+            ]
+            longest = _BUCKETS[-1][0]
+            long = pieces._replace(first=rest.lengths() > longest)
+            merge_long = functools.partial(self._merge_long, stream, symbols, long, longest)
+            return run_if(any_true(long.first), merge_long, rest.in_parallel(buckets, tokens))
+
+        return run_if((numbers[-1] > lanes) | (long_numbers[-1] > 0), merge_the_rest, tokens)
 
     def _merge_long(
         self, stream: Stream, symbols: Symbols, pieces: Pieces, longest_done: int, tokens: jax.Array

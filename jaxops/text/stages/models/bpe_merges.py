@@ -1,6 +1,6 @@
 """Two ways to apply BPE's merges to pieces.
 
-`merge_in_parallel` takes many short pieces, and makes one merge in each per iteration.
+`merge_in_parallel` takes many short pieces on a CPU, and makes one merge in each per iteration.
 `merge_piece` takes one piece of any length through a priority queue, in O(n log n).
 """
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.text.core.arrays import materialize, on_cpu, put, read_slice, reduce_by_halves, take
+from jaxops.text.core.arrays import materialize, put, read_slice, reduce_by_halves, take
 from jaxops.text.core.stream import ID_BITS, NO_TOKEN
 from jaxops.text.core.struct import Array, struct
 from jaxops.text.tables.hash_table import HashTable
@@ -51,13 +51,10 @@ class Merges:
 # minimum or maximum over slots finds both where a neighbour is and its id. Empty cells are -1.
 
 _RANK_SHIFT = 8  # Leaves room for a slot below a rank.
-_FEW_SLOTS = 16
 
 
 def _min_over_slots(rows: jax.Array) -> jax.Array:
-    """`rows.min(axis=0)`. A few rows are compared elementwise, which saves a reduction kernel."""
-    if len(rows) > _FEW_SLOTS:
-        return rows.min(axis=0)
+    """`rows.min(axis=0)`, compared elementwise, which saves a reduction kernel."""
     return materialize(reduce_by_halves(lax.min, rows))
 
 
@@ -87,15 +84,7 @@ def merge_in_parallel(
         return materialize(jnp.where(slots < lengths, symbol_at(starts + slots), -1))
 
     slots = lax.broadcasted_iota(jnp.int32, (longest, starts.size), 0)
-    if not on_cpu():
-        symbols = symbols_in(slots, starts[None], lengths[None])
-        cells = _cells(slots, symbols)
-        later = jnp.concatenate([cells[1:], jnp.full_like(cells[:1], -1)]).astype(jnp.uint32)
-        following = lax.cummin(later, reverse=True).astype(jnp.int32) & _ID_MASK
-        cells = _merge_cells(merges, cells, merges.ranks.get(symbols, following))
-        return put(tokens, starts[None] + slots, cells & _ID_MASK, where=cells >= 0)
-
-    # A CPU loads and stores only as many slots as the longest piece has.
+    # It loads and stores only as many slots as the longest piece has.
     used = lengths.max()
 
     def load_slot(count: jax.Array, carry: tuple) -> tuple:

@@ -25,14 +25,13 @@ from jaxops.text.core.arrays import (
     take,
     with_margins,
 )
-from jaxops.text.core.native import for_each_run, run_if
+from jaxops.text.core.keys import KEY_BYTES, keys_everywhere, read_key
+from jaxops.text.core.native import WORD, for_each_run, lowest_bit, run_if
 from jaxops.text.core.scans import next_marked, pack_bits, positions_of
 from jaxops.text.core.stream import GAP, NO_TOKEN
 from jaxops.text.core.struct import Array, struct
 from jaxops.text.tables.hash_table import HashTable, hash_words
 from jaxops.text.tables.trie import Trie
-
-KEY_BYTES = 16  # Nearly every word fits, and a longer key would slow the look-up of all of them.
 
 # `body(starts, lengths, state)` returns the next state. In a serial loop `starts` and `lengths` are
 # scalars. In a parallel one they are int32[lanes], with a length of 0 in unused lanes.
@@ -61,6 +60,12 @@ class Pieces(NamedTuple):
         """int32[size]: each piece's length at its first byte, and 0 elsewhere."""
         return jnp.where(self.first, next_marked(self.last) + 1 - indices(self.last.size), 0)
 
+    def short_lengths(self) -> jax.Array:
+        """`lengths` as uint8, and 33 for all longer pieces. It needs no scan."""
+        word, bits = neighbours(pack_bits(self.last), 0), lax.iota(jnp.uint32, WORD)[None]
+        ahead = word(0)[:, None] >> bits | word(1)[:, None] << 1 << WORD - 1 - bits
+        return jnp.where(self.first, lowest_bit(ahead).reshape(-1) + 1, 0).astype(jnp.uint8)
+
     def serially(self, body: Body[State], state: State, exact: bool = True) -> State:
         """Run `body` on each piece in order. Unless `exact`, lengths are capped at 33."""
         return for_each_run(pack_bits(self.first), pack_bits(self.last), body, state, exact)
@@ -87,28 +92,11 @@ def _run_bucket(is_start: jax.Array, lengths: jax.Array, bucket: Bucket, state: 
     return for_range(0, count, lanes, run_batch, state)
 
 
-# uint8[length, KEY_BYTES]: 0xFF for the bytes of a piece of that length. The last row is for longer
-# pieces, which get a key of all zeros that matches nothing.
-_KEY_MASKS = np.tril(np.full((KEY_BYTES + 2, KEY_BYTES), 0xFF, np.uint8), -1)
-_KEY_MASKS[-1] = 0
-
-
-def _as_keys(text: jax.Array, lengths: jax.Array) -> list[jax.Array]:
-    """The hash keys of pieces, as four uint32[...] arrays, from uint8[..., KEY_BYTES] `text`.
-
-    A key is the piece's bytes inverted, then zeros. An inverted byte of text is never zero, so
-    pieces of different lengths have different keys.
-    """
-    words = lax.bitcast_convert_type(text.reshape(*lengths.shape, -1, 4), jnp.uint32)
-    masks = take(_KEY_MASKS.view("<u4"), jnp.minimum(lengths, KEY_BYTES + 1))
-    return list(jnp.unstack(~words & masks, axis=-1))
-
-
 def key_reader(data: jax.Array) -> Callable[[jax.Array, jax.Array], list[jax.Array]]:
     """A function from the start and the length of one piece to its key."""
-    padded = with_margins(data, GAP)
-    return lambda start, length: materialize(
-        _as_keys(read_slice(padded, start + MARGIN, KEY_BYTES), length)
+    text = with_margins(data, GAP)
+    return lambda start, length: list(
+        materialize(read_key(text, start + MARGIN, length, KEY_BYTES))
     )
 
 
@@ -158,8 +146,7 @@ class PieceLookup:
             longer = pieces._replace(first=pieces.first & ~is_tiny)
             tokens = longer.serially(look_up_one, tokens, exact=False)
         else:  # A look-up at every byte takes fewer launches than listing the pieces first.
-            text = jnp.stack(list(map(neighbours(data, GAP), range(KEY_BYTES))), axis=-1)
-            found = self.short.get(*_as_keys(text, pieces.lengths()))
+            found = self.short.get(*keys_everywhere(data, pieces.short_lengths()))
             tokens = jnp.where(pieces.first, found, tokens)
         if (long := self.long) is None:
             return tokens

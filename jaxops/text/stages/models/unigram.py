@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxops.text.core import utf8
 from jaxops.text.core.arrays import materialize, on_cpu, put, take
+from jaxops.text.core.keys import KEY_BYTES
 from jaxops.text.core.scans import last_marked
 from jaxops.text.core.stream import NO_TOKEN, Stream
 from jaxops.text.core.struct import Array, static, struct
@@ -21,7 +22,6 @@ from jaxops.text.load.spec import Spec
 from jaxops.text.stages.models import float64
 from jaxops.text.stages.models.float64 import Bits
 from jaxops.text.stages.models.pieces import (
-    KEY_BYTES,
     Bucket,
     PieceLookup,
     Pieces,
