@@ -5,10 +5,10 @@ from pathlib import Path
 DOCUMENT_BYTES = 1500
 
 
-def cut_into_documents(data: bytes) -> list[str]:
-    """Pieces of 1.5 KB, without the characters that a cut falls in."""
-    cuts = range(0, len(data), DOCUMENT_BYTES)
-    return [data[at : at + DOCUMENT_BYTES].decode(errors="ignore") for at in cuts]
+def cut_into_documents(data: bytes, size: int = DOCUMENT_BYTES) -> list[str]:
+    """Pieces of `size` bytes, without the characters that a cut falls in."""
+    cuts = range(0, len(data), size)
+    return [data[at : at + size].decode(errors="ignore") for at in cuts]
 
 
 def read_documents(path: Path) -> list[str]:

@@ -1,5 +1,9 @@
-"""Other tokenizer libraries. Each is loaded again for every run, so that its cache is empty."""
+"""Other tokenizer libraries, each in its fastest form, which does not pad.
 
+Each is loaded again for every run, so that its word cache is empty.
+"""
+
+import functools
 import importlib.metadata
 import itertools
 import os
@@ -40,43 +44,35 @@ def version(package: str) -> str | None:
         return None
 
 
-def unpadded(ids: np.ndarray, lengths: Any) -> Rows:
-    return [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)]
-
-
 def tokenizers_0(path: Path) -> tuple[Any, Any]:
-    """`encode_batch` alone, with no padding and no array."""
+    """To its own objects, with no offsets."""
     import tokenizers
 
     peer = tokenizers.Tokenizer.from_file(str(path))
     peer.no_padding()
     peer.no_truncation()
-    return peer.encode_batch, lambda encodings: [encoding.ids for encoding in encodings]
+    return peer.encode_batch_fast, lambda encodings: [encoding.ids for encoding in encodings]
 
 
 def tokenizers_1(path: Path) -> tuple[Any, Any]:
-    """To a padded array."""
+    """To its own objects."""
     import tokenizers
 
     peer: Any = tokenizers.Tokenizer.from_file(str(path)).compile()
-
-    def call(documents: list[str]) -> tuple[np.ndarray, list[Any]]:
-        encodings = peer.encode_batch(documents, padding=tokenizers.Padding(), truncation=None)
-        return np.stack([np.from_dlpack(each.ids_dlpack) for each in encodings]), encodings
-
-    return call, lambda found: unpadded(found[0], [sum(each.attention_mask) for each in found[1]])
+    call = functools.partial(peer.encode_batch, padding=None, truncation=None)
+    return call, lambda encodings: [encoding.ids for encoding in encodings]
 
 
 def gigatoken(path: Path) -> tuple[Any, Any]:
-    """To a padded array. It has no WordPiece."""
+    """To a ragged array. It has no WordPiece."""
     import gigatoken
 
     peer = gigatoken.Tokenizer(str(path))
-    return lambda documents: peer.encode_batch_padded(documents, 0), lambda found: unpadded(*found)
+    return peer.encode_batch, lambda found: found.tolist()
 
 
 def tokie(path: Path) -> tuple[Any, Any]:
-    """To one flat array, its fastest form, which leaves out the padding."""
+    """To one flat array."""
     import tokie
 
     peer = tokie.Tokenizer.from_json(str(path))

@@ -16,14 +16,16 @@ _OURS, _OTHERS = "#d9480f", ("#adb5bd", "#868e96", "#1c7ed6", "#7048e8", "#0ca67
 
 
 def draw(rows: list[dict[str, Any]]) -> Figure:
-    """A panel for each tokenizer, and in it a group of bars for each text."""
+    """A panel for each tokenizer, and in it a group of bars for each whole text."""
+    rows = [row for row in rows if row["size"] == "whole"]
     names = list(dict.fromkeys(row["tokenizer"] for row in rows))
     peers = dict.fromkeys(row["library"] for row in rows if row["library"] != "jaxops")
     colours = {"jaxops": _OURS} | dict(zip(peers, _OTHERS, strict=False))
     columns = [column for column in rows[0] if column.endswith(" MB/s")]
-    figure = Figure((5.5 * len(names), 3.6), layout="constrained", facecolor="white")
-    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
-    for panel, name in zip(panels, names, strict=True):
+    lines, across = -(-len(names) // 2), min(len(names), 2)
+    figure = Figure((5.5 * across, 3.2 * lines), layout="constrained", facecolor="white")
+    panels = figure.subplots(lines, across, squeeze=False).ravel()
+    for panel, name in zip(panels, names, strict=False):
         own = sorted((row for row in rows if row["tokenizer"] == name), key=_order)
         for index, row in enumerate(own):
             at = np.arange(len(columns)) + 0.85 * (index + 0.5 - len(own) / 2) / len(own)
@@ -33,7 +35,7 @@ def draw(rows: list[dict[str, Any]]) -> Figure:
         panel.set_xticks(range(len(columns)), [each.removesuffix(" MB/s") for each in columns])
         panel.set_title(name, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("MB/s")
+        panel.set_ylabel("MB/s")
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=len(colours), frameon=False)
     return figure

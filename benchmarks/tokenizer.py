@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import operator
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -10,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
-from benchmarks.documents import read_documents
+from benchmarks.documents import DOCUMENT_BYTES, read_documents
 from jaxops import text
 from jaxops.text.load.source import locate
 
 GPT2 = "openai-community/gpt2"
-ROUNDS = 11
+ROUNDS = 7
+SMALL_BYTES = 3_000_000
+_SLOW_SECONDS = 3  # A library that has had this long on a text gets fewer rounds.
 
 # Runs once on the documents and gives its seconds, and its ids if the flag asks for them.
-Library = Callable[[list[str], bool], tuple[float, peers.Rows | None]]
+Library = Callable[[list[str], bool], tuple[float, Any]]
 
 _NEWER_PEERS = {
     "tokenizers": peers.tokenizers_1,
@@ -28,47 +31,62 @@ _NEWER_PEERS = {
 
 
 def run(paths: list[Path], names: Sequence[str] = (GPT2,)) -> list[dict[str, object]]:
-    """A row for each tokenizer and library, with its MB/s on each text."""
+    """A row for each tokenizer, size and library, with its MB/s on each text.
+
+    Word caches gain with size, so large texts are timed whole and by their first `SMALL_BYTES`.
+    """
+    sizes: dict[str, int | None] = {"whole": None}
+    if all(path.stat().st_size > 2 * SMALL_BYTES for path in paths):
+        sizes = {"3 MB": SMALL_BYTES} | sizes
     spawn = multiprocessing.get_context("spawn")
     rows = []
     with ProcessPoolExecutor(1, spawn, peers.use_newer_peers) as other_process:
         for name in names:
             libraries = _libraries(name, other_process)
-            results = {path.stem: _compare(libraries, path) for path in paths}
-            means = {
-                library: statistics.geometric_mean(each[library][0] for each in results.values())
-                for library in libraries
-            }
-            rows += [
-                {"tokenizer": name, "library": library}
-                | {f"{stem} MB/s": each[library][0] for stem, each in results.items()}
-                | {
-                    "mean MB/s": mean,
-                    "jaxops over it": means["jaxops"] / mean,
-                    "rows that differ": sum(each[library][1] for each in results.values()),
-                }
-                for library, mean in means.items()
-            ]
+            for label, size in sizes.items():
+                results = {path.stem: _compare(libraries, path, size) for path in paths}
+                rows += [{"tokenizer": name, "size": label} | row for row in _rows(results)]
     return rows
 
 
-def _compare(libraries: dict[str, Library], path: Path) -> dict[str, tuple[float, int]]:
-    """The MB/s of each, and in how many rows it differs from the first."""
-    documents = read_documents(path)
-    size = sum(len(document.encode()) for document in documents)
-    ids = {name: library(documents, True)[1] or [] for name, library in libraries.items()}
-    reference, expected = next(iter(ids.items()))
-    wrong = {
-        name: sum(row != wanted for row, wanted in zip(rows, expected, strict=True))
-        for name, rows in ids.items()
+def _rows(results: dict[str, dict[str, tuple[float, int]]]) -> list[dict[str, object]]:
+    """From each text's results of `_compare`."""
+    means = {
+        library: statistics.geometric_mean(each[library][0] for each in results.values())
+        for library in next(iter(results.values()))
     }
-    if wrong["jaxops"]:
-        raise SystemExit(f"jaxops differs from {reference} on {wrong['jaxops']} rows of {path}")
+    return [
+        {"library": library}
+        | {f"{stem} MB/s": each[library][0] for stem, each in results.items()}
+        | {
+            "mean MB/s": mean,
+            "jaxops over it": means["jaxops"] / mean,
+            "rows that differ": sum(each[library][1] for each in results.values()),
+        }
+        for library, mean in means.items()
+    ]
 
-    times: dict[str, list[float]] = {name: [] for name in libraries}
+
+def _compare(
+    libraries: dict[str, Library], path: Path, limit: int | None
+) -> dict[str, tuple[float, int]]:
+    """The MB/s of each, and in how many rows it differs from the first."""
+    documents = read_documents(path)[: limit and limit // DOCUMENT_BYTES]
+    size = sum(len(document.encode()) for document in documents)
+    times, wrong, expected = {}, {}, None
+    for name, library in libraries.items():
+        seconds, rows = library(documents, True)
+        expected = expected or rows
+        wrong[name] = sum(map(operator.ne, rows, expected)) + abs(len(rows) - len(expected))
+        # This run warms up. But a library that is far behind has no need of more.
+        times[name] = [seconds] if seconds > _SLOW_SECONDS and name != "jaxops" else []
+    if wrong["jaxops"]:
+        raise SystemExit(f"jaxops differs from the reference on {wrong['jaxops']} rows of {path}")
+
+    timed = [name for name in libraries if not times[name]]
     for turn in range(ROUNDS):
-        for name in list(libraries)[:: -1 if turn % 2 else 1]:
-            if sum(times[name]) < 1 or len(times[name]) < 3:  # The slow ones need few rounds.
+        for name in timed[:: -1 if turn % 2 else 1]:
+            if sum(times[name]) < _SLOW_SECONDS or len(times[name]) < 3:
                 times[name].append(libraries[name](documents, False)[0])
     return {name: (size / statistics.median(times[name]) / 1e6, wrong[name]) for name in times}
 
@@ -77,8 +95,8 @@ def _libraries(name: str, other_process: ProcessPoolExecutor) -> dict[str, Libra
     ours, path = text.load_tokenizer(name), locate(name, None)[0]
 
     def jaxops(_: Path) -> tuple[Any, Any]:
-        call = functools.partial(text.tokenize, ours)
-        return call, lambda found: peers.unpadded(found.ids, found.lengths)
+        call = functools.partial(text.tokenize_ragged, ours)
+        return call, lambda found: found.ids.tolist()
 
     def in_other_process(peer: peers.Peer, documents: list[str], keep: bool) -> Any:
         return other_process.submit(peers.race, peer, path, documents, keep).result()
