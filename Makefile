@@ -5,7 +5,7 @@ DEMO := .venv/demo
 # Further requirements, such as jax==0.11.2.
 PINS ?=
 # Dependency groups. cross-compile holds JAX at the newest release that has a CUDA plugin.
-GROUPS ?= test cross-compile lint
+GROUPS ?= test columns cross-compile lint
 # The CUDA extra, where there is an NVIDIA driver.
 PACKAGE := $(if $(wildcard /dev/nvidiactl),.[cuda],.)
 
@@ -16,7 +16,8 @@ demo: $(DEMO)/installed
 		"She poured the tea and opened the"
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check
