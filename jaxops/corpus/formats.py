@@ -178,7 +178,8 @@ def _numbered_lines(
             number += line.lines if isinstance(line, Run) else 1
             yield line if isinstance(line, Run) else (number, line)
     except DamagedFileError as error:
-        raise ValueError(f"{file.name}, line {number + 1}: {error}") from None
+        # Lines are read ahead, so the damage may be further on.
+        raise ValueError(f"{file.name}, at or after line {number + 1}: {error}") from None
 
 
 def _join_lines(lines: Iterator[Record], limit: int, *, by_paragraph: bool) -> Iterator[Record]:

@@ -50,6 +50,8 @@ ARROW = {
     "binary": lambda strings: pa.array(strings, pa.binary()),
     "view": lambda strings: pa.array(strings, pa.string_view()),
     "dictionary": lambda strings: pa.array(strings).dictionary_encode(),
+    "dictionary of views": lambda strings: pa.array(strings, pa.string_view()).dictionary_encode(),
+    "extension": lambda strings: pa.array(strings).cast(pa.opaque(pa.string(), "text", "tests")),
     "sliced": lambda strings: pa.array([None, "b", *strings, "b"])[2:-1],
     "chunked": lambda strings: in_pieces(pa.array(strings), 0, 1, 300, 300, 650),
     "fragmented": lambda strings: in_pieces(pa.array(strings), *range(1, len(strings))),
@@ -107,6 +109,16 @@ def test_an_empty_column(column):
     assert text.tokenize(tiny(), column).ids.shape == (0, 0)
     assert text.tokenize_ragged(tiny(), column).ids.tolist() == []
     assert text.from_strings(column).data.shape == (0, 16)
+
+
+def test_bytes_of_a_fixed_size():
+    assert text.tokenize(tiny(), pa.array([b"a b"], pa.binary(3))).ids.tolist() == [[1, 2]]
+
+
+def test_a_result_holds_little_more_memory_than_it_uses():
+    ids = text.tokenize_ragged(tiny(), ["a b"] * 1000 + [" " * 1000] * 100).ids.values
+    assert ids.tolist() == [1, 2] * 1000
+    assert ids.base.size <= 2 * ids.size
 
 
 def test_lists_of_words_from_arrow():

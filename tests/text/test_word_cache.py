@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from jaxops import text
-from jaxops.text.host import chunks
+from jaxops.text.host import chunks, programs
 from jaxops.text.stages.word_cache import BLOCK
 from jaxops.text.tables.word_table import FIRST_WORD
 from tests.text.reference import BERT, assert_same, hub, one_jax, paired, sample_texts
@@ -93,6 +93,14 @@ def test_a_word_that_outgrows_a_block_is_tokenized_without_the_cache(word, runs)
     assert runs[-1] is None
     assert_same_ids(simple(), ["x" * (BLOCK - 2), "xx 97"])
     assert runs[-1] is not None
+
+
+def test_warm_up_covers_a_chunk_that_defeats_the_cache(monkeypatch):
+    ours, _ = word_level(["x"])
+    text.warm_up(ours)
+    monkeypatch.setattr(programs.Programs, "_compile", None)
+    assert text.tokenize(ours, ["x", "x" * BLOCK]).ids.tolist() == [[1], [0]]
+    assert text.tokenize(ours, ["x"]).ids.tolist() == [[1]]
 
 
 @pytest.mark.parametrize("name", [BERT, one_jax("google-t5/t5-small")])

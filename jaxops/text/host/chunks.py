@@ -104,14 +104,19 @@ def prepare_programs(
     """Make the programs that `tokenize_texts` can need for up to `max_bytes` of text."""
     preferred_size = planner.PREFERRED_SIZE[platform_of(device)]
 
-    def prepare(size: int) -> None:
+    def prepare(size: int, may_cache: bool) -> None:
         with _Runner(pipeline, device, **options).open() as runner:
+            runner.may_cache &= may_cache
             runner.program(size)
             if size <= preferred_size:  # A first run is slower: a GPU loads the kernels.
                 runner.run(Chunk(0, [from_bytes([b""])], size))
 
-    sizes = planner.sizes_for_calls(max_bytes, preferred_size, pipeline.may_grow)
-    run_in_threads([functools.partial(prepare, size) for size in sorted(sizes, reverse=True)])
+    sizes = sorted(planner.sizes_for_calls(max_bytes, preferred_size, pipeline.may_grow))
+    # A chunk that defeats the word cache needs the program without it.
+    cases = [(size, False) for size in sizes] + [
+        (size, True) for size in sizes if size in _CACHED_SIZES
+    ]
+    run_in_threads([functools.partial(prepare, *case) for case in reversed(cases)])
 
 
 class _Runner:
@@ -122,7 +127,7 @@ class _Runner:
     ) -> None:
         self._tables, self._platform = tables_on(device, pipeline), platform_of(device)
         self._split_special_tokens, self._offsets = split_special_tokens, offsets
-        self._may_cache = self._platform == "cpu" and pipeline.gains_from_word_cache and not offsets
+        self.may_cache = self._platform == "cpu" and pipeline.gains_from_word_cache and not offsets
         self._caches: dict[int, WordCache] = {}  # By size of chunk.
 
     @contextlib.contextmanager
@@ -153,12 +158,12 @@ class _Runner:
         values, header = np.asarray(packed), len(Report._fields)
         report = Report(*values[:header].tolist())
         if report.cache_failed:  # Text with one huge word is likely to have more.
-            self._may_cache = False
+            self.may_cache = False
             return self.run(chunk, spacing)
         return fields, report, values[header : header + count]
 
     def _uses_cache(self, size: int) -> bool:
-        return self._may_cache and size in _CACHED_SIZES
+        return self.may_cache and size in _CACHED_SIZES
 
 
 def _inputs(chunk: Chunk, request: Request[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -86,10 +86,11 @@ class Collector:
     def result(self) -> Tokenized:
         fields: dict[str, Any] = self._arrays
         if self._fetch:
+            # A result must not keep far more memory alive than it uses.
+            fits = len(self._arrays["ids"]) == 1 and self._free <= self._placed_entries
             self._trim()
             fields = {
-                name: arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-                for name, arrays in fields.items()
+                name: each[0] if fits else np.concatenate(each) for name, each in fields.items()
             }
         return Tokenized(fields, self._starts, self._lengths, self.valid)
 

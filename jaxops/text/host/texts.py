@@ -6,6 +6,7 @@ needs them, or a `Ragged` of bytes, which shares the caller's memory and may not
 
 import dataclasses
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
@@ -140,14 +141,23 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def _arrow_blocks(function: str, name: str, column: Any) -> list[Utf8]:
     import pyarrow as arrow  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
-    kind = column.type.value_type if arrow.types.is_dictionary(column.type) else column.type
-    base = str(kind).removeprefix("large_").removesuffix("_view")
-    if base not in ("string", "binary", "null") and len(column):
+    if not len(column):
+        return []
+    binary, kind = arrow.large_binary(), column.type
+    kind = (
+        kind.value_type if arrow.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    )
+    if not re.fullmatch(
+        r"(large_)?(string|binary)(_view)?|fixed_size_binary\[\d+\]|null", str(kind)
+    ):
         fix = "Pass one of its columns." if arrow.types.is_struct(kind) else ""
         raise TypeError(_checks.message(function, name, f"holds {kind}", "hold strings", fix))
     is_fragmented = column.num_chunks > 1 + len(column) // _SMALL_ARRAY_ROWS
-    if len(column) and (is_fragmented or str(column.type).removeprefix("large_") != base):
-        column = column.cast(arrow.large_binary())
+    if arrow.types.is_dictionary(column.type):  # A cast cannot decode one of views.
+        decoded = [each.dictionary.cast(binary).take(each.indices) for each in column.chunks]
+        column = arrow.chunked_array(decoded)
+    elif is_fragmented or str(column.type).removeprefix("large_") not in ("string", "binary"):
+        column = column.cast(kind).cast(binary)
     if column.null_count:
         row = column.is_null().to_numpy().argmax()
         fix = 'Drop the nulls, or fill them with "".'
