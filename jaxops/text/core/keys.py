@@ -55,10 +55,8 @@ def keys_everywhere(data: jax.Array, lengths: jax.Array) -> list[jax.Array]:
 
     def quarter(k: int) -> jax.Array:  # In XLA, `x << 32` is 0.
         own = word(k)[:, None] >> shifts | word(k + 1)[:, None] << 32 - shifts
-        return (
-            ~own.reshape(-1)
-            & (jnp.uint32(1) << jnp.clip(bits - 32 * k, 0, 32).astype(jnp.uint32)) - 1
-        )
+        kept = jnp.clip(bits - 32 * k, 0, 32).astype(jnp.uint32)
+        return ~own.reshape(-1) & (jnp.uint32(1) << kept) - 1
 
     return list(map(quarter, range(4)))
 
@@ -81,13 +79,11 @@ def for_each_batch_of_keys(
     while a gather for a whole batch is a short loop that has many loads under way.
 
     Args:
-        text: the stream's bytes, `with_margins`.
+        text: the stream's bytes, `with_margins`. They are a multiple of `_SEGMENT`.
         longest: as for `key_masks`.
         body: gets four uint32[BATCH], int32[BATCH], and how many of their entries are in use.
     """
-    words = min(_SEGMENT // WORD, firsts.size)
-    segments = -(-firsts.size // words)
-    firsts = jnp.pad(firsts, (0, segments * words - firsts.size))
+    words = _SEGMENT // WORD
 
     def list_key(start: jax.Array, length: jax.Array, lists: tuple) -> tuple:
         keys, starts, count = lists
@@ -106,6 +102,6 @@ def for_each_batch_of_keys(
 
         return keys, starts, for_range(0, count, BATCH, visit_batch, state)
 
-    size = words * WORD + BATCH
+    size = _SEGMENT + BATCH
     carry = jnp.zeros(4 * size, jnp.uint32), jnp.zeros(size, jnp.int32), state
-    return native_loop(segments, visit_segment, carry)[2]
+    return native_loop(firsts.size // words, visit_segment, carry)[2]

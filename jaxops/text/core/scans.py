@@ -1,4 +1,4 @@
-"""Prefix sums and stream compaction over 1-D arrays.
+"""Prefix sums over 1-D arrays, and the positions of a mask.
 
 On a CPU each is a scalar loop, which XLA compiles to one kernel. That is as fast as `cumsum`, far
 faster than `nonzero`, and much quicker to compile. Accelerators use `lax.cumsum` and the like.
@@ -85,12 +85,10 @@ def _running_sums(values: jax.Array) -> jax.Array:
     side = round_up(math.isqrt(size - 1) + 1, 8)
     square = jnp.pad(values, ((0, 0), (0, side * side - size))).reshape(rows, side, side)
     totals = materialize(square.sum(axis=-1, dtype=jnp.int32))
-    line, column, term = (
-        lax.broadcasted_iota(jnp.int32, (rows, *[side] * 3), k) for k in (1, 2, 3)
-    )
-    terms = jnp.where(term <= column, square[:, :, None], 0) + jnp.where(
-        term < line, totals[:, None, None], 0
-    )
+    shape = rows, side, side, side
+    line, column, term = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2, 3))
+    terms = jnp.where(term <= column, square[:, :, None], 0)
+    terms += jnp.where(term < line, totals[:, None, None], 0)
     return materialize(terms.sum(axis=-1, dtype=jnp.int32)).reshape(rows, -1)[:, :size]
 
 
@@ -109,9 +107,8 @@ def running_count(mask: jax.Array) -> jax.Array:
 
 def running_counts(first: jax.Array, second: jax.Array) -> jax.Array:
     """int32[2, size]: `running_count` of two masks, in the launches that one takes."""
-    both = jnp.where(
-        np.array([[True], [False]]), first[None], second[None]
-    )  # `stack` would not fuse.
+    # Unlike `jnp.stack`, this fuses into the packing.
+    both = jnp.where(np.array([[True], [False]]), first[None], second[None])
     return running_count_of_bits(pack_bits(both.reshape(-1)).reshape(2, -1))
 
 

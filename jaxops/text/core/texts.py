@@ -44,17 +44,13 @@ def separate_texts(data: jax.Array, ends: jax.Array, count: jax.Array) -> jax.Ar
             return stop, put(for_range(start, stop, _COPIED, copy, row), stop + text, SEPARATOR)
 
         end, row = native_loop(count, copy_text, (jnp.int32(0), jnp.full_like(padded, GAP)))
-        return materialize(write_slice(row, end + count, jnp.full(_COPIED, GAP, jnp.uint8)))[
-            : data.size
-        ]
+        row = write_slice(row, end + count, jnp.full(_COPIED, GAP, jnp.uint8))
+        return materialize(row)[: data.size]
     separators = ends + indices(ends.size)
     words = jnp.where(indices(ends.size) < count, separators >> 5, -1)
     bits = jnp.uint32(1) << (separators & WORD - 1).astype(jnp.uint32)
-    marks = (
-        jnp.zeros(data.size // WORD, jnp.uint32)
-        .at[words]
-        .add(bits, mode="drop", wrap_negative_indices=False)
-    )
+    marks = jnp.zeros(data.size // WORD, jnp.uint32)
+    marks = marks.at[words].add(bits, mode="drop", wrap_negative_indices=False)
     is_separator = (marks[:, None] >> lax.iota(jnp.uint32, WORD)[None] & 1).reshape(-1) != 0
     texts = running_count_of_bits(marks)
     byte = jnp.where(texts < count, take(data, indices(data.size) - texts), GAP)
