@@ -17,7 +17,7 @@ demo: $(DEMO)/installed
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile \
-		--no-loadscope-reorder $(ARGS)
+		--no-loadscope-reorder $(or $(ARGS),-m "not slow")
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check

@@ -45,6 +45,8 @@ def pytest_itemcollected(item):
     needs_nnx = any("Flax NNX" in mark.kwargs.get("reason", "") for mark in marks)
     if is_kernel or needs_nnx or absent_gpu.needs_cross_compiler.mark in marks:
         item.add_marker("lagging")
+    if item.path.name.startswith("test_sweep_"):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

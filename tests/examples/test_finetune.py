@@ -164,6 +164,7 @@ def test_a_step_of_smollm2_at_8_by_2048_needs_under_2_gb_on_an_h100():
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
 
+@pytest.mark.slow
 def test_smollm2s_greedy_answer_is_that_of_transformers(capsys):
     chat.main(["What is the capital of France?", "--temperature=0", "--dtype=float32"])
     assert capsys.readouterr().out == "The capital of France is Paris.\n"

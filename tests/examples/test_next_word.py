@@ -84,6 +84,7 @@ def test_the_whole_function_compiles_for_an_h100_with_the_kernels_in_it():
 
 @needs_attention_interpreter
 @pytest.mark.one_jax
+@pytest.mark.slow
 def test_the_first_block_through_the_interpreted_kernels_agrees_with_xla():
     model = gpt2.load(MODEL, "bfloat16")
     x = gpt2.embed(model, jnp.asarray(text.tokenize(text.load_tokenizer(MODEL), PROMPTS[:1]).ids))

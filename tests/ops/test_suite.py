@@ -219,6 +219,7 @@ INTERPRETED = ("vmap over x", "vmap over all but x", "grad of nested vmaps", "pm
         ),
     ),
 )
+@pytest.mark.slow
 def test_transformations(case, name, implementation):
     if name in ("pmap", "shard_map", "all at once") and jax.device_count() < 4:
         pytest.skip("needs four devices")

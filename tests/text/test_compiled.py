@@ -34,6 +34,7 @@ def copies_in_native_loops(hlo):
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, one_jax("google-t5/t5-small")])
+@pytest.mark.slow
 def test_no_scalar_loop_copies_an_array(name):
     """This is the program of large calls, which other tests compile too."""
     runner = chunks._Runner(hub(name)[0]._pipeline, jax.devices("cpu")[0], False, False)
@@ -50,6 +51,7 @@ def test_a_tokenizer_that_rewrites_its_text_compiles_for_an_h100():
 
 @pytest.mark.one_jax
 @absent_gpu.needs_cross_compiler
+@pytest.mark.slow
 def test_an_h100_has_few_launches_and_loops():
     compiled = compile_chunk(hub(GPT2)[0])
     program = read_program(compiled.as_text())

@@ -60,6 +60,7 @@ def test_a_vocabulary_that_lacks_some_bytes():
         ("FacebookAI/xlm-roberta-base", False, (0, 2, 1)),
     ],
 )
+@pytest.mark.slow
 def test_others_with_the_same_kinds_of_model(name, offsets, bos_eos_pad):
     check(name, offsets, bos_eos_pad)
 
@@ -99,6 +100,7 @@ def test_long_pieces_in_a_small_call(name):
     # Only BPE's priority queue depends on a piece's length, so only it gets a larger chunk.
     [(GPT2, 1 << 20, False), (BERT, 1 << 18, True), (T5, 1 << 18, True)],
 )
+@pytest.mark.slow
 def test_a_long_text_with_nowhere_to_split(name, size, return_offsets):
     word = (LETTERS * (size // len(LETTERS) + 1))[:size]
     marks = "a" + "\u0301\u0316" * (size // 4)

@@ -196,5 +196,6 @@ def test_same_as_the_reference(make):
 @pytest.mark.one_jax
 @pytest.mark.usefixtures("smallest_chunks")
 @pytest.mark.parametrize("make", [llama2_with_metaspace, gemma, qwen])
+@pytest.mark.slow
 def test_other_stages_around_the_same_models(make):
     check(make)

@@ -113,7 +113,17 @@ def test_the_tokenizers_here_have_every_component():
         assert missing == [], "add these components to other_components(), or to another source"
 
 
-@pytest.mark.parametrize("source", [GPT2, *map(one_jax, SOURCES[1:])])
+@pytest.mark.parametrize(
+    "source",
+    [
+        GPT2,
+        *(
+            pytest.param(each, marks=[pytest.mark.one_jax, pytest.mark.slow])
+            for each in SOURCES[1:-1]
+        ),
+        one_jax(other_components),
+    ],
+)
 def test_tokenize(source, tmp_path):
     offsets = source in (T5, other_components)
     ours, reference = load(source)
@@ -127,6 +137,7 @@ def test_tokenize(source, tmp_path):
 
 
 @pytest.mark.parametrize("source", [GPT2, one_jax(trained.unigram_with_byte_fallback)])
+@pytest.mark.slow
 def test_encode_under_the_users_jit_and_vmap(source, tmp_path):
     ours, reference = load(source)
     strings = texts_for_every_loop(reference)

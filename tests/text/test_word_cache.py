@@ -95,6 +95,7 @@ def test_a_word_that_outgrows_a_block_is_tokenized_without_the_cache(word, runs)
     assert runs[-1] is not None
 
 
+@pytest.mark.slow
 def test_warm_up_covers_a_chunk_that_defeats_the_cache(monkeypatch):
     ours, _ = word_level(["x"])
     text.warm_up(ours)

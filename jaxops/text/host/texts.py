@@ -139,8 +139,7 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def _arrow_blocks(function: str, name: str, column: Any) -> list[Utf8]:
-    import pyarrow as arrow  # type: ignore[import-untyped,import-not-found,unused-ignore]
-
+    arrow = importlib.import_module("pyarrow")
     if not len(column):
         return []
     binary, kind = arrow.large_binary(), column.type
