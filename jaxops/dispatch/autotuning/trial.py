@@ -36,6 +36,11 @@ _STICKY_ERROR = re.compile(
 )
 _SWITCH_OFF = "Later processes skip this kernel, and JAXOPS_TRIALS=0 switches autotuning off."
 
+# A trial may start inside XLA's compiler, which flushes subnormals to zero. Older NumPy measures a
+# dtype's limits at first use, and there it would warn and keep wrong ones. So measure them now.
+for _dtype in jnp.float16, jnp.float32, jnp.float64:
+    jnp.finfo(_dtype)
+
 
 class DeviceFault(RuntimeError):
     """A candidate left the device unusable, so that not even XLA can run on it any more."""
