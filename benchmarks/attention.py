@@ -17,6 +17,7 @@ Shape = tuple[int, int, int, int]  # Batch, tokens, heads, head size.
 _ON_CPU = [(1, tokens, 12, 64) for tokens in (1, 16, 64, 256, 2048, 4096)]
 _ELSEWHERE = [(8, 256, 12, 64), (2, 2048, 16, 128), (2, 8192, 16, 128)]
 _ROUNDS = {256: 75, 2048: 11}  # Up to so many tokens; a longer call is steady after five.
+_PYTORCH_ROUNDS = 7  # It has a race of its own, since each round waits for its threads to stop.
 
 
 def run(shapes: Sequence[Shape] | None = None, dtype: str | None = None) -> list[dict[str, object]]:
@@ -47,12 +48,16 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
         "jaxops": functools.partial(compiled, *arguments),
         "jax.nn": functools.partial(plain, *arguments),
     }
-    if jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
-        contenders["PyTorch"] = _pytorch(arrays, is_causal, gradients)
-    for name in contenders.keys() - {"jaxops"}:
-        _check_agreement(f"{name} at {shape}", contenders["jaxops"](), contenders[name](), tokens)
+    _check_agreement(f"jax.nn at {shape}", contenders["jaxops"](), contenders["jax.nn"](), tokens)
     rounds = next((count for longest, count in _ROUNDS.items() if tokens <= longest), 5)
     seconds = time_interleaved(contenders, rounds)
+
+    against_pytorch = {}
+    if jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
+        pair = {"jaxops": contenders["jaxops"], "PyTorch": _pytorch(arrays, is_causal, gradients)}
+        _check_agreement(f"PyTorch at {shape}", pair["jaxops"](), pair["PyTorch"](), tokens)
+        settled = time_interleaved(pair, _PYTORCH_ROUNDS, settle=True)
+        against_pytorch["speedup on PyTorch"] = settled["PyTorch"] / settled["jaxops"]
 
     operations = attention_operations(shape, is_causal, gradients)
     implementations = (group.implementation for group in jaxops.explain(ours, *arguments).groups)
@@ -64,6 +69,7 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
         "runs as": "+".join(dict.fromkeys(implementations)),
         **{f"{name} ms": each * 1e3 for name, each in seconds.items()},
         "speedup on jax.nn": seconds["jax.nn"] / seconds["jaxops"],
+        **against_pytorch,
         "jaxops TFLOP/s": operations / seconds["jaxops"] / 1e12,
         "jaxops temp MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
         "jax.nn temp MB": plain.memory_analysis().temp_size_in_bytes / 1e6,

@@ -151,7 +151,7 @@ def chat() -> Rows:
         if importlib.util.find_spec("torch"):
             contenders["transformers"] = _transformers(ids, dtype, len(tokens))
             row["same ids"] = contenders["transformers"]() == tokens
-        seconds = time_interleaved(contenders, rounds=3)
+        seconds = time_interleaved(contenders, rounds=3, settle="transformers" in contenders)
         rows.append(row | {f"{name} tokens/s": len(tokens) / s for name, s in seconds.items()})
     return rows
 

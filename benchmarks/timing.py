@@ -12,6 +12,8 @@ import jax
 from jaxops.dispatch.autotuning.timing import chain_length_for, chained
 
 _BURST_SECONDS = 0.01  # Calls are queued for about this long, so one wait is spread over many.
+_IDLE_SECONDS = 0.02  # The process is idle when it uses under a tenth of a core for this long.
+_LONGEST_SPIN_SECONDS = 2.0
 
 
 def compile_timed(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], float]:
@@ -22,12 +24,16 @@ def compile_timed(function: Callable[..., Any], *args: Any) -> tuple[Callable[..
 
 
 def time_interleaved(
-    contenders: Mapping[str, Callable[[], Any]], rounds: int = 15
+    contenders: Mapping[str, Callable[[], Any]], rounds: int = 15, *, settle: bool = False
 ) -> dict[str, float]:
     """The median seconds of one call of each contender.
 
     They take turns, in an order that flips each round, so that drift in the machine's speed and
     whatever one leaves in the caches fall on all alike.
+
+    Args:
+        settle: before each turn, wait for the threads of the last one to stop, then warm up again.
+            PyTorch's OpenMP threads can spin for 200 ms after a call, and slow the next contender.
     """
 
     def burst(contender: Callable[[], Any], calls: int) -> float:
@@ -44,8 +50,23 @@ def time_interleaved(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            if settle:
+                _wait_until_idle()
+                burst(contenders[name], calls)
             times[name].append(burst(contenders[name], calls))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _wait_until_idle() -> None:
+    for _ in range(round(_LONGEST_SPIN_SECONDS / _IDLE_SECONDS)):
+        used = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - used < _IDLE_SECONDS / 10:
+            return
+    raise RuntimeError(
+        f"threads are still busy {_LONGEST_SPIN_SECONDS:g} s after a call, and would slow the next "
+        "contender. Is OMP_WAIT_POLICY or KMP_BLOCKTIME set?"
+    )
 
 
 def time_on_device(

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import json
+import types
 
 import jax
 import pytest
 
-from benchmarks import eager, ops
+from benchmarks import eager, ops, timing
 from benchmarks.__main__ import main
 
 
@@ -51,6 +52,38 @@ def test_rivals_that_disagree_are_not_timed():
         ops.run([wrong])
     with pytest.raises(AssertionError, match="differ"):
         eager.compare(wrong, "float32")
+
+
+def spinning_contenders(monkeypatch, spin):
+    """Two calls of 50 ms on a simulated clock. One halves the other's speed for `spin` seconds."""
+    clock = types.SimpleNamespace(now=0.0, used=0.0, spins_until=0.0)
+
+    def sleep(seconds):
+        clock.used += min(max(clock.spins_until - clock.now, 0), seconds)
+        clock.now += seconds
+
+    def spinner():
+        clock.now += 0.05
+        clock.spins_until = clock.now + spin
+
+    def other():
+        clock.now += 0.1 if clock.now < clock.spins_until else 0.05
+
+    clocks = {"perf_counter": lambda: clock.now, "process_time": lambda: clock.used}
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(sleep=sleep, **clocks))
+    return {"spinner": spinner, "other": other}
+
+
+def test_threads_that_spin_after_a_call_are_waited_for(monkeypatch):
+    contenders = spinning_contenders(monkeypatch, spin=0.25)
+    assert timing.time_interleaved(contenders)["other"] == pytest.approx(0.1)
+    settled = timing.time_interleaved(contenders, settle=True)
+    assert settled == pytest.approx({"spinner": 0.05, "other": 0.05})
+
+
+def test_threads_that_never_stop_spinning_are_an_error(monkeypatch):
+    with pytest.raises(RuntimeError, match="threads are still busy"):
+        timing.time_interleaved(spinning_contenders(monkeypatch, spin=1e9), settle=True)
 
 
 @pytest.mark.parametrize(
