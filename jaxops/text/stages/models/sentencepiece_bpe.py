@@ -13,7 +13,7 @@ from jaxops.text.core.arrays import take
 from jaxops.text.core.scans import last_marked
 from jaxops.text.core.stream import NO_TOKEN, Stage, Stream
 from jaxops.text.core.struct import Array, struct
-from jaxops.text.stages.models import bpe
+from jaxops.text.stages.models import bpe_loading
 from jaxops.text.stages.models.bpe_merges import NO_MERGE
 
 _MAX_UNUSED_CHARACTERS = 100  # In one piece. `sentencepiece` stops splitting at this depth.
@@ -49,8 +49,8 @@ def build(
     # Scores are compared by their bits, so 0.0 comes before -0.0.
     bits = scores.view(np.int32).astype(np.int64)
     ranks = np.unique(np.where(bits < 0, bits & 0x7FFFFFFF, ~bits), return_inverse=True)[1]
-    merges = bpe.all_merges(symbols)
-    stage = bpe.of_characters(symbols, merges, ranks[merges[:, 2]], unknown)
+    merges = bpe_loading.all_merges(symbols)
+    stage = bpe_loading.of_characters(symbols, merges, ranks[merges[:, 2]], unknown)
     if not strays and not unused:
         return (stage,)
 
