@@ -56,6 +56,8 @@ def test_a_vocabulary_that_lacks_some_bytes():
     [
         (ROBERTA, True, (0, 2, 1)),
         ("EleutherAI/pythia-70m", False, (0, 0, 0)),
+        ("answerdotai/ModernBERT-base", False, (None, None, 50283)),
+        ("google-bert/bert-base-cased", False, (None, None, 0)),
         (MULTILINGUAL_BERT, False, (None, None, 0)),
         ("FacebookAI/xlm-roberta-base", False, (0, 2, 1)),
     ],
