@@ -41,8 +41,9 @@ class Encoding(Generic[PerToken, PerRow]):
     """Token ids, with their mask and other annotations. A pytree.
 
     The type parameters are the types of the per-token fields and of the per-row fields. `encode`
-    gives an `Encoding[jax.Array, jax.Array]`, `tokenize` an `Encoding[np.ndarray, np.ndarray]`,
-    and `tokenize_ragged` an `Encoding[batching.Ragged[np.ndarray], np.ndarray]`.
+    gives an `Encoding[jax.Array, jax.Array]`, and `tokenize_ragged` an
+    `Encoding[batching.Ragged[np.ndarray], np.ndarray]`. `tokenize` gives NumPy arrays, or with
+    `on_device` JAX arrays.
 
     Attributes:
         ids: int32 `[..., length]`.

@@ -163,12 +163,9 @@ def for_each_run(
             # The distance to the run's end, in the 32 bits from `bit` on; 32 if it is further.
             to_last = lowest_bit(own >> shift | following << 1 << WORD - 1 - shift)
             if exact:  # Scan later words for the end of a longer run.
-                words, word = lax.while_loop(
-                    lambda carry: carry[1] == 0,
-                    lambda carry: (carry[0] + 1, take(lasts, index + carry[0] + 1)),
-                    (jnp.int32(1), jnp.where(to_last < WORD, jnp.uint32(1), following)),
-                )
-                to_last = jnp.where(to_last < WORD, to_last, words * WORD + lowest_bit(word) - bit)
+                rest = jnp.where(to_last < WORD, jnp.uint32(1), following)
+                last = _first_set_bit(lasts, index + 1, rest)
+                to_last = jnp.where(to_last < WORD, to_last, last - (index * WORD + bit))
             return body(index * WORD + bit, to_last + 1, state)
 
         return _for_bits_of(take(firsts, index), visit, state)
@@ -181,9 +178,14 @@ def for_each_run(
 def distance_to_bit(words: jax.Array, position: jax.Array) -> jax.Array:
     """How far it is from `position` to the next true one of a `pack_bits` mask, which has one."""
     index, shift = position >> 5, position.astype(jnp.uint32) & WORD - 1
+    return _first_set_bit(words, index, take(words, index) >> shift << shift) - position
+
+
+def _first_set_bit(words: jax.Array, index: jax.Array, word: jax.Array) -> jax.Array:
+    """The first true position from word `index` on, with `word` in place of that word."""
     index, word = lax.while_loop(
         lambda carry: carry[1] == 0,
         lambda carry: (carry[0] + 1, take(words, carry[0] + 1)),
-        (index, take(words, index) >> shift << shift),
+        (index, word),
     )
-    return index * WORD + lowest_bit(word) - position
+    return index * WORD + lowest_bit(word)

@@ -10,7 +10,7 @@ past a piece, so equal words have equal tokens. A chunk takes three steps:
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,24 @@ BLOCK = 1 << 15
 _COPIED = 4  # Tokens that are copied for every word. The rest of a longer one's need a loop.
 
 
+class _Room(NamedTuple):
+    """Room in the cache, as multiples of a chunk's size."""
+
+    text: float
+    words: float
+    tokens: float
+
+    def for_chunk(self, size: int) -> tuple[int, int, int]:
+        return int(self.text * size), int(self.words * size), int(self.tokens * size)
+
+
+# A larger cache is emptied less often, and takes more memory. The hash table has a slot for each
+# byte of a chunk, so `words` is also its highest load factor.
+_CAPACITY = _Room(text=6, words=5 / 8, tokens=3)
+# What a chunk of real text may add. The cache is emptied when less than this is left.
+_RESERVE = _Room(text=3 / 2, words=1 / 4, tokens=1)
+
+
 @struct
 class WordCache:
     """The words that earlier chunks had, and their tokens. Donate it, so that none is copied.
@@ -57,10 +75,10 @@ class WordCache:
     @classmethod
     def blank(cls, size: int) -> "WordCache":
         """For chunks of `size` bytes, a power of two. Its first use must `forget`."""
-        words = size * 5 // 8 + BLOCK
+        text, words, tokens = (each + BLOCK for each in _CAPACITY.for_chunk(size))
         return cls(
-            WordTable.blank(slots=size, words=words, text_size=6 * size + BLOCK),
-            tokens=np.zeros(3 * size + BLOCK, np.int32),
+            WordTable.blank(slots=size, words=words, text_size=text),
+            tokens=np.zeros(tokens, np.int32),
             starts=np.zeros(words, np.int32),
             block_fill=np.int32(0),
             numbers=np.zeros(size + BATCH, np.int32),
@@ -87,8 +105,7 @@ class WordCache:
             tokenize_words: runs the later stages on `uint8[BLOCK]`.
             max_texts, spacing: as for `gather_texts`. The spacing may change only with `forget`.
         """
-        size = stream.size
-        is_nearly_full = ~self._has_room(text=size * 3 // 2, words=size // 4, tokens=size)
+        is_nearly_full = ~self._has_room(*_RESERVE.for_chunk(stream.size))
         old = run_if(forget | is_nearly_full, lambda cache: cache._emptied(spacing), self)
         words, numbers, count = with_whole_loops(
             lambda: old.words.number_words(stream, old.numbers)

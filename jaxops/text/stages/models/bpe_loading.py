@@ -9,13 +9,8 @@ import numpy as np
 from jaxops.text.core.keys import KEY_BYTES
 from jaxops.text.load.spec import Spec
 from jaxops.text.stages.models.bpe import DROPPED, PAIR_BITS, Alphabet, Bpe, ByteAlphabet, pair_hash
-from jaxops.text.stages.models.bpe_merges import (
-    NO_MERGE,
-    Merges,
-)
-from jaxops.text.stages.models.pieces import (
-    PieceLookup,
-)
+from jaxops.text.stages.models.bpe_merges import NO_MERGE, Merges
+from jaxops.text.stages.models.pieces import PieceLookup
 from jaxops.text.stages.models.vocab import Model, fallback_ids, read_vocab, unknown_id
 from jaxops.text.tables import byte_alphabet
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
