@@ -10,6 +10,7 @@ import tiktoken
 from tokenizers import Regex
 
 from jaxops.text.regex import compiler, syntax
+from jaxops.text.regex.tree import can_be_empty
 from tests.fuzz.harness import capped, examples, fuzz, result_or_none
 from tests.fuzz.test_tokenizer_files import unless_it_fails
 from tests.text.test_regex import check, matches
@@ -93,7 +94,7 @@ def test_patterns_in_the_tiktoken_dialect():
     def case(rng):
         pattern, reference = some_pattern(rng), None
         automata = compiled(pattern, tiktoken=True)
-        if automata and not syntax.can_be_empty(syntax.parse(pattern, tiktoken=True)):
+        if automata and not can_be_empty(syntax.parse(pattern, tiktoken=True)):
             with contextlib.suppress(ValueError):
                 reference = tiktoken.Encoding(
                     "", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}

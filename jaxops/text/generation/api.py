@@ -14,6 +14,7 @@ from jaxops.text.generation.json_schema import expression_for
 from jaxops.text.generation.masks import MAX_MASKS, Tokens, token_masks
 from jaxops.text.generation.rules import Constraint, StopStrings, TokenAutomaton
 from jaxops.text.regex import syntax
+from jaxops.text.regex.tree import Choice, Node
 from jaxops.text.stages.decoders import ORDINARY
 from jaxops.text.tokenizer import Tokenizer, check_tokenizer
 
@@ -93,10 +94,10 @@ def stop_at(
     return on_device(StopStrings(_token_automaton(transitions, states, tokens), len(tokens.spans)))
 
 
-def _expression(regex: object, choices: Any, json_schema: object) -> syntax.Node:
+def _expression(regex: object, choices: Any, json_schema: object) -> Node:
     if choices is not None:
         texts = _strings("constrain", "choices", choices)
-        return syntax.Choice(tuple(map(syntax.literal, texts)))
+        return Choice(tuple(map(syntax.literal, texts)))
     if regex is not None:
         if not isinstance(regex, str):
             raise TypeError(_checks.message("constrain", "regex", f"is {regex!r:.60}", "be a str"))

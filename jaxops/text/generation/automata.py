@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.text.generation.rules import DONE, FAILED, START
 from jaxops.text.regex.program import check_limit
-from jaxops.text.regex.syntax import (
+from jaxops.text.regex.tree import (
     TEXT_END,
     TEXT_START,
     Characters,

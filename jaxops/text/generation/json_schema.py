@@ -16,7 +16,17 @@ from urllib.parse import unquote
 
 from jaxops.text.generation import numbers
 from jaxops.text.regex import syntax
-from jaxops.text.regex.syntax import Characters, Choice, Concat, Lookahead, Node, Repeat
+from jaxops.text.regex.tree import (
+    TEXT_END,
+    TEXT_START,
+    Characters,
+    Choice,
+    Concat,
+    Lookahead,
+    Node,
+    Repeat,
+    with_characters_replaced,
+)
 
 _MAX_SCHEMAS, _MAX_DEPTH, _MAX_PROPERTIES = 2000, 24, 100
 _MAX_REGEX = 200_000  # Characters, in all. They take some seconds to parse.
@@ -84,7 +94,7 @@ class _Simplifier:
         if self._regex_length > _MAX_REGEX:
             _refuse("#", "has too many optional properties")
         node = syntax.parse_constraint(regex, max_length=_MAX_REGEX)
-        return syntax.with_characters_replaced(node, fill)
+        return with_characters_replaced(node, fill)
 
     def simplify(
         self, schema: Any, path: str, parents: tuple[object, ...], tags: tuple[str, ...] = ()
@@ -302,8 +312,8 @@ def _string(at: _Place) -> Node:
         node = syntax.parse_constraint(pattern, ascii_classes=True)
     except ValueError as error:
         _refuse(at.path, f"has a `pattern` in which {error}")
-    node = _unanchored(_unanchored(node, syntax.TEXT_START, 0), syntax.TEXT_END, -1)
-    content = syntax.with_characters_replaced(node, lambda each: each & _NEEDS_NO_ESCAPE)
+    node = _unanchored(_unanchored(node, TEXT_START, 0), TEXT_END, -1)
+    content = with_characters_replaced(node, lambda each: each & _NEEDS_NO_ESCAPE)
     return Concat((Characters.of('"'), content, Characters.of('"')))
 
 

@@ -13,7 +13,7 @@ import dataclasses
 import numpy as np
 
 from jaxops.text.regex.program import FAIL, MATCH, Program, check_limit
-from jaxops.text.regex.syntax import Node
+from jaxops.text.regex.tree import Node
 
 MAX_STATES = 4096
 MAX_TRANSITIONS = 1 << 23

@@ -14,6 +14,7 @@ from jaxops.text.core.stream import Stream
 from jaxops.text.core.struct import Array, static, struct
 from jaxops.text.load.spec import Spec
 from jaxops.text.regex import compiler, syntax
+from jaxops.text.regex.tree import Node, can_be_empty
 from jaxops.text.tables.character_table import CODE_POINTS, CharacterTable
 
 # Steps that an accelerator composes at a time. More means fewer launches but more to compile.
@@ -138,7 +139,7 @@ class Regex:
     forward: Automaton
 
     @classmethod
-    def build(cls, node: syntax.Node) -> "Regex":
+    def build(cls, node: Node) -> "Regex":
         automata = compiler.compile_expression(node)
         forward = Automaton.build(automata.forward, automata.reports, compiler.OUTSIDE)
         backward = Automaton.build(automata.backward, automata.actions, forward.idle)
@@ -199,7 +200,7 @@ def load_pattern(spec: Spec) -> Pattern:
             node = syntax.parse(
                 spec.get("Tiktoken" if tiktoken else "Regex", str), tiktoken=tiktoken
             )
-        if syntax.can_be_empty(node):
+        if can_be_empty(node):
             raise ValueError("a pattern that can match the empty string is not supported")
         return Regex.build(node)
 
@@ -210,4 +211,4 @@ def load_if_nullable(spec: Spec) -> NullableRegex | None:
         return None
     with spec.blamed():
         node = syntax.parse(spec.get("Regex", str))
-        return NullableRegex(Regex.build(node)) if syntax.can_be_empty(node) else None
+        return NullableRegex(Regex.build(node)) if can_be_empty(node) else None

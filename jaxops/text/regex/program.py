@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.text.regex.syntax import (
+from jaxops.text.regex.tree import (
     Characters,
     Choice,
     Concat,

@@ -5,141 +5,34 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Callable
 from typing import NoReturn
 
 from jaxops.text import unicode
+from jaxops.text.regex.tree import (
+    ANY,
+    TEXT_END,
+    TEXT_START,
+    Characters,
+    Choice,
+    Concat,
+    Lookahead,
+    Lookbehind,
+    Node,
+    Repeat,
+    has_no_choice,
+)
 from jaxops.text.tables.character_table import CODE_POINTS
-
-
-@dataclasses.dataclass(frozen=True)
-class Characters:
-    """Matches one character of a set: `range(edges[0], edges[1])`, and so on in pairs."""
-
-    edges: tuple[int, ...]
-
-    @classmethod
-    def between(cls, first: int, last: int) -> "Characters":
-        return cls((first, last + 1))
-
-    @classmethod
-    def of(cls, text: str) -> "Characters":
-        return cls.union([cls.between(ord(c), ord(c)) for c in text])
-
-    @classmethod
-    def union(cls, sets: list["Characters"]) -> "Characters":
-        edges: list[int] = []
-        for start, stop in sorted({run for each in sets for run in each.ranges()}):
-            if edges and start <= edges[-1]:
-                edges[-1] = max(edges[-1], stop)
-            else:
-                edges += [start, stop]
-        return cls(tuple(edges))
-
-    def ranges(self) -> list[tuple[int, int]]:
-        return list(zip(self.edges[::2], self.edges[1::2], strict=True))
-
-    def __invert__(self) -> "Characters":
-        return Characters(tuple(sorted(set(self.edges) ^ {0, CODE_POINTS})))
-
-    def __and__(self, other: "Characters") -> "Characters":
-        return ~Characters.union([~self, ~other])
-
-
-@dataclasses.dataclass(frozen=True)
-class Lookahead:
-    """`(?=body)` if `positive`, else `(?!body)`. It consumes nothing."""
-
-    body: "Node"
-    positive: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Lookbehind:
-    """`(?<=[...])`: the previous character is in the set. It consumes nothing."""
-
-    characters: Characters
-
-
-@dataclasses.dataclass(frozen=True)
-class Concat:
-    parts: tuple["Node", ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """The first of `options` that leads to a match."""
-
-    options: tuple["Node", ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Repeat:
-    part: "Node"
-    min_count: int
-    max_count: int | None
-    lazy: bool = False
-
-
-Node = Characters | Lookahead | Lookbehind | Concat | Choice | Repeat
-
-
-def can_be_empty(node: Node) -> bool:
-    match node:
-        case Concat(parts):
-            return all(map(can_be_empty, parts))
-        case Choice(options):
-            return any(map(can_be_empty, options))
-        case Repeat(part, min_count):
-            return min_count == 0 or can_be_empty(part)
-    return not isinstance(node, Characters)
-
-
-def as_literal(node: Node) -> str | None:
-    """The text that `node` matches, if it is a plain run of single characters."""
-    match node:
-        case Characters((first, stop)) if stop == first + 1 and not 0xD800 <= first <= 0xDFFF:
-            return chr(first)
-        case Concat(parts):
-            texts = list(map(as_literal, parts))
-            return None if None in texts else "".join(filter(None, texts))
-    return None
-
-
-def with_characters_replaced(node: Node, replace: Callable[[Characters], Node]) -> Node:
-    """Lookarounds stay as they are."""
-    match node:
-        case Characters():
-            return replace(node)
-        case Concat(parts) | Choice(parts):
-            return type(node)(tuple(with_characters_replaced(each, replace) for each in parts))
-        case Repeat(part):
-            return dataclasses.replace(node, part=with_characters_replaced(part, replace))
-    return node
-
-
-def _has_no_choice(node: Node) -> bool:
-    """Whether `node` can match in only one way, so that making it atomic changes nothing."""
-    match node:
-        case Concat(parts):
-            return all(map(_has_no_choice, parts))
-        case Repeat(part, min_count, max_count):
-            return min_count == max_count and _has_no_choice(part)
-    return not isinstance(node, Choice)
-
 
 MAX_PATTERN = 4096
 MAX_DEPTH = 32
 MAX_REPEAT = 1024
 
-
-_ANY = ~Characters(())
 _NOT_NEWLINE = ~Characters.of("\n")
 _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "a": "\a", "e": "\x1b"}
 _QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _EXTRA_CASES = {"s": "\u017f", "k": "\u212a"}  # The only non-ASCII letters that fold to ASCII.
 # Oniguruma folds single characters, such as ß, ﬁ and İ, to these pairs.
-_LIGATURES: tuple[str, ...] = (
+_LIGATURES = {
     "ss",
     "st",
     "ff",
@@ -149,15 +42,16 @@ _LIGATURES: tuple[str, ...] = (
     "h\u0331",
     "i\u0307",
     "j\u030c",
-)
-_LIGATURES += ("t\u0308", "w\u030a", "y\u030a", "\u02bcn")
+    "t\u0308",
+    "w\u030a",
+    "y\u030a",
+    "\u02bcn",
+}
 _ASCII = Characters.between(0, 127)
 _HEX_DIGITS = Characters.of("0123456789abcdefABCDEF")
-TEXT_START = Lookahead(Lookbehind(_ANY), positive=False)
-TEXT_END = Lookahead(_ANY, positive=False)
 # A final newline starts no line.
 _LINE_START = Choice(
-    (TEXT_START, Concat((Lookbehind(Characters.of("\n")), Lookahead(_ANY, positive=True))))
+    (TEXT_START, Concat((Lookbehind(Characters.of("\n")), Lookahead(ANY, positive=True))))
 )
 
 
@@ -331,7 +225,7 @@ class _Parser:
             self.refuse("an unclosed group")
         if kind != ":" or isinstance(node, Choice):
             self.last_letter = ""
-        if kind == ">" and not _has_no_choice(node):
+        if kind == ">" and not has_no_choice(node):
             self.refuse("an atomic group with alternatives or a range of counts")
         if not kind.endswith(("!", "=")):
             return node

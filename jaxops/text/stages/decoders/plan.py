@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from jaxops.text.load.spec import Spec
 from jaxops.text.regex import syntax
+from jaxops.text.regex.tree import as_literal
 from jaxops.text.stages.decoders.edits import (
     ONLY,
     POSITIONS,
@@ -168,7 +169,7 @@ def load_replace(spec: Spec, plan: Plan) -> Plan:
     expression = pattern.get("Regex", str)
     anchor = _TEXT_START.match(expression)
     with pattern.blamed():
-        text = syntax.as_literal(syntax.parse(expression[anchor.end() if anchor else 0 :]))
+        text = as_literal(syntax.parse(expression[anchor.end() if anchor else 0 :]))
     if text is not None and not anchor:
         return plan.then(Rule(_replace(text, content)))
     if text is None or len(text) != 1 or content:
