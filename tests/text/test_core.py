@@ -9,7 +9,7 @@ import pytest
 
 from jaxops.text.core import scans, utf8
 from jaxops.text.core.arrays import any_true, put, schedule_for, take
-from jaxops.text.core.native import native_loop
+from jaxops.text.core.native import distance_to_bit, for_each_run, native_loop
 from jaxops.text.core.rewrite import KEEP, build_pool, rewrite
 from jaxops.text.core.stream import GAP, Stream
 from jaxops.text.stages.added_tokens import follow_chain
@@ -32,6 +32,24 @@ def run(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+def test_runs_are_measured_within_and_across_words(run):
+    """One run of each length from 1 to 100, so they start and end at many places in a word."""
+    lengths = np.arange(1, 101)
+    ends = np.cumsum(lengths) - 1
+    starts, positions = ends - lengths + 1, np.arange(5056)
+
+    def measure(firsts, lasts):
+        firsts, lasts = scans.pack_bits(firsts), scans.pack_bits(lasts)
+        zeros = jnp.zeros(len(positions), jnp.int32)
+        found = for_each_run(firsts, lasts, lambda at, n, found: put(found, at, n), zeros)
+        inside = jnp.arange(ends[-1] + 1, dtype=jnp.int32)
+        return found, jax.lax.map(lambda at: distance_to_bit(lasts, at), inside)
+
+    found, distances = run(measure, np.isin(positions, starts), np.isin(positions, ends))
+    assert {at: n for at, n in enumerate(found) if n} == dict(zip(starts, lengths, strict=True))
+    assert distances.tolist() == [left for n in lengths for left in reversed(range(n))]
 
 
 def test_scans_of_a_mask(run, rng):

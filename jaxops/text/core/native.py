@@ -182,7 +182,10 @@ def distance_to_bit(words: jax.Array, position: jax.Array) -> jax.Array:
 
 
 def _first_set_bit(words: jax.Array, index: jax.Array, word: jax.Array) -> jax.Array:
-    """The first true position from word `index` on, with `word` in place of that word."""
+    """The position of the lowest bit of `word`, which stands in for `words[index]`.
+
+    If `word` is 0, it is that of the first bit in the later `words`, which must have one.
+    """
     index, word = lax.while_loop(
         lambda carry: carry[1] == 0,
         lambda carry: (carry[0] + 1, take(words, carry[0] + 1)),

@@ -10,7 +10,7 @@ past a piece, so equal words have equal tokens. A chunk takes three steps:
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,24 +37,11 @@ from jaxops.text.tables.word_table import END_OF_TEXT, FIRST_WORD, NO_WORD, Word
 # block of each chunk is partly empty, so a larger one wastes more.
 BLOCK = 1 << 15
 _COPIED = 4  # Tokens that are copied for every word. The rest of a longer one's need a loop.
-
-
-class _Room(NamedTuple):
-    """Room in the cache, as multiples of a chunk's size."""
-
-    text: float
-    words: float
-    tokens: float
-
-    def for_chunk(self, size: int) -> tuple[int, int, int]:
-        return int(self.text * size), int(self.words * size), int(self.tokens * size)
-
-
-# A larger cache is emptied less often, and takes more memory. The hash table has a slot for each
-# byte of a chunk, so `words` is also its highest load factor.
-_CAPACITY = _Room(text=6, words=5 / 8, tokens=3)
+# The cache's capacity, as multiples of a chunk's size. A larger one is emptied less often. The hash
+# table has a slot for each byte of a chunk, so the share of words is also its highest load factor.
+_CAPACITY = {"text": 6, "words": 5 / 8, "tokens": 3}
 # What a chunk of real text may add. The cache is emptied when less than this is left.
-_RESERVE = _Room(text=3 / 2, words=1 / 4, tokens=1)
+_RESERVE = {"text": 3 / 2, "words": 1 / 4, "tokens": 1}
 
 
 @struct
@@ -75,11 +62,11 @@ class WordCache:
     @classmethod
     def blank(cls, size: int) -> "WordCache":
         """For chunks of `size` bytes, a power of two. Its first use must `forget`."""
-        text, words, tokens = (each + BLOCK for each in _CAPACITY.for_chunk(size))
+        room = {name: int(share * size) + BLOCK for name, share in _CAPACITY.items()}
         return cls(
-            WordTable.blank(slots=size, words=words, text_size=text),
-            tokens=np.zeros(tokens, np.int32),
-            starts=np.zeros(words, np.int32),
+            WordTable.blank(slots=size, words=room["words"], text_size=room["text"]),
+            tokens=np.zeros(room["tokens"], np.int32),
+            starts=np.zeros(room["words"], np.int32),
             block_fill=np.int32(0),
             numbers=np.zeros(size + BATCH, np.int32),
             unfinished=np.zeros(2 * size, np.int32),
@@ -105,7 +92,8 @@ class WordCache:
             tokenize_words: runs the later stages on `uint8[BLOCK]`.
             max_texts, spacing: as for `gather_texts`. The spacing may change only with `forget`.
         """
-        is_nearly_full = ~self._has_room(*_RESERVE.for_chunk(stream.size))
+        reserve = {name: int(share * stream.size) for name, share in _RESERVE.items()}
+        is_nearly_full = ~self._has_room(**reserve)
         old = run_if(forget | is_nearly_full, lambda cache: cache._emptied(spacing), self)
         words, numbers, count = with_whole_loops(
             lambda: old.words.number_words(stream, old.numbers)
