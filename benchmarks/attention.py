@@ -17,7 +17,7 @@ Shape = tuple[int, int, int, int]  # Batch, tokens, heads, head size.
 _ON_CPU = [(1, tokens, 12, 64) for tokens in (1, 16, 64, 256, 2048, 4096)]
 _ELSEWHERE = [(8, 256, 12, 64), (2, 2048, 16, 128), (2, 8192, 16, 128)]
 _ROUNDS = {256: 75, 2048: 11}  # Up to so many tokens; a longer call is steady after five.
-_PYTORCH_ROUNDS = 7  # It has a race of its own, since each round waits for its threads to stop.
+_PYTORCH_ROUNDS = 7  # It is timed apart and less often, since each turn waits for its threads.
 
 
 def run(shapes: Sequence[Shape] | None = None, dtype: str | None = None) -> list[dict[str, object]]:
@@ -57,6 +57,8 @@ def _compare(arrays: list[jax.Array], is_causal: bool, gradients: bool) -> dict[
         pair = {"jaxops": contenders["jaxops"], "PyTorch": _pytorch(arrays, is_causal, gradients)}
         _check_agreement(f"PyTorch at {shape}", pair["jaxops"](), pair["PyTorch"](), tokens)
         settled = time_interleaved(pair, _PYTORCH_ROUNDS, settle=True)
+        against_pytorch["PyTorch ms"] = settled["PyTorch"] * 1e3
+        against_pytorch["jaxops ms beside it"] = settled["jaxops"] * 1e3
         against_pytorch["speedup on PyTorch"] = settled["PyTorch"] / settled["jaxops"]
 
     operations = attention_operations(shape, is_causal, gradients)

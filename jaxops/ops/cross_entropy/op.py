@@ -2,6 +2,9 @@
 
 The forward op's JVP binds the tangent op, and that and the backward op transpose to each other.
 Higher derivatives differentiate their `xla`, whose loops have static trip counts.
+
+Computing the gradients in the forward pass would save one product of four. But that is right only
+for a scalar loss, and under `scan` it would hold a gradient of the weight for each iteration.
 """
 
 import functools
