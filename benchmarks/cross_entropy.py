@@ -16,7 +16,7 @@ from benchmarks.timing import table, time_interleaved
 
 SIZE = 2048, 576, 49152  # SmolLM2-135M's output layer.
 # The dtype, the share of labels that is left out, and the speed-up to reach on a CPU at `SIZE`.
-# That for bfloat16 takes a processor with bfloat16 instructions.
+# The bfloat16 target assumes a processor with bfloat16 instructions.
 CASES = ("float32", 0.0, 1.0), ("bfloat16", 0.0, 1.4), ("float32", 0.5, 1.8)
 
 
