@@ -20,6 +20,7 @@ BUDGET = 64 << 20
 FEATURES = 256
 UNBOUNDED_ROWS = 16384  # For a loop with no budget, which ends with the whole file resident.
 _WEIGHT = np.random.default_rng(1).standard_normal((FEATURES, 64), np.float32) / FEATURES
+_SQUARE = np.random.default_rng(2).standard_normal((FEATURES, FEATURES), np.float32) / FEATURES**0.5
 
 
 def _norms(x: jax.Array) -> jax.Array:
@@ -30,8 +31,17 @@ def _layer(x: jax.Array) -> jax.Array:
     return jnp.tanh(x @ _WEIGHT).sum(1)
 
 
-# The last has results as large as its input, so they go to a file.
-WORKLOADS = {"row norms": _norms, "dense layer": _layer, "tanh, file to file": jnp.tanh}
+def _mlp(x: jax.Array) -> jax.Array:
+    return jnp.tanh(jnp.tanh(x @ _SQUARE) @ _SQUARE)
+
+
+# The last two have results as large as their input, so they go to a file.
+WORKLOADS = {
+    "row norms": _norms,
+    "dense layer": _layer,
+    "tanh, file to file": jnp.tanh,
+    "MLP, file to file": _mlp,
+}
 
 
 def run(budget: int = BUDGET, rounds: int = 5) -> list[dict[str, object]]:

@@ -12,10 +12,11 @@ BUDGET = 24 << 20
 
 @pytest.mark.one_jax
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_file_ten_times_the_budget(tmp_path):
+@pytest.mark.parametrize("name", ["tanh, file to file", "MLP, file to file"])
+def test_a_file_ten_times_the_budget(name, tmp_path):
     benchmark.write_input(tmp_path, 10 * BUDGET)
-    assert benchmark.peak_growth(tmp_path, "tanh, file to file", BUDGET) < BUDGET
-    x, y = (np.load(tmp_path / name, mmap_mode="r")[::97] for name in ("x.npy", "y.npy"))
-    np.testing.assert_allclose(y, np.tanh(x), rtol=1e-5)
+    assert benchmark.peak_growth(tmp_path, name, BUDGET) < BUDGET
+    x, y = (np.load(tmp_path / file, mmap_mode="r")[::97] for file in ("x.npy", "y.npy"))
+    np.testing.assert_allclose(y, benchmark.WORKLOADS[name](x), rtol=1e-5, atol=1e-6)
     for path in tmp_path.iterdir():
         path.unlink()

@@ -309,7 +309,20 @@ def test_the_budget_counts_what_a_row_takes_in_its_file(
 ):
     np.save(tmp_path / "x.npy", np.tile(X, copies).astype(dtype))
     x, one = np.load(tmp_path / "x.npy", mmap_mode="r")[:, :3], jax.devices("cpu")[:1]
-    np.testing.assert_array_equal(run_batched(double, x, memory_budget=4000, devices=one), 2 * X)
+    np.testing.assert_array_equal(run_batched(double, x, memory_budget=8000, devices=one), 2 * X)
+    assert set(launches) == {(0, expected)}
+
+
+@pytest.mark.parametrize(
+    ("budget", "batch_size", "expected"),
+    [(8000, None, 32), (6000, None, 16), (3072, 32, 32), (96, None, 1)],
+)
+def test_chunks_take_half_of_a_cpus_budget_unless_they_need_more(
+    budget, batch_size, expected, launches
+):
+    """A row needs 96 bytes, so 32 rows need 3,072."""
+    options = {"batch_size": batch_size, "devices": jax.devices("cpu")[:1]}
+    np.testing.assert_array_equal(run_batched(double, X, memory_budget=budget, **options), 2 * X)
     assert set(launches) == {(0, expected)}
 
 

@@ -145,6 +145,9 @@ class Worker:
             ]
             # Half, since free memory is fragmented, and libraries need workspace.
             budget = max(limits.free_bytes - bytes_of(to_copy), 0) // 2
+        elif budget is not None and not self.is_accelerator:
+            # Half, since malloc keeps freed chunks resident, and XLA does not count its workspace.
+            budget //= 2
         return programs.largest_that_fits(
             self._trace_at, size, self.device, self.is_accelerator, budget
         )
