@@ -49,8 +49,8 @@ def run_batched(
             chunks to choose.
         batch_size: the rows in a chunk. By default a power of two that fits in memory.
         memory_budget: the bytes that chunks and temporaries may take on each accelerator, and on
-            the CPU. By default half of what is free. With a budget, the pages of memory-mapped
-            files are released as their rows are done.
+            the CPU. By default half of what is free. With a budget, the CPU's chunks are sized to
+            half of it, and the pages of memory-mapped files are released as their rows are done.
         devices: the devices to choose from; by default all of this process's.
         out: arrays to write the results into, in the structure that `fn` returns.
         progress: show a progress bar.
